@@ -1,8 +1,10 @@
-"""Libraries that earlier releases saved. Add a file for each new format, and never rebuild one.
+"""What earlier releases saved and pickled. Add files for each new format, and never rebuild one.
 
-Each holds the kernel `row_sums`, and the model `net`, which scales its columns by 1, 2 and 3.
+The kernel is `row_sums`, and the model `net`, which scales its columns by 1, 2 and 3. The pickles
+name private modules, so they are what notices that one has moved.
 """
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +17,55 @@ RELEASED = Path(__file__).with_name("released")
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
-@pytest.mark.parametrize("version", range(1, _manifest.FORMAT + 1))
-def test_a_released_library_opens_whole(version):
-    library = dlhub.load(RELEASED / f"format{version}-x86_64.so")
-    assert sorted(library) == ["net", "row_sums"]
+@pytest.fixture(params=range(1, _manifest.FORMAT + 1))
+def version(request):
+    return request.param
 
-    assert str(library.row_sums.signature) == "strided x: float32[n, m], out sums: float32[n]"
-    assert library.row_sums(X.T, copy=False).tolist() == [3, 5, 7]
 
-    result = library.net(X)
+def unpickled(version, name):
+    return pickle.loads((RELEASED / f"format{version}-{name}-x86_64.pickle").read_bytes())
+
+
+def check_row_sums(kernel):
+    assert str(kernel.signature) == "strided x: float32[n, m], out sums: float32[n]"
+    assert kernel(X.T, copy=False).tolist() == [3, 5, 7]
+
+
+def check_net(model):
+    result = model(X)
     assert result["scaled"].tolist() == [[0, 2, 6], [3, 8, 15]]
     assert [item.tolist() for item in result["same"]] == [X.tolist()]
     with pytest.raises(dlhub.Error, match="64"):
-        library.net(np.ones((65, 3), np.float32))
+        model(np.ones((65, 3), np.float32))
+
+
+def test_a_released_library_opens_whole(version):
+    library = dlhub.load(RELEASED / f"format{version}-x86_64.so")
+    assert sorted(library) == ["net", "row_sums"]
+    check_row_sums(library.row_sums)
+    check_net(library.net)
+
+
+def test_a_released_pickle_of_a_kernel_keeps_its_options(version):
+    kernel = unpickled(version, "kernel")
+    check_row_sums(kernel)
+    with pytest.raises(dlhub.ExchangeError, match="copy=False"):
+        kernel(X.astype(">f4"))
+
+
+def test_a_released_pickle_of_loaded_kernels_keeps_their_signatures(version):
+    kernel, even = unpickled(version, "loaded-kernel")
+    check_row_sums(kernel)
+    assert even(X).tolist() == [3, 12]
+    with pytest.raises(dlhub.ArgumentError, match="No whole h"):
+        even(X.T)
+
+
+def test_a_released_pickle_of_a_model_runs(version):
+    check_net(unpickled(version, "model"))
+
+
+def test_a_released_pickle_of_a_plan_reads_the_same(version):
+    plan = unpickled(version, "plan")
+    assert [(step.name, step.bytes_copied) for step in plan.steps] == [("x['w']", 32)]
+    assert plan == dlhub.explain({"w": np.arange(4.0)[::-1]}, "torch")
