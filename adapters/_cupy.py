@@ -7,13 +7,13 @@ import ml_dtypes
 import numpy as np
 
 from dlhub import _native
-from dlhub._adapter import Adapter, StreamSource
+from dlhub._arrays.adapter import Adapter, StreamSource
+from dlhub._arrays.protocols import describe_interface
+from dlhub._arrays.view import View
+from dlhub._base.devices import Device
+from dlhub._base.dtypes import STANDARD_DTYPES, DType, parse_dtype
+from dlhub._base.errors import ExchangeError
 from dlhub._cuda.streams import Stream
-from dlhub._device import Device
-from dlhub._dtype import STANDARD_DTYPES, DType, parse_dtype
-from dlhub._errors import ExchangeError
-from dlhub._protocols import describe_interface
-from dlhub._view import View
 
 _DTYPES = {dtype: np.dtype(str(dtype)) for dtype in STANDARD_DTYPES} | {
     DType("float16"): np.dtype(np.float16),

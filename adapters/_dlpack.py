@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from dlhub._adapter import Adapter, StreamSource
-from dlhub._device import DEVICE_TYPES
-from dlhub._dtype import DType
-from dlhub._indirect import Indirect
-from dlhub._protocols import Capsule, as_ndarray, has_device_protocol, has_host_protocol
-from dlhub._registry import adapter_named
-from dlhub._view import View
+from dlhub._arrays.adapter import Adapter, StreamSource
+from dlhub._arrays.copy_only import CopyOnlyArray
+from dlhub._arrays.protocols import Capsule, as_ndarray, has_device_protocol, has_host_protocol
+from dlhub._arrays.registry import adapter_named
+from dlhub._arrays.view import View
+from dlhub._base.devices import DEVICE_TYPES
+from dlhub._base.dtypes import DType
 
 
 class DLPackAdapter(Adapter):
@@ -28,7 +28,7 @@ class DLPackAdapter(Adapter):
     def supports(self, dtype: DType) -> bool:
         return True
 
-    def _read(self, array: Any, stream: StreamSource) -> View | Indirect:
+    def _read(self, array: Any, stream: StreamSource) -> View | CopyOnlyArray:
         if isinstance(array, Capsule) or has_device_protocol(array):
             try:
                 return self.view(array, stream)

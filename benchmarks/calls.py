@@ -12,6 +12,7 @@ from tvm import te
 
 import dlhub
 from benchmarks.timing import Case
+from dlhub.kernels._kernel import core_of
 
 
 def add_function(rank: int) -> Any:
@@ -32,7 +33,7 @@ def cases() -> Iterator[Case]:
 
 def _small_calls() -> Iterator[Case]:
     ours = dlhub.kernel(add_function(1))
-    function = ours._build_for(dlhub.Device("cpu")).function
+    function = core_of(ours).build_for(dlhub.Device("cpu")).function
     stranger = dlhub.kernel(function, ours.signature)
     x, y, z = (aligned(16) for _ in range(3))
     in_jax, in_torch = [jnp.ones(16), jnp.ones(16)], [torch.ones(16) for _ in range(3)]
@@ -67,7 +68,7 @@ def _small_calls() -> Iterator[Case]:
 
 def _staged_calls() -> Iterator[Case]:
     matrices = dlhub.kernel(add_function(2))
-    function = matrices._build_for(dlhub.Device("cpu")).function
+    function = core_of(matrices).build_for(dlhub.Device("cpu")).function
     x, y, z = aligned(16, 16).T, aligned(16, 16), aligned(16, 16)
     yield (
         "one transposed 16x16 input",

@@ -11,6 +11,7 @@ import torch
 import dlhub
 from benchmarks.calls import add_function
 from benchmarks.timing import Case
+from dlhub.kernels._kernel import core_of
 
 _SIZES = {"16 floats": 16, "1 MiB": 1 << 18}
 
@@ -18,7 +19,7 @@ _SIZES = {"16 floats": 16, "1 MiB": 1 << 18}
 def cases() -> Iterator[Case]:
     kernel = dlhub.kernel(add_function(1))
     kernel.defvjp(lambda inputs, outputs, grads: (grads[0], grads[0]))
-    function = kernel._build_for(dlhub.Device("cpu")).function
+    function = core_of(kernel).build_for(dlhub.Device("cpu")).function
     yield from _under_jit(kernel, function)
     yield from _under_autograd(kernel, function)
 

@@ -10,20 +10,20 @@ except ModuleNotFoundError as _error:
         "source checkout, start Python in another folder, or build it there with `pip install -e .`"
     ) from _error
 
-from dlhub._adapter import Adapter
-from dlhub._bridge.bridge import bridge
-from dlhub._convert import convert, explain
-from dlhub._device import Device
-from dlhub._dtype import DType
-from dlhub._errors import ArgumentError, CopyWarning, Error, ExchangeError
-from dlhub._plan import Plan
-from dlhub._reading import view
-from dlhub._registry import register_adapter
-from dlhub._view import View
+from dlhub._api import kernel, model, save
+from dlhub._arrays.adapter import Adapter
+from dlhub._arrays.reading import view
+from dlhub._arrays.registry import register_adapter
+from dlhub._arrays.view import View
+from dlhub._base.devices import Device
+from dlhub._base.dtypes import DType
+from dlhub._base.errors import ArgumentError, CopyWarning, Error, ExchangeError
+from dlhub._exchange.convert import convert, explain
+from dlhub._exchange.report import Plan
+from dlhub._transforms.bridge import bridge
 from dlhub.kernels._kernel import Kernel
-from dlhub.kernels._libraries import Library, load, save
-from dlhub.kernels._models import Model, model
-from dlhub.kernels._sources import kernel
+from dlhub.kernels._libraries._library import Library, load
+from dlhub.kernels._models._model import Model
 
 __version__ = "0.1.0"
 __all__ = [

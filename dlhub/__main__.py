@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 
 import dlhub
+from dlhub._arrays.registry import _ENTRY_POINT_GROUP, adapter_named
+from dlhub._base.errors import require, type_name
 from dlhub._cuda import driver
-from dlhub._errors import require, type_name
-from dlhub._registry import _ENTRY_POINT_GROUP, adapter_named
 from dlhub.kernels._runtime import load_cuda_runtime
 
 Check = tuple[str, Callable[[], str]]

@@ -1,12 +1,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from dlhub._adapter import Adapter
+from dlhub._arrays.adapter import Adapter
+from dlhub._arrays.needs import Needs
+from dlhub._arrays.view import View
+from dlhub._base.devices import Device
+from dlhub._base.dtypes import DType
 from dlhub._cuda.streams import Stream
-from dlhub._device import Device
-from dlhub._dtype import DType
-from dlhub._needs import Needs
-from dlhub._view import View
 
 _DType: TypeAlias = tuple[int, int, int]
 _Device: TypeAlias = tuple[int, int]
@@ -54,7 +54,7 @@ class Descriptor:
     def _capsule(self, versioned: bool, is_copy: bool = False, /) -> object: ...
 
 class NativeKernel:
-    _launchers: tuple[object, ...]
+    _launchers: list[object]
     @classmethod
     def _restore_native_call(cls) -> None: ...
     def _call_natively(self, /, *args: Any, **named: Any) -> Any: ...

@@ -12,7 +12,7 @@ import tvm_ffi
 
 import dlhub
 from dlhub import Device, DType
-from dlhub._dtype import SCALARS
+from dlhub._base.dtypes import SCALARS
 from support import dlpack
 from support.arrays import address, aligned, assert_same, filled
 

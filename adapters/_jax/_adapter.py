@@ -11,17 +11,17 @@ import numpy as np
 from jaxlib import _jax
 
 from dlhub import _native
-from dlhub._adapter import Adapter, StreamSource
+from dlhub._arrays.adapter import Adapter, StreamSource
+from dlhub._arrays.copy_only import CopyOnlyArray, Reason
+from dlhub._arrays.layouts import redescribe
+from dlhub._arrays.needs import Flag, Layout, Needs
+from dlhub._arrays.protocols import read_dlpack
+from dlhub._arrays.registry import adapter_named
+from dlhub._arrays.view import View
+from dlhub._base.devices import CPU, Device
+from dlhub._base.dtypes import SCALARS, STANDARD_DTYPES, DType, encode_dtype, parse_dtype, scalar_of
+from dlhub._base.errors import ExchangeError
 from dlhub._cuda.streams import Stream
-from dlhub._device import CPU, Device
-from dlhub._dtype import SCALARS, STANDARD_DTYPES, DType, parse_dtype
-from dlhub._errors import ExchangeError
-from dlhub._indirect import Indirect, Reason
-from dlhub._layouts import redescribe
-from dlhub._needs import Flag, Layout, Needs
-from dlhub._protocols import read_dlpack
-from dlhub._registry import adapter_named
-from dlhub._view import View
 
 if TYPE_CHECKING:
     from dlhub.kernels._arguments import Invocation
@@ -38,7 +38,7 @@ _NARROWED = {
 
 def find_quick_import() -> Callable[..., Any] | None:
     """jaxlib's private DLPack import, far quicker than the public one, if it takes our call."""
-    trial = _native.allocate((1,), DType("uint8")._encoding, 0, False, True)
+    trial = _native.allocate((1,), encode_dtype(DType("uint8")), 0, False, True)
     try:
         function: Callable[..., Any] = _jax.dlpack_managed_tensor_to_buffer
         function(trial._capsule(False), jax.local_devices(backend="cpu")[0], None, False)
@@ -108,7 +108,7 @@ class JaxAdapter(Adapter):
     def _shares(self, dtype: DType) -> bool:
         return dtype in _DTYPES and dtype.bits >= 8  # the route minds x64 itself
 
-    def _read(self, array: Any, stream: StreamSource) -> View | Indirect:
+    def _read(self, array: Any, stream: StreamSource) -> View | CopyOnlyArray:
         if isinstance(array, jax.core.Tracer):
             raise ExchangeError(
                 "is a JAX tracer, which has no values yet. Inside jit, grad or vmap, call a dlhub "
@@ -137,18 +137,18 @@ class JaxAdapter(Adapter):
         def gather() -> View:
             return self.view(jax.device_put(array, first), stream)
 
-        return Indirect(array.shape, dtype, Device(_name(first)), self.name, reason, gather)
+        return CopyOnlyArray(array.shape, dtype, Device(_name(first)), self.name, reason, gather)
 
-    def _on_host(self, array: Any, dtype: DType, reason: Reason) -> Indirect:
+    def _on_host(self, array: Any, dtype: DType, reason: Reason) -> CopyOnlyArray:
         def fetch() -> View:
-            view = _native.allocate(array.shape, dtype._encoding, 0, True, False)
+            view = _native.allocate(array.shape, encode_dtype(dtype), 0, True, False)
             whole = adapter_named("numpy").wrap(view)
             for shard in array.addressable_shards:
                 if shard.replica_id == 0:
                     whole[shard.index] = np.asarray(shard.data)
             return view
 
-        return Indirect(array.shape, dtype, CPU, self.name, reason, fetch)
+        return CopyOnlyArray(array.shape, dtype, CPU, self.name, reason, fetch)
 
     def _needs(self, contiguous: bool | None = None, align: int | None = None) -> Needs:
         # JAX takes a transpose, but keeps its layout, which a compiled function may then reject.
@@ -181,7 +181,7 @@ class JaxAdapter(Adapter):
         return (_name(thing), thing) if isinstance(thing, jax.Device) else None
 
     def _lacks(self, dtype: DType) -> ExchangeError:
-        if narrowed := self._narrowed(dtype._scalar):
+        if narrowed := self._narrowed(scalar_of(dtype)):
             return ExchangeError(
                 f"is {dtype}, which JAX would silently make {narrowed} while x64 is off. "
                 "Convert it with narrow=True, or call jax.config.update('jax_enable_x64', True)"
@@ -199,10 +199,10 @@ class JaxAdapter(Adapter):
     def _is_traced(self, array: Any) -> bool:
         return isinstance(array, jax.core.Tracer)
 
-    def _call_traced(self, invocation: "Invocation") -> Any:
+    def _call_traced(self, kernel: Any, invocation: "Invocation") -> Any:
         from dlhub.adapters._jax import _kernels
 
-        return _kernels.call_traced(invocation)
+        return _kernels.call_traced(kernel, invocation)
 
     def _bridge_traced(self, function: Any, arrays: list[Any]) -> list[Any]:
         from dlhub.adapters._jax import _bridge

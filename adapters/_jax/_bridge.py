@@ -8,23 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dlhub import _conversion
-from dlhub._bridge.callbacks import send_through_tvm
-from dlhub._bridge.foreign import Flat, Foreign, scatter
-from dlhub._cuda.work import Work
-from dlhub._errors import ArgumentError, ExchangeError, about, type_name
-from dlhub._ffi import ffi
-from dlhub._memory import copy_into
-from dlhub._needs import Needs
-from dlhub._reading import is_traced, view
-from dlhub._registry import adapter_named
-from dlhub._targets import Target, resolve_target
+from dlhub._arrays.memory import copy_into
+from dlhub._arrays.needs import Needs
+from dlhub._arrays.reading import is_traced, view
+from dlhub._arrays.registry import adapter_named
+from dlhub._arrays.stream_scope import StreamScope
+from dlhub._base.errors import ArgumentError, ExchangeError, naming_errors, type_name
+from dlhub._base.ffi import ffi
+from dlhub._exchange.conversion import narrowed_copy
+from dlhub._exchange.targets import Target, resolve_target
+from dlhub._transforms.callbacks import send_through_tvm
+from dlhub._transforms.flat_function import Flat, FlatFunction, scatter
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call
 from dlhub.adapters._jax._primitives import Operation, conjugated, is_differentiable, type_of
 from dlhub.kernels._checks import ArrayType
 
 
-def call_foreign(foreign: Foreign, arrays: Sequence[Any]) -> list[Any]:
+def call_foreign(foreign: FlatFunction, arrays: Sequence[Any]) -> list[Any]:
     arrays = list(arrays)
     for i, (label, array) in enumerate(zip(foreign.labels, arrays, strict=True)):
         if isinstance(array, jax.Array):
@@ -42,7 +42,7 @@ def call_foreign(foreign: Foreign, arrays: Sequence[Any]) -> list[Any]:
 class _ForeignOperation(Operation):
     """Its outputs are the function's results, then the state that lets it be run again."""
 
-    def __init__(self, foreign: Foreign, known: list[ArrayType] | None = None) -> None:
+    def __init__(self, foreign: FlatFunction, known: list[ArrayType] | None = None) -> None:
         self.name, self._foreign = foreign.name, foreign
         self._known = known  # the results' types, where they need no trial
         self._types: list[ArrayType] | None = None
@@ -125,7 +125,7 @@ class _ForeignOperation(Operation):
 class _Callback:
     """What XLA calls, with borrowed tensors for the inputs and then the outputs."""
 
-    def __init__(self, foreign: Foreign, input_count: int) -> None:
+    def __init__(self, foreign: FlatFunction, input_count: int) -> None:
         self._foreign, self._input_count = foreign, input_count
 
     def __call__(self, *tensors: Any) -> None:
@@ -143,10 +143,13 @@ class _Callback:
             results = [*foreign.function(entered), *state]
         destinations = [view(output) for output in outputs]
         results = foreign.leave(results, Target(tvm, str(destinations[0].device)))
-        with about(f"{foreign.name}: the result"), Work(None, [tvm], launches=True) as work:
+        with (
+            naming_errors(f"{foreign.name}: the result"),
+            StreamScope(None, [tvm], launches=True) as work,
+        ):
             for destination, result in zip(destinations, map(view, results), strict=True):
                 if foreign.options.narrow and _is_narrower(destination, result):
-                    result = _conversion._narrow(result, destination.dtype, Needs(), work)
+                    result = narrowed_copy(result, destination.dtype, Needs(), work)
                 came, expected = (ArrayType(v.dtype, v.shape) for v in (result, destination))
                 if came != expected:
                     raise ExchangeError(

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from dlhub import _native
+from dlhub._base.dtypes import BFLOAT, BOOL, COMPLEX, FLOAT, INT, UINT, DType, encode_dtype
+from dlhub._base.errors import ExchangeError, require
+from dlhub._base.ffi import ffi
 from dlhub._cuda import driver
-from dlhub._dtype import BFLOAT, BOOL, COMPLEX, FLOAT, INT, UINT, DType
-from dlhub._errors import ExchangeError, require
-from dlhub._ffi import ffi
 from dlhub.kernels._checks import ArrayType
 
 _TARGET = "dlhub_dispatch"
@@ -77,7 +77,7 @@ def custom_call(
             fields.append((role, value, 0, (0, 0, 0), (), 0))
             continue
         buffer = len(operands) if output is None else given + written
-        fields.append((role, None, buffer, type_.dtype._encoding, type_.shape, align))
+        fields.append((role, None, buffer, encode_dtype(type_.dtype), type_.shape, align))
         if value is not None:
             if output is not None:
                 aliases[len(operands)] = written

@@ -8,27 +8,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dlhub._arrays.reading import is_traced, reader_of
+from dlhub._arrays.registry import adapter_named
+from dlhub._base.devices import CPU, Device
+from dlhub._base.errors import ArgumentError, type_name
 from dlhub._cuda import driver
-from dlhub._device import CPU, Device
-from dlhub._errors import ArgumentError, type_name
-from dlhub._reading import is_traced, reader_of
-from dlhub._registry import adapter_named
+from dlhub._transforms.gradients import pull_back
+from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call
 from dlhub.adapters._jax._primitives import Operation, type_of
 from dlhub.kernels._arguments import Invocation
 from dlhub.kernels._checks import ArrayType
 from dlhub.kernels._contract import Use
-from dlhub.kernels._gradients import pull_back
+from dlhub.kernels._kernel import Kernel
 from dlhub.kernels._program import Build
 from dlhub.kernels._signature import Kind
-from dlhub.kernels._traced import Site
 
 
-def call_traced(invocation: Invocation) -> Any:
-    site, arrays = Site.of(invocation)
+def call_traced(kernel: Kernel, invocation: Invocation) -> Any:
+    site, arrays = TracedCall.of(kernel, invocation)
     site.check_recordable("JAX")
     site.check_target(invocation.to, adapter_named("jax"))
-    contract = site.kernel._contract
+    contract = site.core.contract
     for position in site.written:
         if position not in contract.returned:
             name = contract.parameter(position).name
@@ -44,7 +45,7 @@ def call_traced(invocation: Invocation) -> Any:
     return site.rebuild(_KernelOperation(site, arrays).apply(arrays))
 
 
-def _as_jax(site: Site, position: int, array: Any) -> Any:
+def _as_jax(site: TracedCall, position: int, array: Any) -> Any:
     if isinstance(array, jax.Array):
         return array
     subject = site.subject(position)
@@ -57,8 +58,8 @@ def _as_jax(site: Site, position: int, array: Any) -> Any:
 
 
 class _KernelOperation(Operation):
-    def __init__(self, site: Site, arrays: Sequence[Any]) -> None:
-        self.name, self._site = site.kernel._name, site
+    def __init__(self, site: TracedCall, arrays: Sequence[Any]) -> None:
+        self.name, self._site = site.core.name, site
         given = [type_of(site.subject(i), a) for i, a in zip(site.positions, arrays, strict=True)]
         self._types = site.predict(given, _refuse_unknown_size)
         for type_ in self._types.values():
@@ -98,11 +99,11 @@ class _KernelOperation(Operation):
 
     def _builds(self, platform: str) -> dict[int, Build]:
         """By device index: the compiled function may be put on any of the local devices."""
-        site, kernel = self._site, self._site.kernel
+        site, core = self._site, self._site.core
         if platform == "cpu":
-            return {0: kernel._build_for(CPU)}
+            return {0: core.build_for(CPU)}
         for position in range(len(site.constants)):
-            if position in self._types and kernel._contract.parameter(position).on_host:
+            if position in self._types and core.contract.parameter(position).on_host:
                 raise ArgumentError(
                     f"{site.subject(position)} must be on cpu, but XLA keeps a CUDA call's arrays "
                     "on the GPU. Call the kernel outside jit"
@@ -112,12 +113,12 @@ class _KernelOperation(Operation):
             # A model's weights are on one GPU; plain code serves every GPU of its kind.
             kind = index if site.results else driver.architecture(index)
             if kind not in alike:
-                alike[kind] = kernel._build_for(Device(f"cuda:{index}"))
+                alike[kind] = core.build_for(Device(f"cuda:{index}"))
             builds[index] = alike[kind]
         return builds
 
     def _slot(self, position: int, value: Any, build: Build) -> Slot:
-        contract = self._site.kernel._contract
+        contract = self._site.core.contract
         if (type_ := self._types.get(position)) is None:
             kind = contract.parameter(position).kind
             if kind is Kind.SCALAR and isinstance(value, int) and value >= 2**63:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from dlhub._dtype import parse_dtype
-from dlhub._errors import ArgumentError, ExchangeError
+from dlhub._base.dtypes import parse_dtype
+from dlhub._base.errors import ArgumentError, ExchangeError
 from dlhub.kernels._checks import ArrayType
 
 

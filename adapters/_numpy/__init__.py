@@ -7,14 +7,14 @@ import ml_dtypes
 import numpy as np
 
 from dlhub import _native
-from dlhub._adapter import Adapter, StreamSource
-from dlhub._device import CPU
-from dlhub._dtype import SCALARS, DType
-from dlhub._errors import ExchangeError
-from dlhub._indirect import Indirect, Reason
-from dlhub._needs import Flag
-from dlhub._protocols import describe_interface
-from dlhub._view import View
+from dlhub._arrays.adapter import Adapter, StreamSource
+from dlhub._arrays.copy_only import CopyOnlyArray, Reason
+from dlhub._arrays.needs import Flag
+from dlhub._arrays.protocols import describe_interface
+from dlhub._arrays.view import View
+from dlhub._base.devices import CPU, encode_device
+from dlhub._base.dtypes import SCALARS, DType, encode_dtype
+from dlhub._base.errors import ExchangeError
 
 _NUMPY_DTYPES = [
     *map(np.dtype, "?bhilqBHILQefdFD"),
@@ -31,7 +31,7 @@ class NumpyAdapter(Adapter):
     keeps_readonly = True
     _precedence = 1
     _padded = True
-    _route = _native.numpy_route([(dtype, DType(dtype)._encoding) for dtype in _NUMPY_DTYPES])
+    _route = _native.numpy_route([(dtype, encode_dtype(DType(dtype))) for dtype in _NUMPY_DTYPES])
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, np.ndarray | np.generic)
@@ -51,7 +51,7 @@ class NumpyAdapter(Adapter):
     def _report(self) -> str:
         return f"{np.__version__}; cpu"
 
-    def _read(self, array: Any, stream: StreamSource) -> View | Indirect:
+    def _read(self, array: Any, stream: StreamSource) -> View | CopyOnlyArray:
         if _is_masked_type(type(array)) and np.ma.is_masked(array):
             raise ExchangeError(
                 "has masked entries, and DLPack can't carry a mask. Pass x.filled(value), or "
@@ -80,9 +80,11 @@ class NumpyAdapter(Adapter):
             )  # says what is malformed
         return self._indirect(plain, dtype, reason, writable=plain.flags.writeable)
 
-    def _indirect(self, array: Any, dtype: DType, reason: Reason, *, writable: bool) -> Indirect:
+    def _indirect(
+        self, array: Any, dtype: DType, reason: Reason, *, writable: bool
+    ) -> CopyOnlyArray:
         def fetch() -> View:
-            view = _native.allocate(array.shape, dtype._encoding, 0, True, False)
+            view = _native.allocate(array.shape, encode_dtype(dtype), 0, True, False)
             np.copyto(self.wrap(view), array)
             return view
 
@@ -93,12 +95,12 @@ class NumpyAdapter(Adapter):
             array.ctypes.data,
             (*array.shape, array.itemsize),
             (*array.strides, 1),
-            DType("uint8")._encoding,
-            CPU._encoding,
+            encode_dtype(DType("uint8")),
+            encode_device(CPU),
             Flag.READ_ONLY,
             array,
         )
-        return Indirect(
+        return CopyOnlyArray(
             array.shape,
             dtype,
             CPU,

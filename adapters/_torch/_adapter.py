@@ -6,15 +6,15 @@ import torch
 from torch.autograd import forward_ad
 
 from dlhub import _native
-from dlhub._adapter import Adapter, StreamSource
+from dlhub._arrays.adapter import Adapter, StreamSource
+from dlhub._arrays.copy_only import CopyOnlyArray, Reason
+from dlhub._arrays.layouts import redescribe
+from dlhub._arrays.needs import Flag
+from dlhub._arrays.view import View
+from dlhub._base.devices import Device, encode_device
+from dlhub._base.dtypes import DType, encode_dtype
+from dlhub._base.errors import ExchangeError, type_name
 from dlhub._cuda.streams import Stream
-from dlhub._device import Device
-from dlhub._dtype import DType
-from dlhub._errors import ExchangeError, type_name
-from dlhub._indirect import Indirect, Reason
-from dlhub._layouts import redescribe
-from dlhub._needs import Flag
-from dlhub._view import View
 from dlhub.adapters._torch._dtypes import FROM_TORCH, SHELLS, TO_TORCH
 from dlhub.adapters._torch._probe import Probe
 
@@ -81,7 +81,7 @@ class TorchAdapter(Adapter):
         remedy = "" if torch.version.cuda else ". For a GPU, install a CUDA build of torch"
         return f"{torch.__version__}; {', '.join(['cpu', *gpus])}{remedy}"
 
-    def _read(self, array: Any, stream: StreamSource) -> View | Indirect:
+    def _read(self, array: Any, stream: StreamSource) -> View | CopyOnlyArray:
         if view := _native.read(array, self._route):
             return view
         _refuse_the_unreadable(array)
@@ -97,7 +97,7 @@ class TorchAdapter(Adapter):
         reason = Reason(f"torch has {how} it lazily", "call resolve_conj().resolve_neg() once")
         return self._indirect(array, reason, self.view(raw, stream))
 
-    def _indirect(self, array: Any, reason: Reason, footprint: View | None) -> Indirect:
+    def _indirect(self, array: Any, reason: Reason, footprint: View | None) -> CopyOnlyArray:
         values = array.detach()
 
         def fetch() -> View:
@@ -111,7 +111,7 @@ class TorchAdapter(Adapter):
                 values.copy_(self.wrap(view))
 
         writable = footprint is not None and not footprint.readonly
-        return Indirect(
+        return CopyOnlyArray(
             tuple(array.shape),
             FROM_TORCH[array.dtype],
             Device(str(array.device)),
@@ -150,10 +150,10 @@ class TorchAdapter(Adapter):
             or forward_ad.unpack_dual(array).tangent is not None
         )
 
-    def _call_traced(self, invocation: "Invocation") -> Any:
+    def _call_traced(self, kernel: Any, invocation: "Invocation") -> Any:
         from dlhub.adapters._torch import _kernels
 
-        return _kernels.call_traced(invocation)
+        return _kernels.call_traced(kernel, invocation)
 
     def _bridge_traced(self, function: Any, arrays: list[Any]) -> list[Any]:
         from dlhub.adapters._torch import _bridge
@@ -193,7 +193,7 @@ def _has_cuda() -> bool:
 def _forwards(view: View) -> View:
     """The same memory, with every axis running upwards."""
     strides = tuple(map(abs, view.strides))
-    encodings = view.dtype._encoding, view.device._encoding
+    encodings = encode_dtype(view.dtype), encode_device(view.device)
     return _native.describe(view._span[0], view.shape, strides, *encodings, 0, view)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dlhub._errors import ArgumentError
+from dlhub._base.errors import ArgumentError
 
 are_transforms_active = torch._C._are_functorch_transforms_active
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch

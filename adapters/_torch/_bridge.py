@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from dlhub._bridge.foreign import Flat, Foreign, scatter
-from dlhub._errors import ArgumentError
-from dlhub._targets import resolve_target
+from dlhub._base.errors import ArgumentError
+from dlhub._exchange.targets import resolve_target
+from dlhub._transforms.flat_function import Flat, FlatFunction, scatter
 from dlhub.adapters._torch._adapter import is_recorded
 from dlhub.adapters._torch._autograd import (
     Operation,
@@ -22,7 +22,7 @@ from dlhub.adapters._torch._autograd import (
 _generators = threading.RLock()
 
 
-def call_foreign(foreign: Foreign, arrays: Sequence[Any]) -> list[Any]:
+def call_foreign(foreign: FlatFunction, arrays: Sequence[Any]) -> list[Any]:
     refuse_jit_trace(foreign.name)
     if any(is_recorded(array) for array in arrays if isinstance(array, torch.Tensor)):
         raise ArgumentError(
@@ -35,7 +35,7 @@ def call_foreign(foreign: Foreign, arrays: Sequence[Any]) -> list[Any]:
 
 
 class _ForeignOperation(Operation):
-    def __init__(self, foreign: Foreign, tensors: Sequence[Any]) -> None:
+    def __init__(self, foreign: FlatFunction, tensors: Sequence[Any]) -> None:
         self.name, self._foreign = foreign.name, foreign
         self._target = resolve_target("torch", tensors[0].device)
         self._wanted = [tensor.requires_grad for tensor in tensors]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from dlhub._dtype import DType, parse_dtype
+from dlhub._base.dtypes import DType, parse_dtype
 
 _NAMED = {
     value: parse_dtype(str(value).removeprefix("torch."))

@@ -8,9 +8,9 @@ import torch
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
+from dlhub._transforms.traced_call import is_recordable
 from dlhub.adapters._torch._operators import kernel_for
-from dlhub.kernels._kernel import Kernel
-from dlhub.kernels._traced import is_recordable
+from dlhub.kernels._kernel import Kernel, core_of
 
 # Between two graphs, Dynamo would go on to compile the Python that the native call hands over to.
 for _method in (Kernel._call_planned, Kernel._convert_result):
@@ -22,15 +22,15 @@ def call_kernel(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> An
     values = [*args, *(value for name, value in named.items() if name != "out")]
     out = named.get("out")
     values += out if isinstance(out, tuple | list) else [out]
-    to = named.get("to")
+    to, core = named.get("to"), core_of(kernel)
     if (
-        _is_recordable(kernel._key, kernel._name)
+        _is_recordable(core.key, core.name)
         and any(isinstance(value, torch.Tensor) for value in values)
         and all(_fits_a_graph(value) for value in values)
         and (to is None or (isinstance(to, str) and to == "torch"))
         and named.get("stream") is None
     ):
-        return _call_by_key(kernel._key, kernel._name, *args, **named)
+        return _call_by_key(core.key, core.name, *args, **named)
     return call_between_graphs(kernel, args, named)
 
 

@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 import tvm
+from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
-from dlhub._convert import convert
-from dlhub._errors import ArgumentError, Error
-from dlhub.kernels._models._progress import Progress
-from dlhub.kernels._models._structure import Node, Slot, describe
-from dlhub.kernels._tir._targets import compiling, detail
+from dlhub._base.aliases import Array
+from dlhub._base.errors import ArgumentError, Error
+from dlhub._compiler.analysis.aliases import IrNode
+from dlhub._compiler.models.progress import Progress
+from dlhub._compiler.targets import compiling, detail
+from dlhub._exchange.convert import convert
+from dlhub.kernels._models._structure import Node, Placeholder, describe
 
 # torch traces as if every dynamic size were at least this, and then allows smaller ones too.
 _TRACED_MINIMUM = 2
@@ -24,7 +27,7 @@ _WIDENED = ("addmm.default",)
 _SIZE_OPERATORS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
 
 
-def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:
+def import_program(source: ExportedProgram) -> tuple[tvm.IRModule, tuple[dict[str, Node], Node]]:
     """The module, whose entry is flat, and the structures of its inputs and its results."""
     with Progress("importing a torch program") as progress:
         progress.stage = "decomposing operators"
@@ -48,7 +51,7 @@ def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:
     return module, (inputs, outputs)
 
 
-def _inputs(source: Any, program: Any) -> dict[str, Node]:
+def _inputs(source: ExportedProgram, program: ExportedProgram) -> dict[str, Node]:
     specs = program.graph_signature.input_specs
     given = [spec for spec in specs if spec.kind is InputKind.USER_INPUT]
     args, named = program.call_spec.in_spec.unflatten(_leaves("input", given))
@@ -66,7 +69,7 @@ def _inputs(source: Any, program: Any) -> dict[str, Node]:
     return {name: describe(name, example) for name, example in examples.items()}
 
 
-def _outputs(program: Any) -> Node:
+def _outputs(program: ExportedProgram) -> Node:
     specs = program.graph_signature.output_specs
     for spec in specs:
         if spec.kind is not OutputKind.USER_OUTPUT:
@@ -89,7 +92,7 @@ def _leaves(role: str, specs: list[Any]) -> list[Any]:
     leaves: list[Any] = []
     for spec in specs:
         if isinstance(spec.arg, TensorArgument):
-            leaves.append(Slot(sum(isinstance(leaf, Slot) for leaf in leaves)))
+            leaves.append(Placeholder(sum(isinstance(leaf, Placeholder) for leaf in leaves)))
         elif isinstance(spec.arg, ConstantArgument):
             leaves.append(spec.arg.value)
         else:
@@ -111,7 +114,7 @@ class _Importer(ExportedProgramImporter):
         for name, translate in self.convert_map.items():
             self.convert_map[name] = functools.partial(self._translate, translate)
 
-    def check_operators(self, graph_module: Any) -> None:
+    def check_operators(self, graph_module: torch.fx.GraphModule) -> None:
         graphs = [m.graph for m in graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
         calls = [node.target for g in graphs for node in g.nodes if node.op == "call_function"]
         if lacking := sorted({str(op) for op in calls if op.__name__ not in self.convert_map}):
@@ -121,17 +124,19 @@ class _Importer(ExportedProgramImporter):
             )
 
     @staticmethod
-    def _convert_pytorch_tensor_to_tvm(weight: Any) -> Any:
+    def _convert_pytorch_tensor_to_tvm(weight: torch.Tensor) -> Array:
         """A copy: aligned wherever the original lies, and unchanged by further training."""
         return convert(weight.detach().to_dense(), "tvm", device="cpu", copy=True)
 
-    def create_input_vars(self, program: Any) -> Any:
+    def create_input_vars(self, program: ExportedProgram) -> Any:
         weights, inputs, ranges = super().create_input_vars(program)
         sizes = [size for variable in inputs.values() for size in variable.ty.shape.values]
         self._sizes = {size.name: size for size in sizes if isinstance(size, tvm.ir.Var)}
         return weights, inputs, ranges
 
-    def _in_float32(self, translate: Callable[[Any], Any], node: Any) -> Any:
+    def _in_float32(
+        self, translate: Callable[[torch.fx.Node], IrNode], node: torch.fx.Node
+    ) -> IrNode:
         if node.meta["val"].dtype not in (torch.float16, torch.bfloat16):
             return translate(node)
         operands = {source: self.env[source] for source in node.all_input_nodes}
@@ -141,7 +146,9 @@ class _Importer(ExportedProgramImporter):
         self.env.update(operands)
         return result
 
-    def _translate(self, translate: Callable[[Any], Any], node: Any) -> Any:
+    def _translate(
+        self, translate: Callable[[torch.fx.Node], IrNode], node: torch.fx.Node
+    ) -> IrNode:
         try:
             result = translate(node)
         except Exception as error:

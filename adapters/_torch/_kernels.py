@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from dlhub._bridge.skeleton import Returns
-from dlhub._errors import ArgumentError, type_name
-from dlhub._reading import is_traced
-from dlhub._registry import adapter_named
+from dlhub._arrays.reading import is_traced
+from dlhub._arrays.registry import adapter_named
+from dlhub._base.errors import ArgumentError, type_name
+from dlhub._transforms.gradients import missing_rule, pull_back
+from dlhub._transforms.templates import ResultTemplate
+from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._torch import _operators
 from dlhub.adapters._torch._adapter import is_recorded
 from dlhub.adapters._torch._autograd import (
@@ -20,13 +22,12 @@ from dlhub.adapters._torch._autograd import (
 )
 from dlhub.adapters._torch._shortcut import Shortcut
 from dlhub.kernels._arguments import Invocation
-from dlhub.kernels._gradients import missing_rule, pull_back
-from dlhub.kernels._traced import Site
+from dlhub.kernels._kernel import Kernel
 
 
-def call_traced(invocation: Invocation) -> Any:
-    refuse_jit_trace(invocation.kernel._name)
-    site, arrays = Site.of(_specialised(invocation), symbolic=(torch.SymInt,))
+def call_traced(kernel: Kernel, invocation: Invocation) -> Any:
+    refuse_jit_trace(invocation.core.name)
+    site, arrays = TracedCall.of(kernel, _specialised(invocation), symbolic=(torch.SymInt,))
     tensors = [array for array in arrays if isinstance(array, torch.Tensor)]
     nested = [array for _, array in site.nested_arrays() if isinstance(array, torch.Tensor)]
     given = tensors + nested
@@ -46,8 +47,8 @@ def call_traced(invocation: Invocation) -> Any:
         ]
     if written and not is_tracked:
         return site.rebuild(_operators.record_in_place(site, arrays))
-    if site.kernel._shortcut is None and not recorded and Shortcut.suits(site):
-        site.kernel._shortcut = Shortcut(site)
+    if site.core.shortcut is None and not recorded and Shortcut.suits(site):
+        site.core.shortcut = Shortcut(site)
     operation = _KernelOperation(site, written, recorded)
     # The rule sees the old values of what is updated, and autograd the update.
     inputs = _with_clones(site, arrays)
@@ -64,14 +65,14 @@ def call_traced(invocation: Invocation) -> Any:
 class _KernelOperation(Operation):
     """Its inputs are the site's arrays, then the tensors inside containers."""
 
-    def __init__(self, site: Site, written: list[int], recorded: bool) -> None:
-        self.name = site.kernel._name
+    def __init__(self, site: TracedCall, written: list[int], recorded: bool) -> None:
+        self.name = site.core.name
         self._site, self._written, self._recorded = site, written, recorded
-        self._returns = None if site.returned or site.results else Returns(self.name)
+        self._returns = None if site.returned or site.results else ResultTemplate(self.name)
 
     @property
     def has_gradient(self) -> bool:
-        return self._site.kernel._rule is not None
+        return self._site.core.rule is not None
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
         site = self._site
@@ -102,7 +103,7 @@ class _KernelOperation(Operation):
         return found + [None] * (len(wanted) - count)
 
 
-def _with_clones(site: Site, arrays: Sequence[Any]) -> list[Any]:
+def _with_clones(site: TracedCall, arrays: Sequence[Any]) -> list[Any]:
     """In place of the arrays that are written."""
     written = site.written
     return [a.clone() if i in written else a for i, a in zip(site.positions, arrays, strict=True)]
@@ -127,12 +128,12 @@ def _has_tangents(tensors: Sequence[Any]) -> bool:
     )
 
 
-def _check_writes(site: Site, arrays: Sequence[Any]) -> None:
+def _check_writes(site: TracedCall, arrays: Sequence[Any]) -> None:
     """Of a call that is differentiated. Only an update that is returned has a rule for it."""
-    contract = site.kernel._contract
+    contract = site.core.contract
     if contract.signature is None and contract.written is None:
         raise ArgumentError(
-            f"{site.kernel._name} has no signature, so it may write any tensor that torch is "
+            f"{site.core.name} has no signature, so it may write any tensor that torch is "
             "tracking. Add one: dlhub.kernel(function, 'x: f32[n], out y: f32[n]'), or detach them"
         )
     nested = [position for position, _ in site.nested_arrays()]
@@ -156,7 +157,7 @@ def _is_tracked_leaf(tensor: Any) -> bool:
     return bool(base.is_leaf and base.requires_grad and torch.is_grad_enabled())
 
 
-def _as_tensor(site: Site, position: int, array: Any, recorded: bool) -> Any:
+def _as_tensor(site: TracedCall, position: int, array: Any, recorded: bool) -> Any:
     if isinstance(array, torch.Tensor):
         return array
     if is_traced(array):

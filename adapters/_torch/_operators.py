@@ -7,32 +7,32 @@ from typing import Any
 
 import torch
 
-from dlhub._errors import ArgumentError, ExchangeError, type_name
-from dlhub._registry import adapter_named
+from dlhub._arrays.registry import adapter_named
+from dlhub._base.errors import ArgumentError, ExchangeError, type_name
+from dlhub._transforms.gradients import missing_rule, pull_back
+from dlhub._transforms.traced_call import PLAIN_TYPES, TracedCall
 from dlhub.adapters._torch._autograd import is_differentiable, is_tracing, prepared
 from dlhub.adapters._torch._dtypes import FROM_TORCH, TO_TORCH
 from dlhub.kernels._arguments import OMITTED, Invocation
 from dlhub.kernels._call import Call
 from dlhub.kernels._checks import ArrayType
-from dlhub.kernels._gradients import missing_rule, pull_back
 from dlhub.kernels._kernel import KERNELS, Kernel
-from dlhub.kernels._traced import PLAIN_TYPES, Site
 
 
-def record(site: Site, tensors: Sequence[Any]) -> list[Any]:
+def record(site: TracedCall, tensors: Sequence[Any]) -> list[Any]:
     """The outputs of a call that writes no tensor that it is given."""
     outputs: list[Any] = _call(*_encode(site), list(tensors))
     return outputs
 
 
-def record_in_place(site: Site, tensors: Sequence[Any]) -> list[Any]:
+def record_in_place(site: TracedCall, tensors: Sequence[Any]) -> list[Any]:
     """The outputs of a call that does. The compiler removes the copies that this would imply."""
     types, device = _types(site, tensors), _device(site, tensors)
     arrays = dict(zip(site.positions, tensors, strict=True))
     for position in types.keys() - arrays.keys():
         arrays[position] = _new(torch.zeros, site, position, types[position], device)
     constants = [None if value is OMITTED else value for value in site.constants]
-    whole = Site(site.kernel, constants, sorted(arrays), site.copy)
+    whole = TracedCall(site.kernel, constants, sorted(arrays), site.copy)
     written = whole.written
     _write(
         *_encode(whole),
@@ -51,7 +51,7 @@ def kernel_for(key: str, name: str) -> Kernel:
     return kernel
 
 
-def _encode(site: Site) -> tuple[str, list[Any]]:
+def _encode(site: TracedCall) -> tuple[str, list[Any]]:
     """A graph holds text, and the integers that may be symbolic."""
     omitted = [i for i, value in enumerate(site.constants) if value is OMITTED]
     symbolic = [i for i, value in enumerate(site.constants) if isinstance(value, torch.SymInt)]
@@ -62,17 +62,17 @@ def _encode(site: Site) -> tuple[str, list[Any]]:
                 f"{site.subject(position)} must be a tensor, a number or a str in a torch graph, "
                 f"got {type_name(value)}. Call the kernel outside the compiled function"
             )
-    kernel = site.kernel
-    fields = [kernel._name, kernel._key, constants, site.positions, omitted, symbolic, site.copy]
+    core = site.core
+    fields = [core.name, core.key, constants, site.positions, omitted, symbolic, site.copy]
     return json.dumps(fields), [site.constants[position] for position in symbolic]
 
 
 _parse = functools.lru_cache(maxsize=1024)(json.loads)
 
 
-def _decode(text: str, integers: Sequence[Any]) -> Site:
+def _decode(text: str, integers: Sequence[Any]) -> TracedCall:
     name, key, constants, positions, omitted, symbolic, copy = _parse(text)
-    site = Site(kernel_for(key, name), list(constants), positions, copy)
+    site = TracedCall(kernel_for(key, name), list(constants), positions, copy)
     for position in omitted:
         site.constants[position] = OMITTED
     for position, integer in zip(symbolic, integers, strict=True):
@@ -80,13 +80,13 @@ def _decode(text: str, integers: Sequence[Any]) -> Site:
     return site
 
 
-def _run(site: Site, tensors: Sequence[Any]) -> Any:
+def _run(site: TracedCall, tensors: Sequence[Any]) -> Any:
     if is_tracing():  # the kernel would take the call for a traced one
-        return Call(Invocation(site.kernel, tuple(site.values(tensors)), copy=site.copy)).run()
+        return Call(Invocation(site.core, tuple(site.values(tensors)), copy=site.copy)).run()
     return site.run([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
 
 
-def _types(site: Site, tensors: Sequence[Any]) -> dict[int, ArrayType]:
+def _types(site: TracedCall, tensors: Sequence[Any]) -> dict[int, ArrayType]:
     for position, tensor in zip(site.positions, tensors, strict=True):
         if tensor.dtype not in FROM_TORCH:
             raise ExchangeError(
@@ -97,14 +97,14 @@ def _types(site: Site, tensors: Sequence[Any]) -> dict[int, ArrayType]:
     return site.predict(given, lambda _: torch.library.get_ctx().new_dynamic_size())
 
 
-def _device(site: Site, tensors: Sequence[Any]) -> Any:
+def _device(site: TracedCall, tensors: Sequence[Any]) -> Any:
     devices = (tensor.device for tensor in tensors if tensor.device.type != "cpu")
     return next(devices, "cpu")
 
 
-def _new(make: Any, site: Site, position: int, type_: ArrayType, device: Any) -> Any:
+def _new(make: Any, site: TracedCall, position: int, type_: ArrayType, device: Any) -> Any:
     held = site.as_held(type_, adapter_named("torch"))
-    on_host = position < len(site.constants) and site.kernel._contract.parameter(position).on_host
+    on_host = position < len(site.constants) and site.core.contract.parameter(position).on_host
     return make(held.shape, dtype=TO_TORCH[held.dtype], device="cpu" if on_host else device)
 
 
@@ -136,7 +136,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
 def _backward(ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
     site, wanted = ctx.site, ctx.needs_input_grad[2]
     inputs, outputs = ctx.saved_tensors[: len(wanted)], ctx.saved_tensors[len(wanted) :]
-    if site.kernel._rule is not None:
+    if site.core.rule is not None:
         gradients = pull_back(site, inputs, outputs, prepared(grads), wanted, torch.Tensor)
     else:
         grads = [grad for grad in grads if grad is not None]

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from dlhub._errors import ArgumentError
+from dlhub._base.errors import ArgumentError
+from dlhub._transforms.gradients import missing_rule, pull_back
+from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._torch._autograd import is_tracing, prepared, refuse_forward_mode
 from dlhub.kernels._arguments import OMITTED
-from dlhub.kernels._gradients import missing_rule, pull_back
-from dlhub.kernels._signature import Access, Kind
-from dlhub.kernels._traced import Site
+from dlhub.kernels._signature import Access, Kind, outputs_of
 from dlhub.kernels._values import checked_value
 
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -24,15 +24,15 @@ _OPTIONS = ("out", "to", "copy", "stream")
 class Shortcut:
     """One kernel's. It gives None for any other kind of call."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: TracedCall) -> None:
         self.site = replace(site, copy=None, stream=None)
-        self._inputs = [site.kernel._contract.parameter(i) for i in site.input_positions]
+        self._inputs = [site.core.contract.parameter(i) for i in site.input_positions]
         self._types = [_TENSORS if each.kind is Kind.ARRAY else _SCALARS for each in self._inputs]
 
     @staticmethod
-    def suits(site: Site) -> bool:
+    def suits(site: TracedCall) -> bool:
         signature = site.kernel.signature
-        if signature is None or not signature._outputs:
+        if signature is None or not outputs_of(signature):
             return False
         return all(
             value is OMITTED
@@ -65,11 +65,11 @@ class Shortcut:
                 scalars.append(value)
         return _Tracked.apply((self, args, scalars), *tensors) if is_tracked else None
 
-    def site_for(self, scalars: list[Any]) -> Site:
+    def site_for(self, scalars: list[Any]) -> TracedCall:
         site, values = self.site.with_constants(list(self.site.constants)), iter(scalars)
         for position, parameter in zip(site.input_positions, self._inputs, strict=True):
             if parameter.kind is not Kind.ARRAY:
-                site.constants[position] = checked_value(site.kernel._name, parameter, next(values))
+                site.constants[position] = checked_value(site.core.name, parameter, next(values))
         return site
 
 
@@ -79,7 +79,7 @@ class _Tracked(torch.autograd.Function):
         shortcut, args, scalars = call
         result = shortcut.site.kernel(*args)
         site = ctx.site = shortcut.site_for(scalars) if scalars else shortcut.site
-        if site.kernel._rule is not None:
+        if site.core.rule is not None:
             ctx.save_for_backward(*tensors, *(result if type(result) is tuple else (result,)))
         return result
 
@@ -93,4 +93,4 @@ class _Tracked(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> None:
-        refuse_forward_mode(ctx.site.kernel._name)
+        refuse_forward_mode(ctx.site.core.name)

@@ -3,14 +3,14 @@
 from typing import Any
 
 from dlhub import _native
-from dlhub._adapter import Adapter, StreamSource
+from dlhub._arrays.adapter import Adapter, StreamSource
+from dlhub._arrays.needs import Flag, Layout, Needs
+from dlhub._arrays.view import View
+from dlhub._base.devices import DEVICE_TYPES, Device, decode_device
+from dlhub._base.dtypes import DType
+from dlhub._base.errors import ExchangeError
+from dlhub._base.ffi import ffi
 from dlhub._cuda.streams import Stream
-from dlhub._device import DEVICE_TYPES, Device, decode_device
-from dlhub._dtype import DType
-from dlhub._errors import ExchangeError
-from dlhub._ffi import ffi
-from dlhub._needs import Flag, Layout, Needs
-from dlhub._view import View
 from dlhub.kernels._program import TVM_ALIGNMENT
 
 tvm_ffi = ffi()

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 from dlhub import _native
-from dlhub._device import Device
-from dlhub._errors import Error, ExchangeError
+from dlhub._base.devices import Device
+from dlhub._base.errors import Error, ExchangeError
 
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_HANDLE = 1, 2, 400
 _RELAXED_CAPTURE = 2

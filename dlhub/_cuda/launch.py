@@ -5,10 +5,10 @@ import threading
 from collections.abc import Iterator
 
 from dlhub import _native
+from dlhub._base.devices import Device
+from dlhub._base.errors import ArgumentError
 from dlhub._cuda import driver
 from dlhub._cuda.streams import LEGACY, Event, Stream
-from dlhub._device import Device
-from dlhub._errors import ArgumentError
 
 
 class _PoolUses(threading.local):

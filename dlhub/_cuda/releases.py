@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dlhub import _native
+from dlhub._base.devices import Device
 from dlhub._cuda import driver
 from dlhub._cuda.streams import Stream
-from dlhub._device import Device
 
 LastStream = Callable[[Device], Stream | None]
 

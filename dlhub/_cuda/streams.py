@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlhub import _native
+from dlhub._base.devices import Device
+from dlhub._base.errors import ArgumentError, type_name
 from dlhub._cuda import driver
-from dlhub._device import Device
-from dlhub._errors import ArgumentError, type_name
 
 LEGACY, PER_THREAD = 0, 2
 UNORDERED = -1  # what a DLPack consumer passes when it does the ordering itself

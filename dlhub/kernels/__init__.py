@@ -1,1 +1,1 @@
-"""Signatures, kernels, libraries and models. Private: `dlhub` exports what is public."""
+"""Signatures, the checked call, and libraries and models as they are run. All of it is private."""

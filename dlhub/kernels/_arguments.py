@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from dlhub._adapter import Adapter
-from dlhub._errors import ArgumentError, suggestion
-from dlhub._reading import framework_of
-from dlhub._trees import Tree, is_array
-from dlhub.kernels._signature import Access, Kind, Parameter, Signature
-
-if TYPE_CHECKING:
-    from dlhub.kernels._kernel import Kernel
+from dlhub._arrays.adapter import Adapter
+from dlhub._arrays.reading import framework_of
+from dlhub._base.errors import ArgumentError, suggestion
+from dlhub._exchange.trees import Tree, is_array
+from dlhub.kernels._core import KernelCore
+from dlhub.kernels._signature import Access, Kind, Parameter, Signature, inputs_of, outputs_of
 
 
 class _Omitted:
@@ -31,7 +29,7 @@ OMITTED: Any = _Omitted()
 class Invocation:
     """One call, with a value for each parameter in the function's own order."""
 
-    kernel: Kernel
+    core: KernelCore
     values: tuple[Any, ...]
     to: Any = None
     copy: bool | None = None
@@ -56,7 +54,7 @@ def assign(
         return ArgumentError(f"{kernel}: {problem}. Call it as {kernel}({signature})")
 
     in_order = (
-        tuple(signature) if _lists_outputs(signature, args, named, out) else signature._inputs
+        tuple(signature) if _lists_outputs(signature, args, named, out) else inputs_of(signature)
     )
     if len(args) > len(in_order):
         raise wrong(f"takes {_count(signature)}, got {len(args)}")
@@ -64,9 +62,9 @@ def assign(
     pairs = list(named.items())
     if out is not None:
         outputs = list(out) if isinstance(out, tuple | list) else [out]
-        if len(outputs) != len(signature._outputs):
-            raise wrong(f"out must hold {len(signature._outputs)} arrays, got {len(outputs)}")
-        pairs += zip([parameter.name for parameter in signature._outputs], outputs, strict=True)
+        if len(outputs) != len(outputs_of(signature)):
+            raise wrong(f"out must hold {len(outputs_of(signature))} arrays, got {len(outputs)}")
+        pairs += zip([parameter.name for parameter in outputs_of(signature)], outputs, strict=True)
     names = [parameter.name for parameter in signature]
     for name, value in pairs:
         if name not in names:
@@ -75,7 +73,7 @@ def assign(
             raise wrong(f"{name} was given twice")
         given[name] = value
 
-    for parameter in signature._inputs:
+    for parameter in inputs_of(signature):
         if parameter.name not in given and not parameter.may_be_omitted:
             raise wrong(f"{parameter.name} is missing: takes {_count(signature)}, got {len(given)}")
     return tuple(_value(parameter, given) for parameter in signature)
@@ -92,12 +90,12 @@ def _lists_outputs(
     signature: Signature, args: tuple[Any, ...], named: dict[str, Any], out: Any
 ) -> bool:
     """Whether the positional arguments are in TVM's own order, outputs among them."""
-    if out is not None or not signature._outputs:
+    if out is not None or not outputs_of(signature):
         return False
-    inputs = signature._inputs
+    inputs = inputs_of(signature)
     if len(args) > len(inputs) or any(p.name in named for p in inputs[: len(args)]):
         return True
-    first = tuple(signature).index(signature._outputs[0])
+    first = tuple(signature).index(outputs_of(signature)[0])
     if first >= len(args) or inputs[first].kind in (Kind.ARRAY, Kind.ANY):
         return False
     # An array where a scalar would be, as in k(x, y) for "x, out y, alpha = 1.0".
@@ -105,9 +103,9 @@ def _lists_outputs(
 
 
 def _count(signature: Signature) -> str:
-    inputs = len(signature._inputs)
+    inputs = len(inputs_of(signature))
     text = f"{inputs} argument{'s' * (inputs != 1)}"
-    return f"{text}, or {len(signature)} with its outputs" if signature._outputs else text
+    return f"{text}, or {len(signature)} with its outputs" if outputs_of(signature) else text
 
 
 def is_loose_array(leaf: Any) -> bool:
@@ -118,7 +116,7 @@ def is_loose_array(leaf: Any) -> bool:
 def arrays_in(invocation: Invocation) -> Iterator[tuple[Any, Adapter]]:
     """Each array among the arguments, with its adapter."""
     for position, value in enumerate(invocation.values):
-        parameter = invocation.kernel._contract.parameter(position)
+        parameter = invocation.core.contract.parameter(position)
         leaves = [value] if parameter.kind is Kind.ARRAY else []
         if parameter.kind is Kind.ANY:
             leaves = list(filter(is_loose_array, Tree(parameter.name, value).leaves))

@@ -9,21 +9,21 @@ import warnings
 from typing import Any
 
 from dlhub import _native
+from dlhub._arrays.copy_only import Reason
+from dlhub._arrays.memory import allocate
+from dlhub._arrays.needs import Needs
+from dlhub._arrays.reading import read, reader_of
+from dlhub._arrays.registry import adapter_named
+from dlhub._arrays.stream_scope import StreamScope
+from dlhub._arrays.view import View
+from dlhub._base.devices import CPU, Device
+from dlhub._base.dtypes import DType
+from dlhub._base.errors import ArgumentError, CopyWarning, ExchangeError, naming_errors
+from dlhub._base.text import byte_size
 from dlhub._cuda.launch import launching, uncapturable
-from dlhub._cuda.work import Work
-from dlhub._device import CPU, Device
-from dlhub._display.text import byte_size
-from dlhub._dtype import DType
-from dlhub._errors import ArgumentError, CopyWarning, ExchangeError, about
-from dlhub._indirect import Reason
-from dlhub._memory import allocate
-from dlhub._needs import Needs
-from dlhub._plan import Plan
-from dlhub._reading import read, reader_of
-from dlhub._registry import adapter_named
-from dlhub._targets import Target, resolve_target
-from dlhub._trees import Tree
-from dlhub._view import View
+from dlhub._exchange.report import Plan
+from dlhub._exchange.targets import Target, resolve_target
+from dlhub._exchange.trees import Tree
 from dlhub.kernels._arguments import OMITTED, Invocation, arrays_in, is_loose_array
 from dlhub.kernels._checks import ArrayType, Bindings
 from dlhub.kernels._contract import Use
@@ -38,15 +38,15 @@ _QUIET_STAGING_BYTES = 16 << 20
 
 class Call:
     def __init__(self, invocation: Invocation) -> None:
-        kernel = self._kernel = invocation.kernel
-        self._contract, self._values = kernel._contract, list(invocation.values)
-        self._copy = kernel._copy if invocation.copy is None else invocation.copy
+        core = self._core = invocation.core
+        self._contract, self._values = core.contract, list(invocation.values)
+        self._copy = core.copy if invocation.copy is None else invocation.copy
         adapters = [adapter for _, adapter in arrays_in(invocation)]
-        self._work = Work(self._requested_stream(invocation.stream), adapters, launches=True)
+        self._work = StreamScope(self._requested_stream(invocation.stream), adapters, launches=True)
         self._operands: list[Operand] = []
         self._trees: dict[int, Tree] = {}
 
-        bindings = Bindings(kernel._name)
+        bindings = Bindings(core.name)
         self._read_arguments(bindings)
         bindings.finish()
         self._device = self._choose_device()
@@ -54,16 +54,16 @@ class Call:
         self._work.involve(self._target.adapter)
         omitted = [i for i, value in enumerate(self._values) if value is OMITTED]
         types = {i: bindings.predict(self._contract.parameter(i)) for i in omitted}
-        build = self._build = kernel._build_for(self._device, self._work)
+        build = self._build = core.build_for(self._device, self._work)
         uses_scratch = build.generated and build.pooled and self._device != CPU
         if uses_scratch and self._work.is_capturing(self._device):
-            raise uncapturable(kernel._name)
+            raise uncapturable(core.name)
         self._outputs = {i: self._plan_output(i, type_) for i, type_ in types.items()}
         self._plan_operands()
         self._has_work = self._check_extents()
 
-    def _about(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return about(f"{self._kernel._name}: {name}")
+    def _naming_errors(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return naming_errors(f"{self._core.name}: {name}")
 
     def _requested_stream(self, stream: Any) -> Any:
         given = [
@@ -74,7 +74,7 @@ class Call:
         return stream if stream is not None else next(iter(given), None)
 
     def _read_arguments(self, bindings: Bindings) -> None:
-        name, values = self._kernel._name, self._values
+        name, values = self._core.name, self._values
         if missing := sorted(i for i in self._contract.written or () if i >= len(values)):
             raise ArgumentError(
                 f"{name} writes argument {missing[-1]}, got only {len(values)}. "
@@ -107,8 +107,8 @@ class Call:
         self._operands.sort(key=lambda operand: operand.position)
 
     def _read_array(self, name: str, position: int, array: Any, expected: str) -> Operand:
-        adapter = reader_of(f"{self._kernel._name}: {name}", array, expected)
-        with self._about(name):
+        adapter = reader_of(f"{self._core.name}: {name}", array, expected)
+        with self._naming_errors(name):
             source = read(array, adapter, self._work)
         use = self._contract.use(position)
         self._operands.append(Operand(name, position, array, adapter, source, use, source.dtype))
@@ -120,7 +120,7 @@ class Call:
             parameter, device = self._contract.parameter(operand.position), operand.source.device
             if parameter.on_host and device != CPU:
                 raise ExchangeError(
-                    f"{self._kernel._name}: {operand.name} must be on cpu, got one on {device}. "
+                    f"{self._core.name}: {operand.name} must be on cpu, got one on {device}. "
                     "Move it with dlhub.convert(..., device='cpu')"
                 )
             if not parameter.on_host and (parameter.kind is Kind.ARRAY or device != CPU):
@@ -128,13 +128,13 @@ class Call:
         for operand in placed:
             if (device := operand.source.device) != (first := placed[0].source.device):
                 raise ExchangeError(
-                    f"{self._kernel._name}: {operand.name} must be on {first} like "
+                    f"{self._core.name}: {operand.name} must be on {first} like "
                     f"{placed[0].name}, got one on {device}. Move one of them with "
                     "dlhub.convert(..., device=...)"
                 )
         if placed:
             return placed[0].source.device
-        return CPU if self._trees and self._operands else self._kernel._default_device
+        return CPU if self._trees and self._operands else self._core.default_device
 
     def _choose_target(self, to: Any) -> Target:
         if to is not None:
@@ -151,7 +151,7 @@ class Call:
         parameter, build = self._contract.parameter(position), self._build
         # A stranger's reduction may write nothing when there is nothing to reduce.
         reduces_nothing = any(0 in operand.source.shape for operand in self._operands)
-        with self._about(parameter.name):
+        with self._naming_errors(parameter.name):
             return Output(
                 parameter.name,
                 type_,
@@ -166,7 +166,7 @@ class Call:
             position = operand.position
             operand.is_replaced = position in self._contract.returned and operand.adapter._immutable
             operand.is_filled = position in self._build.filled
-            with self._about(operand.name):
+            with self._naming_errors(operand.name):
                 operand.plan(self._contract.needs(position, self._build))
         written = [
             operand
@@ -176,7 +176,7 @@ class Call:
         for first, second in itertools.combinations(written, 2):
             if first.overlaps(second):
                 raise ExchangeError(
-                    f"{self._kernel._name}: {first.name} and {second.name} are both written, and "
+                    f"{self._core.name}: {first.name} and {second.name} are both written, and "
                     "overlap in memory. Give each its own"
                 )
         for operand in self._operands:
@@ -190,7 +190,7 @@ class Call:
                     if not output.is_staged and operand.overlaps(output)
                 ]
             if operand.is_staged and self._copy is False:
-                with self._about(operand.name):
+                with self._naming_errors(operand.name):
                     raise operand.passage.refusal()
 
     def _check_extents(self) -> bool:
@@ -202,7 +202,7 @@ class Call:
                 low, high = operand.source._span
                 spans[operand.position] = (high - low) * 8 // operand.source._item_bits
         written = [i for i in shapes if self._contract.use(i) is not Use.READ]
-        return check_extents(self._build, self._kernel._subject, shapes, spans, written)
+        return check_extents(self._build, self._core.subject, shapes, spans, written)
 
     def explain(self) -> Plan:
         steps = {(operand.position, i): operand.step() for i, operand in enumerate(self._operands)}
@@ -214,7 +214,7 @@ class Call:
         with self._work as work:
             made = {}
             for position, output in self._outputs.items():
-                with self._about(output.name):
+                with self._naming_errors(output.name):
                     made[position] = output.allocate(work)
             arguments = self._stage([made.get(i, value) for i, value in enumerate(self._values)])
             try:
@@ -231,11 +231,11 @@ class Call:
             if (
                 operand.is_staged
                 and size > _QUIET_STAGING_BYTES
-                and operand.position not in self._kernel._warned
+                and operand.position not in self._core.warned
             ):
-                self._kernel._warned.add(operand.position)
+                self._core.warned.add(operand.position)
                 warnings.warn(
-                    f"{self._kernel._name}: {operand.name} is staged through a copy of "
+                    f"{self._core.name}: {operand.name} is staged through a copy of "
                     f"{byte_size(size)}, since {operand.passage.causes}. To avoid it, "
                     f"{operand.passage.remedies}. To accept it, pass copy=True",
                     CopyWarning,
@@ -245,7 +245,7 @@ class Call:
     def _stage(self, arguments: list[Any]) -> list[Any]:
         views: dict[int, list[View]] = {}
         for operand in self._operands:
-            with self._about(operand.name):
+            with self._naming_errors(operand.name):
                 if isinstance(operand.source, View):
                     operand.source._claim()
                 views.setdefault(operand.position, []).append(operand.stage(self._work))
@@ -280,19 +280,19 @@ class Call:
     def _write_back(self) -> None:
         changed = []
         for operand in self._operands:
-            with self._about(operand.name):
+            with self._naming_errors(operand.name):
                 if operand.must_write_back():
                     changed.append(operand)
         for operand in changed:
-            with self._about(operand.name):
+            with self._naming_errors(operand.name):
                 operand.write_back(self._work)
 
     def _results(self, arguments: list[Any], result: Any) -> Any:
-        name, replaced = self._kernel._name, {o.position for o in self._operands if o.is_replaced}
+        name, replaced = self._core.name, {o.position for o in self._operands if o.is_replaced}
         results = []
         for position in filter(self._contract.is_returned, range(len(arguments))):
             if position in self._outputs:
-                with self._about(self._outputs[position].name):
+                with self._naming_errors(self._outputs[position].name):
                     results.append(self._outputs[position].deliver(arguments[position], self._work))
             elif position in replaced:
                 results.append(convert_result(name, arguments[position], self._target, self._work))

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dlhub._dtype import INT, UINT, DType
-from dlhub._errors import ArgumentError
-from dlhub._indirect import array_text
-from dlhub._layouts import regrouped
-from dlhub._limits import MAX_RANK
+from dlhub._arrays.layouts import regrouped
+from dlhub._base.dtypes import INT, UINT, DType
+from dlhub._base.errors import ArgumentError
+from dlhub._base.limits import MAX_RANK
+from dlhub._base.text import array_text
 from dlhub.kernels._signature import ANY_SIZE, Axes, Parameter
 from dlhub.kernels._sizes import Arithmetic, Size, evaluate, is_linear, variables
 

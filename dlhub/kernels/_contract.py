@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from dlhub._needs import Layout, Needs
+from dlhub._arrays.needs import Layout, Needs
 from dlhub.kernels._program import Build
 from dlhub.kernels._signature import Access, Kind, Parameter, Signature, Strides
 

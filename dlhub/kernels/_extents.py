@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 
-from dlhub._errors import ArgumentError
+from dlhub._base.errors import ArgumentError
 from dlhub.kernels._program import Build
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from dlhub import _native
-from dlhub._device import Device
-from dlhub._dtype import INT, UINT, DType
+from dlhub._base.devices import Device, encode_device
+from dlhub._base.dtypes import INT, UINT, DType, encode_dtype
 from dlhub.kernels._contract import Contract
 from dlhub.kernels._program import Build
 from dlhub.kernels._scalars import SCALAR_TYPES
@@ -34,7 +34,7 @@ def make_launcher(
     parameters = [_parameter(contract, position, build, variables) for position in range(count)]
     return _native.make_launcher(
         build.function,
-        device._encoding,
+        encode_device(device),
         parameters,
         contract.signature is None,
         build.generated,
@@ -75,7 +75,7 @@ def _parameter(
         parameter.optional,
         contract.is_returned(position),
         contract.is_zeroed(position, build),
-        dtype._encoding if dtype else (0, 0, 0),
+        encode_dtype(dtype) if dtype else (0, 0, 0),
         number(parameter.dtype) if isinstance(parameter.dtype, str) else -1,
         number(parameter.name) if is_size else -1,
         SCALAR_TYPES.get(dtype, (0, 0)) if dtype else (0, 0),

@@ -4,18 +4,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlhub import _native
-from dlhub._adapter import Adapter
-from dlhub._cuda.work import Work
-from dlhub._device import CPU
-from dlhub._dtype import DType
-from dlhub._errors import ExchangeError
-from dlhub._indirect import Indirect, Reason
-from dlhub._layouts import overlap, overlaps_itself
-from dlhub._memory import allocate, check_staging, copy_into
-from dlhub._needs import Needs
-from dlhub._plan import Passage, Step
-from dlhub._reading import Source
-from dlhub._view import View
+from dlhub._arrays.adapter import Adapter
+from dlhub._arrays.copy_only import CopyOnlyArray, Reason
+from dlhub._arrays.layouts import overlap, overlaps_itself
+from dlhub._arrays.memory import allocate, check_staging, copy_into
+from dlhub._arrays.needs import Needs
+from dlhub._arrays.reading import Source
+from dlhub._arrays.stream_scope import StreamScope
+from dlhub._arrays.view import View
+from dlhub._base.devices import CPU
+from dlhub._base.dtypes import DType
+from dlhub._base.errors import ExchangeError
+from dlhub._exchange.plan import ArrayPlan
+from dlhub._exchange.report import Step
 from dlhub.kernels._contract import Use
 
 _DECLARE = "say what the kernel writes, with a signature or outputs="
@@ -32,7 +33,7 @@ class Operand:
     source: Source
     use: Use
     dtype: DType  # as the kernel sees it
-    passage: Passage = field(init=False)
+    passage: ArrayPlan = field(init=False)
     # Its framework's arrays never change, so the kernel updates a copy, which is returned.
     is_replaced: bool = False
     is_filled: bool = False
@@ -40,7 +41,7 @@ class Operand:
 
     @property
     def footprint(self) -> View | None:
-        return self.source.footprint if isinstance(self.source, Indirect) else self.source
+        return self.source.footprint if isinstance(self.source, CopyOnlyArray) else self.source
 
     def overlaps(self, other: "Operand") -> bool:
         mine, theirs = self.footprint, other.footprint
@@ -48,7 +49,7 @@ class Operand:
 
     def plan(self, needs: Needs) -> None:
         source = self.source
-        self.passage = Passage(
+        self.passage = ArrayPlan(
             source, "the kernel", self.dtype, source.device, needs._replace(writable=False)
         )
         if self.is_replaced:
@@ -85,13 +86,13 @@ class Operand:
         return self.use is not Use.READ and not self._is_guarded and not self.is_replaced
 
     def step(self) -> Step:
-        copies_in = not self.is_filled or isinstance(self.source, Indirect)
+        copies_in = not self.is_filled or isinstance(self.source, CopyOnlyArray)
         return self.passage.step(self.name, copies_in + self._is_written_back)
 
-    def stage(self, work: Work) -> View:
+    def stage(self, work: StreamScope) -> View:
         """What the kernel is given."""
         source, passage = self.source, self.passage
-        if isinstance(source, Indirect):
+        if isinstance(source, CopyOnlyArray):
             if source.device != CPU:
                 work.refuse_capture(source.device, "would be staged through a temporary copy")
             self._near = source.fetch()
@@ -100,7 +101,7 @@ class Operand:
         else:
             self._near = source
         view = self._staged = passage.elements(self._near)
-        if view._misfit(passage.needs) if isinstance(source, Indirect) else self.is_staged:
+        if view._misfit(passage.needs) if isinstance(source, CopyOnlyArray) else self.is_staged:
             if view.device != CPU:
                 check_staging(view, work, self.adapter)
             self._staged = allocate(
@@ -116,7 +117,7 @@ class Operand:
         """Asked of every operand before any is written back, since they may overlap."""
         if not self.is_staged or self.use is not Use.UNKNOWN or self.source.device != CPU:
             return self.is_staged and self._is_written_back
-        before = self.source.fetch() if isinstance(self.source, Indirect) else self.source
+        before = self.source.fetch() if isinstance(self.source, CopyOnlyArray) else self.source
         changed = not _native.same(self._staged, self.passage.elements(before))
         if changed and self._is_guarded:
             raise ExchangeError(
@@ -125,11 +126,11 @@ class Operand:
             )
         return changed
 
-    def write_back(self, work: Work) -> None:
+    def write_back(self, work: StreamScope) -> None:
         near = self.passage.elements(self._near)
         if near.data_ptr != self._staged.data_ptr:
             copy_into(near, self._staged, work)
-        if isinstance(self.source, Indirect) and self.source.store:
+        if isinstance(self.source, CopyOnlyArray) and self.source.store:
             if near.device == CPU:
                 self.source.store(self._near)
             else:

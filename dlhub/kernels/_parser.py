@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
-from dlhub._dtype import INT, SCALARS, UINT, DType, parse_dtype
-from dlhub._errors import ArgumentError, suggestion
-from dlhub._limits import MAX_PARAMETERS, MAX_RANK, MAX_SIGNATURE_LENGTH, MAX_SIZE_TERMS
+from dlhub._base.dtypes import INT, SCALARS, UINT, DType, parse_dtype
+from dlhub._base.errors import ArgumentError, suggestion
+from dlhub._base.limits import MAX_PARAMETERS, MAX_RANK, MAX_SIGNATURE_LENGTH, MAX_SIZE_TERMS
 from dlhub.kernels._scalars import SCALAR_TYPES, checked_scalar
 from dlhub.kernels._signature import (
     ANY_SIZE,

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
-from dlhub._device import Device
+from dlhub._base.aliases import PackedFunction
+from dlhub._base.devices import Device
 from dlhub.kernels._signature import Parameter
 
 ELEMENT_ALIGNMENT = 0
@@ -15,7 +15,7 @@ TVM_ALIGNMENT = 64
 class Build:
     """A function that runs on one kind of device. The defaults describe a stranger's."""
 
-    function: Any  # a tvm_ffi.Function
+    function: PackedFunction
     align: int = TVM_ALIGNMENT
     # Generated from TIR: it neither keeps its arguments nor allocates through the environment.
     generated: bool = False

@@ -4,22 +4,22 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from dlhub._conversion import Conversion, deliver
-from dlhub._convert import convert_tree
-from dlhub._cuda.work import Work
-from dlhub._device import Device
-from dlhub._errors import ExchangeError
-from dlhub._ffi import ffi
-from dlhub._layouts import regrouped
-from dlhub._memory import allocate
-from dlhub._needs import Needs
-from dlhub._options import Options
-from dlhub._plan import Step
-from dlhub._reading import read
-from dlhub._registry import adapter_named
-from dlhub._targets import Target
-from dlhub._trees import Tree
-from dlhub._view import View
+from dlhub._arrays.layouts import regrouped
+from dlhub._arrays.memory import allocate
+from dlhub._arrays.needs import Needs
+from dlhub._arrays.reading import read
+from dlhub._arrays.registry import adapter_named
+from dlhub._arrays.stream_scope import StreamScope
+from dlhub._arrays.view import View
+from dlhub._base.devices import Device
+from dlhub._base.errors import ExchangeError
+from dlhub._base.ffi import ffi
+from dlhub._base.options import Options
+from dlhub._exchange.conversion import Conversion, deliver
+from dlhub._exchange.convert import convert_tree
+from dlhub._exchange.report import Step
+from dlhub._exchange.targets import Target
+from dlhub._exchange.trees import Tree
 from dlhub.kernels._checks import ArrayType
 
 
@@ -61,20 +61,20 @@ class Output:
             "pass to='tvm'" if self._detour else "",
         )
 
-    def allocate(self, work: Work) -> View:
+    def allocate(self, work: StreamScope) -> View:
         adapter = self.target.adapter
         needs = Needs(align=max(self.needs.align, adapter._needs().align))
         return allocate(
             self.type.shape, self.type.dtype, self.device, needs, work, adapter, zeroed=self.zeroed
         )
 
-    def deliver(self, view: View, work: Work) -> Any:
+    def deliver(self, view: View, work: StreamScope) -> Any:
         if self._is_as_wanted and not self._detour:
             return deliver(view, self.target, work, is_fresh=True)
         return Conversion(view, adapter_named("dlpack"), self.target, Options(), work).run()
 
 
-def convert_result(kernel: str, result: Any, target: Target, work: Work) -> Any:
+def convert_result(kernel: str, result: Any, target: Target, work: StreamScope) -> Any:
     """A function's result, with its tensors in the target's framework."""
     if result is None:
         return None
@@ -85,7 +85,7 @@ def convert_result(kernel: str, result: Any, target: Target, work: Work) -> Any:
     )
 
 
-def _unpacked(value: Any, work: Work) -> Any:
+def _unpacked(value: Any, work: StreamScope) -> Any:
     """TVM's containers become Python's if they hold tensors; other objects stay opaque."""
     tvm_ffi = ffi()
     if isinstance(value, tvm_ffi.core.Tensor):

@@ -6,20 +6,11 @@ import importlib.util
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 
-from dlhub._errors import ArgumentError, Error
+from dlhub._base.errors import Error
+from dlhub._base.ffi import ffi
 
-REFUSAL = "dlhub.ArgumentError"  # the kind of error with which generated code refuses a call
 _CUDART = "libcudart.so.13"
-
-
-@functools.cache
-def ffi() -> ModuleType:
-    """`tvm_ffi`, which is imported late because it imports torch."""
-    module = importlib.import_module("tvm_ffi")
-    module.register_error(REFUSAL, ArgumentError)
-    return module
 
 
 @functools.cache

@@ -6,8 +6,8 @@ import numbers
 import ml_dtypes
 import numpy as np
 
-from dlhub._dtype import BOOL, INT, UINT, DType
-from dlhub._errors import ArgumentError, type_name
+from dlhub._base.dtypes import BOOL, INT, UINT, DType
+from dlhub._base.errors import ArgumentError, type_name
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _FLOATS = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from dlhub._dtype import DType
+from dlhub._base.dtypes import DType
 from dlhub.kernels._sizes import Size
 
 ANY_SIZE = "_"
@@ -107,3 +107,13 @@ class Signature:
 
     def __repr__(self) -> str:
         return f"Signature({str(self)!r})"
+
+
+def inputs_of(signature: Signature) -> tuple[Parameter, ...]:
+    """The parameters that the function reads: all but the `out` ones."""
+    return signature._inputs
+
+
+def outputs_of(signature: Signature) -> tuple[Parameter, ...]:
+    """The `out` parameters, which dlhub allocates if they are left out."""
+    return signature._outputs

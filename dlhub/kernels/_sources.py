@@ -1,66 +1,39 @@
-"""`kernel`: from a PrimFunc, a compiled function or a name to a `Kernel`."""
+"""Kernels over code that is compiled already, and the checks of `dlhub.kernel`'s options."""
 
 import sys
 from dataclasses import replace
 from typing import Any
 
-from dlhub._device import Device
-from dlhub._errors import ArgumentError, suggestion, type_name
-from dlhub._ffi import ffi
-from dlhub._limits import MAX_PARAMETERS
-from dlhub._options import check_alignment, check_flag
-from dlhub.kernels._kernel import Kernel
+from dlhub._base.devices import Device
+from dlhub._base.errors import ArgumentError, suggestion, type_name
+from dlhub._base.ffi import ffi
+from dlhub._base.limits import MAX_PARAMETERS
+from dlhub.kernels._core import KernelCore
+from dlhub.kernels._kernel import Kernel, core_of
 from dlhub.kernels._parser import parse_signature
 from dlhub.kernels._program import Build, Program
 from dlhub.kernels._signature import Access, Kind, Signature
 
 
-def kernel(
-    source: Any,
-    signature: str | Signature | None = None,
+def wrap_compiled(
+    source: object,
+    signature: Signature | None,
+    outputs: tuple[str | int, ...] | None,
     *,
-    outputs: Any = None,
-    target: Any = None,
-    align: int | None = None,
-    strided: bool = False,
-    copy: bool | None = None,
+    align: int | None,
+    strided: bool,
+    copy: bool | None,
 ) -> Kernel:
-    """Make a TVM function callable, with checks, on arrays of any framework.
-
-    Args:
-        source: A PrimFunc or one-function IRModule, which is compiled on first use; or a compiled
-            function, the result of `tvm.compile`, another kernel, or a global function's name.
-        signature: The parameters, such as "x: f32[n], out y: f32[n]". A PrimFunc has its own.
-        outputs: The written parameters' names or positions, where that can't be told.
-        target: What to compile a PrimFunc for. By default, the arguments' device.
-        align: The alignment that the function needs, in bytes.
-        strided: Whether the function takes any strides.
-        copy: False refuses to stage an argument through a copy; True stages without a warning.
-    """
-    parsed, named = _parsed(signature), _names_or_positions(outputs)
-    align, copy = check_alignment(align), check_flag("copy", copy)
-    strided = bool(check_flag("strided", strided, optional=False))
-    if _is_tir(source):
-        from dlhub.kernels import _tir
-
-        program, parsed, returned = _tir.read(
-            source, signature=parsed, outputs=named, target=target, align=align, strided=strided
-        )
-        return Kernel(program, parsed, returned=returned, copy=copy)
-    if target is not None:
-        raise ArgumentError(
-            f"target is for a PrimFunc, got a {type_name(source)} that is compiled already. "
-            "Leave target out"
-        )
-    base = source if isinstance(source, Kernel) else Kernel(_compiled(source), None)
-    contract = base._contract
-    if parsed is not None:
-        _check_agreement(base, parsed)
-        contract = replace(contract, signature=parsed, written=None)
-    if named is not None:
-        contract = replace(contract, **_declare_outputs(base._name, contract.signature, named))
+    """A kernel over a compiled function, a global function's name, or another kernel's code."""
+    base = core_of(source if isinstance(source, Kernel) else Kernel(_compiled(source), None))
+    contract = base.contract
+    if signature is not None:
+        _check_agreement(base, signature)
+        contract = replace(contract, signature=signature, written=None)
+    if outputs is not None:
+        contract = replace(contract, **_declare_outputs(base.name, contract.signature, outputs))
     contract = replace(contract, align=align or contract.align, strided=strided or contract.strided)
-    return Kernel(base._program, **vars(contract), copy=base._copy if copy is None else copy)
+    return Kernel(base.program, **vars(contract), copy=base.copy if copy is None else copy)
 
 
 class _Function(Program):
@@ -77,11 +50,6 @@ class _Function(Program):
             f"{self.name} can't be pickled: dlhub has only its address in this process. Make the "
             "kernel from its PrimFunc, or from a library through dlhub.load"
         )
-
-
-def _is_tir(source: Any) -> bool:
-    tvm = sys.modules.get("tvm")
-    return tvm is not None and isinstance(source, tvm.tirx.PrimFunc | tvm.IRModule)
 
 
 def _compiled(source: Any) -> Program:
@@ -129,7 +97,7 @@ def _global_function(name: str) -> Any:
     return function
 
 
-def _parsed(signature: Any) -> Signature | None:
+def checked_signature(signature: object) -> Signature | None:
     if signature is None or isinstance(signature, Signature):
         return signature
     if not isinstance(signature, str):
@@ -140,7 +108,7 @@ def _parsed(signature: Any) -> Signature | None:
     return parse_signature(signature)
 
 
-def _names_or_positions(outputs: Any) -> tuple[str | int, ...] | None:
+def checked_outputs(outputs: Any) -> tuple[str | int, ...] | None:
     if outputs is None:
         return None
     if isinstance(outputs, str):
@@ -155,7 +123,7 @@ def _names_or_positions(outputs: Any) -> tuple[str | int, ...] | None:
     return tuple(item.strip() if isinstance(item, str) else item for item in items)
 
 
-def _check_agreement(base: Kernel, signature: Signature) -> None:
+def _check_agreement(base: KernelCore, signature: Signature) -> None:
     """What is known of a kernel must not be talked away."""
     if base.signature is None:
         return

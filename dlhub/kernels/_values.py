@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from dlhub._conversion import Conversion
-from dlhub._cuda.work import Work
-from dlhub._device import CPU
-from dlhub._dtype import DType
-from dlhub._errors import ArgumentError, about, type_name
-from dlhub._options import Options
-from dlhub._reading import framework_of, read
-from dlhub._targets import resolve_target
+from dlhub._arrays.reading import framework_of, read
+from dlhub._arrays.stream_scope import StreamScope
+from dlhub._base.devices import CPU
+from dlhub._base.dtypes import DType
+from dlhub._base.errors import ArgumentError, naming_errors, type_name
+from dlhub._base.options import Options
+from dlhub._exchange.conversion import Conversion
+from dlhub._exchange.targets import resolve_target
 from dlhub.kernels._scalars import checked_scalar
 from dlhub.kernels._signature import Kind, Parameter
 
@@ -38,7 +38,7 @@ def _number_in(subject: str, value: Any) -> Any:
             f"{subject} must be a plain number, got a {type_name(value)} that {adapter.name} is "
             "tracing or differentiating. Make it static, or declare it as a 0-d array: float32[]"
         )
-    with about(subject), Work() as work:
+    with naming_errors(subject), StreamScope() as work:
         source = read(value, adapter, work)
         if source.shape != () or source.device != CPU:
             return value

@@ -9,7 +9,7 @@ namespace {
 struct Kernel {
   PyObject head;
   vectorcallfunc vectorcall;
-  PyObject* launchers;  // a tuple, replaced whole so that a call in flight keeps its own
+  PyObject* launchers;  // a list that only grows, so that a call in flight keeps its own
 };
 
 Kernel* self_of(PyObject* self) { return reinterpret_cast<Kernel*>(self); }
@@ -17,9 +17,9 @@ Kernel* self_of(PyObject* self) { return reinterpret_cast<Kernel*>(self); }
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keywords) {
   const Ref launchers = Ref::borrow(self_of(self)->launchers);
   const Py_ssize_t known =
-      launchers && PyTuple_Check(launchers.get()) ? Py_SIZE(launchers.get()) : 0;
-  for (Py_ssize_t i = 0; i < known; ++i) {
-    const Launcher* launcher = as_launcher(PyTuple_GET_ITEM(launchers.get(), i));
+      launchers && PyList_Check(launchers.get()) ? Py_SIZE(launchers.get()) : 0;
+  for (Py_ssize_t i = known; i-- > 0;) {
+    const Launcher* launcher = as_launcher(PyList_GET_ITEM(launchers.get(), i));
     if (!launcher) return nullptr;
     PyObject* result = try_call(*launcher, self, args, PyVectorcall_NARGS(flagged_count), keywords);
     if (result || PyErr_Occurred()) return result;

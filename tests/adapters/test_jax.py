@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import dlhub
-from dlhub import _registry
+from dlhub._arrays import registry
 from dlhub.adapters._jax._adapter import JaxAdapter, find_quick_import
 from support import kernels
 from support.arrays import address, assert_same, filled
@@ -16,12 +16,12 @@ from support.arrays import address, assert_same, filled
 @pytest.fixture(autouse=True, params=["quick", "public"])
 def route(request, monkeypatch):
     if request.param == "public":
-        _registry.adapter_named("jax")
-        monkeypatch.setitem(_registry._by_name, "jax", JaxAdapter(None))
-        monkeypatch.setattr("dlhub._convert.convert_plainly", lambda *_: None)
-    _registry._forget_types()
+        registry.adapter_named("jax")
+        monkeypatch.setitem(registry._by_name, "jax", JaxAdapter(None))
+        monkeypatch.setattr("dlhub._exchange.convert.convert_plainly", lambda *_: None)
+    registry._forget_types()
     yield
-    _registry._forget_types()
+    registry._forget_types()
 
 
 @pytest.fixture(scope="module")

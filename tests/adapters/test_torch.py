@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import dlhub
-from dlhub import _registry
+from dlhub._arrays import registry
 from dlhub.adapters._torch._adapter import TorchAdapter
 from dlhub.adapters._torch._probe import find_probe
 from support import kernels
@@ -21,11 +21,11 @@ from support.arrays import FRAMEWORKS, LAYOUTS, assert_same, can_make, make
 @pytest.fixture(autouse=True, params=["probed", "public"])
 def route(request, monkeypatch):
     if request.param == "public":
-        _registry.adapter_named("torch")
-        monkeypatch.setitem(_registry._by_name, "torch", TorchAdapter(None))
-    _registry._forget_types()
+        registry.adapter_named("torch")
+        monkeypatch.setitem(registry._by_name, "torch", TorchAdapter(None))
+    registry._forget_types()
     yield
-    _registry._forget_types()
+    registry._forget_types()
 
 
 @pytest.fixture(scope="module")

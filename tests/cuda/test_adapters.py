@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dlhub
-from dlhub._registry import adapter_named
+from dlhub._arrays.registry import adapter_named
 from dlhub.adapters._jax import _adapter
 
 LAYOUTS = [np.s_[:3, :4], np.s_[::-2, ::2], np.s_[1:4, :3:-1], np.s_[4:1:-1, ::-2]]

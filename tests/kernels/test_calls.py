@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlhub
+from dlhub.kernels._kernel import core_of
 from support import dlpack, kernels
 from support.arrays import FRAMEWORKS, aligned, assert_same, filled, framework_of, in_framework
 
@@ -145,7 +146,7 @@ def fuzzed_kernel(signature):
 def test_the_native_call_and_the_plan_agree(sizes, shapes):
     first = ", ".join(dict.fromkeys(sizes[:2]))
     kernel = fuzzed_kernel(f"x: f32[{first}], w: f32[{sizes[2]}], out y: f32[{sizes[3]}]")
-    kernel._build_for(dlhub.Device("cpu"))
+    core_of(kernel).build_for(dlhub.Device("cpu"))
 
     def outcome(call):
         try:
@@ -388,9 +389,9 @@ def wait(flags: T.Buffer((2,), "int32")):
 
 def test_many_threads_share_one_kernel_and_its_first_compilation(monkeypatch):
     add, barrier, builds = dlhub.kernel(kernels.add()), threading.Barrier(8), []
-    build = add._program.build
+    build = core_of(add).program.build
     monkeypatch.setattr(
-        add._program, "build", lambda device: builds.append(device) or build(device)
+        core_of(add).program, "build", lambda device: builds.append(device) or build(device)
     )
 
     def work(seed):

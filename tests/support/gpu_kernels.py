@@ -7,6 +7,7 @@ from pathlib import Path
 
 import dlhub
 from dlhub._cuda import driver
+from dlhub.kernels._kernel import core_of
 
 DTYPES = ("bool", "uint8", "int32", "float16", "bfloat16", "float32", "float64")
 
@@ -44,4 +45,4 @@ def library():
 
 def bare_function(kernel):
     """What tvm_ffi alone would call."""
-    return kernel._build_for(dlhub.Device("cuda")).function
+    return core_of(kernel).build_for(dlhub.Device("cuda")).function

@@ -163,7 +163,7 @@ def test_conversions_run_between_graphs_and_their_plans_are_not_compiled():
     assert traced(function, fullgraph=False)(torch.arange(3.0)).tolist() == [7, 5, 3]
     seen = {Path(code().co_filename) for code in input_codes.seen if code()}
     ours = {path.name for path in seen if path.is_relative_to(Path(dlhub.__file__).parent)}
-    assert ours == {"_convert.py", "_reading.py", "_tracing.py"}
+    assert ours == {"convert.py", "reading.py", "_tracing.py"}
 
 
 @pytest.mark.parametrize("strict", [False, True])

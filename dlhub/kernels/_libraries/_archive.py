@@ -9,10 +9,12 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from dlhub._errors import Error
+from dlhub._base.aliases import RuntimeModule
+from dlhub._base.errors import Error
+from dlhub._base.ffi import ffi
 from dlhub.kernels._libraries import _imports, _manifest
 from dlhub.kernels._libraries._elf import Elf
-from dlhub.kernels._runtime import ffi, load_cuda_runtime, load_runtime
+from dlhub.kernels._runtime import load_cuda_runtime, load_runtime
 
 _PREFIX = "__tvm_ffi_"
 _RESERVED = ("_library_", "_metadata_", "_doc_")
@@ -25,6 +27,8 @@ _spellings = itertools.count(1)
 
 
 class Archive:
+    """A shared library's bytes, what they export, and the module once it is loaded."""
+
     def __init__(self, name: str, content: bytes, digest: str, path: str | None) -> None:
         self.name, self._content, self._digest = name, content, digest
         elf = Elf(name, content)
@@ -43,7 +47,7 @@ class Archive:
         # A copy would not find the libraries beside it, or would register its types a second time.
         registers = any(text.startswith(_REGISTRATIONS) for text in elf.symbols)
         self.path = path if elf.mentions_origin or registers else None
-        self._module: Any = None
+        self._module: RuntimeModule = None
 
     @staticmethod
     def of(name: str, content: bytes, path: str | None = None, digest: str = "") -> "Archive":
@@ -53,7 +57,7 @@ class Archive:
         archive = Archive(name, content, digest, path)
         return _archives.setdefault((digest, archive.path), archive)
 
-    def module(self) -> Any:
+    def module(self) -> RuntimeModule:
         with _loading:
             if self._module is None:
                 self._load_runtimes()
@@ -75,7 +79,7 @@ class Archive:
                 "For a machine with no GPU, save the CPU code in a file of its own"
             ) from error
 
-    def _load(self) -> Any:
+    def _load(self) -> RuntimeModule:
         # The loader answers a path that it has seen with the old code, so each load has a new one.
         path = Path(self.path or "")
         if path.suffix == ".so" and path.is_file() and path.read_bytes() == self._content:
@@ -85,7 +89,7 @@ class Archive:
             copy.write_bytes(self._content)
             return self._open(str(copy))
 
-    def _open(self, path: str) -> Any:
+    def _open(self, path: str) -> RuntimeModule:
         tvm_ffi = ffi()
         try:
             ctypes.CDLL(path)  # this binds every symbol now; tvm_ffi would exit at the first use

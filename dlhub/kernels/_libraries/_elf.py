@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dlhub._errors import Error
+from dlhub._base.errors import Error
 
 _MAGIC = b"\x7fELF"
 _HEADER = struct.Struct("<6s10xHH4x8xQQ6xHHHH2x")
@@ -21,6 +21,8 @@ _MACHINES = {3: "x86", 21: "ppc64le", 40: "arm", 62: "x86_64", 183: "aarch64", 2
 
 
 class _Section(NamedTuple):
+    """One row of an ELF file's section table."""
+
     kind: int
     address: int
     offset: int
@@ -28,13 +30,17 @@ class _Section(NamedTuple):
     link: int
 
 
-class Symbol(NamedTuple):
+class ElfSymbol(NamedTuple):
+    """Where an ELF file keeps what it exports under one name."""
+
     section: int  # 0 if the library only uses it
     address: int
     size: int
 
 
 class Elf:
+    """The dynamic symbols and constants of an ELF file, read with every offset checked."""
+
     def __init__(self, name: str, content: bytes) -> None:
         self._name, self._content = name, content
         if not content.startswith(_MAGIC):
@@ -60,7 +66,7 @@ class Elf:
         rows = self._table(_SECTION, sections_at, section_count * _SECTION.size)
         self._sections = [_Section(*row) for row in rows]
         self.symbols = {
-            text: Symbol(section, address, size)
+            text: ElfSymbol(section, address, size)
             for table in self._sections_of(_DYNAMIC_SYMBOLS)
             for name_at, section, address, size in self._rows(_SYMBOL, table)
             if (text := self._text(table, name_at))

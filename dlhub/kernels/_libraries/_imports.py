@@ -11,6 +11,8 @@ _COUNT = struct.Struct("<Q")
 
 
 class Module(NamedTuple):
+    """One node of the tree: a serialized TVM module, and the indices of those that it imports."""
+
     kind: str
     content: bytes | memoryview = b""  # LIBRARY has none: it is the machine code itself
     imports: Sequence[int] = ()

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dlhub._display import html
-from dlhub._errors import ArgumentError, Error, suggestion, type_name
-from dlhub._options import check_alignment, check_flag
+from dlhub._base import html
+from dlhub._base.errors import ArgumentError, Error, suggestion, type_name
+from dlhub._base.options import check_alignment, check_flag
 from dlhub.kernels._kernel import Kernel
 from dlhub.kernels._libraries import _imports
 from dlhub.kernels._libraries._archive import Archive
@@ -19,7 +19,7 @@ from dlhub.kernels._parser import parse_signature
 
 
 class _UnknownNameError(ArgumentError, AttributeError, KeyError):
-    """So that `hasattr` and `except KeyError` work as they do for any other container."""
+    """A name that a library lacks. `hasattr` and `except KeyError` work as for any container."""
 
     def __str__(self) -> str:
         return str(self.args[0])

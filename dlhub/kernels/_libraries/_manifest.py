@@ -3,7 +3,7 @@
 import json
 from typing import Any, TypeAlias
 
-from dlhub._errors import Error
+from dlhub._base.errors import Error
 from dlhub.kernels._program import Build
 
 SYMBOL = "dlhub_manifest"
@@ -17,13 +17,18 @@ def encode(entries: dict[str, Record]) -> bytes:
 
 
 def decode(name: str, data: memoryview) -> dict[str, Record]:
-    """Raises ValueError, KeyError or TypeError if `data` is no manifest."""
+    """The entries, of this format or an older one.
+
+    Raises ValueError, KeyError or TypeError if `data` is no manifest.
+    """
     manifest = json.loads(bytes(data))
-    if manifest["format"] != FORMAT:
+    if manifest["format"] > FORMAT:
         raise Error(
             f"{name} must have format version {FORMAT}, got {manifest['format']}: a newer dlhub "
             "saved it. Upgrade dlhub, or save it again with this one"
         )
+    if manifest["format"] not in range(1, FORMAT + 1):
+        raise ValueError("no release has saved that format")
     return dict(manifest["entries"])
 
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from dlhub._base.devices import Device
+from dlhub._base.errors import Error
 from dlhub._cuda import driver
-from dlhub._device import Device
-from dlhub._errors import Error
 from dlhub.kernels._libraries import _cpu, _imports, _manifest
 from dlhub.kernels._libraries._archive import Archive
-from dlhub.kernels._models._machines import machines
+from dlhub.kernels._models._vm import vm_function
 from dlhub.kernels._parser import parse_signature
 from dlhub.kernels._program import Build, Program
 
@@ -46,7 +46,9 @@ class SavedProgram(Program):
             return replace(self._builds[device.type], function=module[record["symbol"]])
         for index in record["module"]:
             module = module.imports[index]
-        return Build(machines(self.name, module, record["symbol"], device, self._model["bounds"]))
+        return Build(
+            vm_function(self.name, module, record["symbol"], device, self._model["bounds"])
+        )
 
     def _check_gpu(self, needed: str, device: Device) -> None:
         actual = driver.architecture(device.index)
@@ -73,7 +75,7 @@ class ForeignProgram(Program):
     def build(self, device: Device) -> Build:
         module = self._archive.module()
         if is_executable(self._archive):
-            return Build(machines(self.name, module, self.name, device, ()))
+            return Build(vm_function(self.name, module, self.name, device, ()))
         return Build(module[self.name])
 
 

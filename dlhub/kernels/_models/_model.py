@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dlhub._display import html
-from dlhub._errors import ArgumentError, suggestion
-from dlhub._plan import Plan
-from dlhub.kernels._kernel import Kernel
+from dlhub._base import html
+from dlhub._base.errors import ArgumentError, suggestion
+from dlhub._exchange.report import Plan
+from dlhub.kernels._kernel import Kernel, core_of
 from dlhub.kernels._models._structure import Node, decode
 
 
@@ -18,7 +18,7 @@ class Model:
     def __init__(self, kernel: Kernel, inputs: Mapping[str, Node], outputs: Node) -> None:
         self._kernel, self._inputs, self._outputs = kernel, dict(inputs), outputs
         self._parameters = tuple(kernel.signature or ())
-        self._name = self.__name__ = kernel._program.name
+        self._name = self.__name__ = core_of(kernel).program.name
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         """`model(*args, to=None, copy=None, stream=None)` runs it. Inputs also go by name."""
@@ -63,7 +63,9 @@ class Model:
 
     @property
     def _result_text(self) -> str:
-        return self._outputs.text([result.type_text for result in self._kernel._program.results])
+        return self._outputs.text(
+            [result.type_text for result in core_of(self._kernel).program.results]
+        )
 
     @property
     def _call_text(self) -> str:
@@ -85,6 +87,11 @@ class Model:
 
     def _repr_html_(self) -> str:
         return html.listing("Model", self._name, [*self._input_texts, ("→", self._result_text)])
+
+
+def model_parts(model: Model) -> tuple[Kernel, dict[str, Any]]:
+    """The kernel and the plain data from which `restore_model` makes the model again."""
+    return model._kernel, model._structure
 
 
 def restore_model(kernel: Kernel, structure: Mapping[str, Any]) -> Model:

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dlhub._errors import ArgumentError, type_name
+from dlhub._base.errors import ArgumentError, type_name
 
 _PLAIN = {"tuple": tuple, "list": list, "dict": dict}
 
 
-class Slot:
+class Placeholder:
     """Stands for the array at `index` of the flat ones, in an example of a structure."""
 
     def __init__(self, index: int) -> None:
@@ -21,6 +21,8 @@ class Slot:
 
 @dataclasses.dataclass(frozen=True)
 class Node:
+    """One level of the nesting around a model's arrays: a container, a constant or an array."""
+
     kind: str  # array, constant, tuple, list, namedtuple, dict or object
     value: Any = None  # an array's index, or the constant
     keys: tuple[Any, ...] = ()
@@ -116,8 +118,8 @@ def _class(kind: str, keys: tuple[str, ...], module: str, name: str) -> Any:
 
 
 def describe(name: str, example: Any) -> Node:
-    """The structure of `example`, whose arrays are Slots."""
-    if isinstance(example, Slot):
+    """The structure of `example`, whose arrays are Placeholders."""
+    if isinstance(example, Placeholder):
         return Node("array", example.index)
     if example is None or type(example) in (bool, int, float, str):
         return Node("constant", example)

@@ -13,7 +13,7 @@ from stand_in.frameworks import Unknown, cupylike, jaxlike, plain, torchlike
 from stand_in.kernels import add, axpy, copy2d
 
 import dlhub
-from dlhub import _memory
+from dlhub._arrays import memory
 
 X = np.arange(8, dtype=np.float32)
 GRID = np.arange(48, dtype=np.float32).reshape(6, 8)
@@ -68,7 +68,7 @@ def test_another_framework_repacks_for_one_that_cannot():
 
 
 def test_with_nothing_to_repack_a_call_is_refused_before_it_runs(monkeypatch):
-    monkeypatch.setattr(_memory, "loaded_adapters", list)
+    monkeypatch.setattr(memory, "loaded_adapters", list)
     for name in ("cupy", "torch"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     x, z = jaxlike.array(X[:4]), Unknown(cupylike.array(X)[::2])

@@ -9,6 +9,7 @@ import numpy as np
 
 import dlhub
 from dlhub import _native
+from dlhub._base.dtypes import encode_dtype
 from stand_in import gpu
 
 
@@ -79,7 +80,7 @@ class Array:
     def capsule(self, *, versioned=True):
         array = self.outline
         strides = [stride // array.itemsize for stride in array.strides]
-        encodings = dlhub.DType(array.dtype)._encoding, (self.code, self.device)
+        encodings = encode_dtype(dlhub.DType(array.dtype)), (self.code, self.device)
         view = _native.describe(self.address, array.shape, strides, *encodings, 0, self.owner)
         return view._capsule(versioned)
 
@@ -191,7 +192,7 @@ class Hidden(Framework):
 
     def view(self, array, stream):
         view = super().view(array, stream)
-        return dlhub._layouts.redescribe(view, flags=1)
+        return dlhub._arrays.layouts.redescribe(view, flags=1)
 
     def empty(self, shape, dtype, device):
         array = super().empty(shape, dtype, device)

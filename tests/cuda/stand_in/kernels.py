@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import relax, te
 
 import dlhub
+from dlhub.kernels._kernel import core_of
 from support import kernels
 from support.dlpack import new_capsule
 
@@ -55,7 +56,7 @@ def axpy(alpha: T.float32, x_handle: T.handle, y_handle: T.handle):
 
 def compiled_add(device=0):
     """The bare function, as a stranger would hand it over."""
-    return add._build_for(dlhub.Device("cuda", device)).function
+    return core_of(add).build_for(dlhub.Device("cuda", device)).function
 
 
 def from_python(function, signature=None, **options):

@@ -14,6 +14,7 @@ from tvm import s_tir, te, topi
 from tvm.script import tirx as T
 
 import dlhub
+from dlhub.kernels._kernel import core_of
 from dlhub.kernels._libraries._elf import Elf
 from support.processes import run_python
 
@@ -186,7 +187,7 @@ def test_cuda_kernels_are_device_binaries_that_need_no_runtime(tmp_path):
         "TVMBackend" in name or "library_bin" in name for name in Elf("", content).symbols
     )
     library = dlhub.load(tmp_path / "both.so")
-    assert library.two._program.devices == {"cpu", "cuda"}
+    assert core_of(library.two).program.devices == {"cpu", "cuda"}
     assert (library.main(X)[0, 0], library.two(X)[0, 0]) == (1, 2)
 
 
@@ -206,7 +207,7 @@ def test_pickles_are_stable_and_share_their_code(path):
         data = pickle.dumps(kernel)
         first, second = pickle.loads(data), pickle.loads(data)
         assert pickle.dumps(kernel) == data
-        assert first._program._archives["cpu"] is second._program._archives["cpu"]
+        assert core_of(first).program._archives["cpu"] is core_of(second).program._archives["cpu"]
         assert first.signature == kernel.signature
         np.testing.assert_array_equal(pickle.loads(pickle.dumps(first))(X), X + 1)
     assert pickle.loads(pickle.dumps(dlhub.load(path))).scale(X[0].copy()).tolist() == [0, 2, 4]

@@ -19,7 +19,8 @@ from tvm.script import ir as I
 from tvm.script import relax as R
 
 import dlhub
-from dlhub.kernels._models import _progress
+from dlhub._compiler.models import progress
+from dlhub.kernels._kernel import core_of
 
 BATCH = torch.export.Dim("batch", max=16)
 Scores = collections.namedtuple("Scores", ["best", "total"])
@@ -68,7 +69,7 @@ def test_options_and_description(model):
     assert model.explain(x).copies
     with pytest.raises(dlhub.ExchangeError):
         model(x, copy=False)
-    (batch, _), (result,) = model._parameters[0].shape, model._kernel._program.results
+    (batch, _), (result,) = model._parameters[0].shape, core_of(model._kernel).program.results
     assert result.shape == (batch, 3)
     assert repr(model) == f"<dlhub.Model model(input: float32[{batch}, 6]) -> float32[{batch}, 3]>"
 
@@ -246,10 +247,10 @@ def test_what_cannot_be_a_model(network):
 
 
 def test_only_a_long_compilation_shows_progress(monkeypatch, capsys):
-    with _progress.Progress("compiling"):
+    with progress.Progress("compiling"):
         pass
     assert not capsys.readouterr().err
-    monkeypatch.setattr(_progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     threads = threading.active_count()
     dlhub.model(Tuples)((np.ones(1, "f"),) * 2)
     assert "dlhub: compiling model for cpu: done" in capsys.readouterr().err

@@ -12,10 +12,11 @@ from tvm.runtime import tensor
 from tvm.script import tirx as T
 
 import dlhub
-from dlhub._device import CPU
+from dlhub._base.devices import CPU
+from dlhub._compiler.read import read
+from dlhub._compiler.targets import CompileTarget, compiling
+from dlhub.kernels._kernel import core_of
 from dlhub.kernels._program import ELEMENT_ALIGNMENT
-from dlhub.kernels._tir import read
-from dlhub.kernels._tir._targets import Target, compiling
 
 
 def program_of(function, **options):
@@ -152,7 +153,7 @@ def test_code_for_another_cpu_is_refused():
 
 
 def for_cuda(function, **options):
-    program, target = program_of(function, **options), Target("cuda").for_gpu("sm_80")
+    program, target = program_of(function, **options), CompileTarget("cuda").for_gpu("sm_80")
     with compiling(program.name, target):
         prepared, build = program._prepare(target)
         return program._compile(prepared, "k", target), build
@@ -219,7 +220,10 @@ def test_a_host_loop_over_device_memory_is_refused(function):
 
 
 def test_nothing_is_launched_over_an_empty_array():
-    program, target = program_of(gpu_copy(4)), Target("cuda").for_gpu("sm_80", host="cuda_host")
+    program, target = (
+        program_of(gpu_copy(4)),
+        CompileTarget("cuda").for_gpu("sm_80", host="cuda_host"),
+    )
     with compiling(program.name, target):
         host = program._compile(program._prepare(target)[0], "k", target).inspect_source()
     assert re.search(r"for \(.*launch < .*0 < n.*\{[^{}]*cuda_dim", host)
@@ -235,7 +239,7 @@ def test_strides_suit_any_mix_of_size_types(kinds, middle):
     kernel = dlhub.kernel(applying(lambda a: a + 1.0, shape), strided=True, copy=False)
     x = np.arange(54, dtype=np.float32).reshape(3, 3, 6)[::-1, :, ::2].T
     np.testing.assert_array_equal(kernel(x), x + 1)
-    assert kernel._program.build(CPU).index_bits == (32 if "int32" in kinds else 64)
+    assert core_of(kernel).program.build(CPU).index_bits == (32 if "int32" in kinds else 64)
 
 
 @pytest.mark.parametrize("strided", [False, True])

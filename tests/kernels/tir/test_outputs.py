@@ -10,10 +10,10 @@ from tvm.runtime import tensor
 from tvm.script import tirx as T
 
 import dlhub
-from dlhub._device import CPU
+from dlhub._base.devices import CPU
+from dlhub._compiler.read import read
 from dlhub.kernels._signature import Access, Kind
 from dlhub.kernels._sizes import evaluate
-from dlhub.kernels._tir import read
 
 POISON = 1e30
 PROLOGUE = """

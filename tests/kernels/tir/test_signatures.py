@@ -7,8 +7,8 @@ from tvm.script import ir as I
 from tvm.script import tirx as T
 
 import dlhub
+from dlhub._compiler.read import read
 from dlhub.kernels._parser import parse_signature
-from dlhub.kernels._tir import read
 
 
 def signature_of(function, signature=None, **options):

@@ -1,0 +1,115 @@
+"""`kernel`, `model` and `save`, which join the runtime to the compiler and import it late."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from dlhub._base.errors import ArgumentError, require, type_name
+from dlhub._base.options import check_alignment, check_flag
+from dlhub.kernels._kernel import Kernel
+from dlhub.kernels._libraries._library import checked_path
+from dlhub.kernels._libraries._saving import check_destination, check_members, replace_file
+from dlhub.kernels._models._model import Model
+from dlhub.kernels._signature import Signature
+from dlhub.kernels._sources import checked_outputs, checked_signature, wrap_compiled
+
+
+def kernel(
+    source: Any,
+    signature: str | Signature | None = None,
+    *,
+    outputs: Any = None,
+    target: Any = None,
+    align: int | None = None,
+    strided: bool = False,
+    copy: bool | None = None,
+) -> Kernel:
+    """Make a TVM function callable, with checks, on arrays of any framework.
+
+    Args:
+        source: A PrimFunc or one-function IRModule, which is compiled on first use; or a compiled
+            function, the result of `tvm.compile`, another kernel, or a global function's name.
+        signature: The parameters, such as "x: f32[n], out y: f32[n]". A PrimFunc has its own.
+        outputs: The written parameters' names or positions, where that can't be told.
+        target: What to compile a PrimFunc for. By default, the arguments' device.
+        align: The alignment that the function needs, in bytes.
+        strided: Whether the function takes any strides.
+        copy: False refuses to stage an argument through a copy; True stages without a warning.
+    """
+    parsed, named = checked_signature(signature), checked_outputs(outputs)
+    align, copy = check_alignment(align), check_flag("copy", copy)
+    strided = bool(check_flag("strided", strided, optional=False))
+    if _is_tir(source):
+        from dlhub._compiler.read import read
+
+        program, parsed, returned = read(
+            source, signature=parsed, outputs=named, target=target, align=align, strided=strided
+        )
+        return Kernel(program, parsed, returned=returned, copy=copy)
+    if target is not None:
+        raise ArgumentError(
+            f"target is for a PrimFunc, got a {type_name(source)} that is compiled already. "
+            "Leave target out"
+        )
+    return wrap_compiled(source, parsed, named, align=align, strided=strided, copy=copy)
+
+
+def model(source: Any, *, target: Any = None) -> Model:
+    """Make a whole model callable on arrays of any framework. It is compiled on first use.
+
+    Args:
+        source: A `torch.export.ExportedProgram`, or a Relax `IRModule` or function. Its weights
+            are bound now.
+        target: What to compile for. By default, the arguments' device.
+    """
+    exported = sys.modules.get("torch.export")
+    is_torch = exported is not None and isinstance(source, exported.ExportedProgram)
+    if not is_torch and not _is_relax(source):
+        raise ArgumentError(
+            f"source must be a torch.export program or a Relax IRModule, got {type_name(source)}. "
+            "Export a torch module first: torch.export.export(module, example_arguments)"
+        )
+    require("tvm", "tvm")
+    from dlhub._compiler.models.read import read_model
+    from dlhub._compiler.targets import parse_target
+
+    wanted = None if target is None else parse_target(target)
+    structure = None
+    if is_torch:
+        from dlhub.adapters._torch._export import import_program
+
+        source, structure = import_program(source)
+    return read_model(source, wanted, structure)
+
+
+def save(
+    path: str | os.PathLike[str], kernels: Mapping[str, Kernel | Model], *, target: Any = None
+) -> None:
+    """Write kernels and models as one TVM shared library. A failure leaves the old file whole.
+
+    Args:
+        path: The file to write.
+        kernels: Each one under its name, which is an identifier that starts with a letter.
+        target: What to compile for, or a list with a CPU target and a CUDA one. By default, each
+            one's own target, else any CPU of this architecture.
+    """
+    file = checked_path(path)
+    check_members(kernels)
+    check_destination(file)
+    require("tvm", "tvm")
+    from dlhub._compiler.libraries import compile_library
+
+    replace_file(file, compile_library(kernels, target))
+
+
+def _is_tir(source: object) -> bool:
+    tvm = sys.modules.get("tvm")
+    return tvm is not None and isinstance(source, tvm.tirx.PrimFunc | tvm.IRModule)
+
+
+def _is_relax(source: object) -> bool:
+    tvm, relax = sys.modules.get("tvm"), sys.modules.get("tvm.relax")
+    return (tvm is not None and isinstance(source, tvm.IRModule)) or (
+        relax is not None and isinstance(source, relax.Function)
+    )

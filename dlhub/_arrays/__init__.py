@@ -1,0 +1,1 @@
+"""One array: how it is described, read from a framework, allocated and copied."""

@@ -1,0 +1,218 @@
+"""Allocating and copying, on the host and on CUDA, and between them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+import weakref
+from typing import TYPE_CHECKING
+
+from dlhub import _native
+from dlhub._arrays.adapter import Adapter
+from dlhub._arrays.layouts import Shape, redescribe
+from dlhub._arrays.needs import Flag, Layout, Needs
+from dlhub._arrays.registry import adapter_named, loaded_adapters
+from dlhub._arrays.stream_scope import StreamScope
+from dlhub._base.devices import CPU, Device, encode_device
+from dlhub._base.dtypes import INT, UINT, DType, decode_dtype, encode_dtype
+from dlhub._base.errors import ExchangeError
+from dlhub._cuda import driver
+from dlhub._cuda.releases import Lease
+
+if TYPE_CHECKING:
+    from dlhub._arrays.view import View
+
+_CUDA_ALIGNMENT = 256
+_MAX_BYTES = 1 << 40  # kMaxAllocation in native/host.cpp
+
+
+def allocate(
+    shape: Shape,
+    dtype: DType,
+    device: Device,
+    needs: Needs,
+    work: StreamScope,
+    adapter: Adapter | None = None,
+    *,
+    zeroed: bool = False,
+) -> View:
+    """A row-major array. On CUDA it comes from `adapter`'s pool if that has one."""
+    if device == CPU:
+        return _native.allocate(shape, encode_dtype(dtype), needs.align, needs.padded, zeroed)
+    bits = (max(dtype.bits, 8) if needs.padded else dtype.bits) * dtype.lanes
+    nbytes = (math.prod(shape) * bits + 7) // 8
+    if nbytes > _MAX_BYTES:
+        raise ExchangeError(f"needs {nbytes} bytes, past the limit of 1 TiB. Work on it in pieces")
+    if needs.align > _CUDA_ALIGNMENT:
+        raise ExchangeError(
+            f"can be aligned to {_CUDA_ALIGNMENT} bytes on CUDA, not {needs.align}. Ask for less"
+        )
+    stream = work.stream(device)
+    view = _from_pool(shape, dtype, nbytes, device, work, adapter) if adapter else None
+    if view is None or view._misfit(Needs(Layout.ROW_MAJOR, needs.align)):
+        view = _from_driver(nbytes, device, work)
+    if (view.shape, view.dtype, view.readonly) != (shape, dtype, False):
+        flags = Flag.PADDED if needs.padded else 0
+        view = redescribe(view, shape=shape, dtype=dtype, flags=flags)
+    work.use(view)
+    view._stream = stream
+    if zeroed and nbytes:
+        with driver.current(device):
+            driver.zero(view.data_ptr, nbytes, stream.handle)
+    return view
+
+
+def _from_pool(
+    shape: Shape, dtype: DType, nbytes: int, device: Device, work: StreamScope, adapter: Adapter
+) -> View | None:
+    if adapter._stream(device) is None:
+        work.refuse_capture(device, f"would go to {adapter.name}")
+    if dtype.bits < 8 or not adapter.supports(dtype):
+        shape, dtype = (nbytes,), DType("uint8")
+    if (array := adapter.empty(shape, dtype, device)) is None:
+        return None
+    view = adapter.view(array, work.producer_stream)
+    view._adapter, view._source = adapter, array
+    work.catch_up(adapter, device)
+    return view
+
+
+def _from_driver(nbytes: int, device: Device, work: StreamScope) -> View:
+    work.refuse_capture(device, "needs memory from the driver")
+    block = _Block(nbytes, device)
+    lease, byte = Lease(block), (UINT, 8, 1)  # so that it is never freed during a capture
+    view = _native.describe(block.address, (nbytes,), None, byte, encode_device(device), 0, lease)
+    view._stream = work.stream(device)
+    return view
+
+
+class _Block:
+    def __init__(self, nbytes: int, device: Device) -> None:
+        with driver.current(device):
+            self.address = driver.allocate(nbytes)
+        weakref.finalize(self, _free, self.address, device).atexit = False
+
+
+def _free(address: int, device: Device) -> None:
+    with driver.current(device):
+        driver.free(address)
+
+
+def _allocate_for_kernel(adapter: Adapter, shape: Shape, dtype: DType, device: Device) -> View:
+    """What a function asks its environment for during the native call, which has set the stream."""
+    with StreamScope(None, [adapter], launches=True) as work:
+        return allocate(shape, dtype, device, Needs(), work, adapter)
+
+
+_native.set_cuda_allocator(_allocate_for_kernel)
+
+
+def check_staging(view: View, work: StreamScope, adapter: Adapter) -> None:
+    """Refuse, before a kernel has written anything, a CUDA array that can't go there and back."""
+    if not (adapter._pools_per_graph and work.can_hand_to(adapter, view.device)):
+        # Every replay would write to the copy, long after its pool has given it to someone else.
+        work.refuse_capture(view.device, "would be staged through a temporary copy")
+    if not view.contiguous:
+        _copier(view, view, work)
+
+
+def duplicate(
+    source: View, device: Device, needs: Needs, work: StreamScope, adapter: Adapter | None = None
+) -> View:
+    """A row-major copy of `source` on `device`."""
+    if source.device.type not in ("cpu", "cuda") or device.type not in ("cpu", "cuda"):
+        raise ExchangeError(
+            f"would have to be copied from {source.device} to {device}, and dlhub copies only on "
+            "cpu and cuda. Make the copy in its own framework"
+        )
+    copy = allocate(source.shape, source.dtype, device, needs, work, adapter)
+    copy_into(copy, source, work)
+    return copy
+
+
+def copy_into(destination: View, source: View, work: StreamScope) -> None:
+    """`destination` is row-major, unless both are on one device."""
+    here, there = source.device, destination.device
+    if here == there == CPU:
+        _native.copy(destination, source)
+    elif source.nbytes == 0:
+        return
+    elif (
+        source.contiguous and destination.contiguous and source._item_bits == destination._item_bits
+    ):
+        _copy_bytes(destination, source, work)
+    elif (
+        here == there and source._item_bits == destination._item_bits and source._item_bits % 8 == 0
+    ):
+        _copy_strided(destination, source, work)
+    elif here == CPU:
+        copy_into(destination, duplicate(source, CPU, _packing_of(destination), work), work)
+    elif not source.contiguous and source._item_bits % 8 == 0:
+        packed = duplicate(source, here, _packing_of(source), work, source._adapter)
+        copy_into(destination, packed, work)
+    elif source.contiguous and destination.contiguous:  # bits are repacked on the host
+        copy_into(destination, duplicate(source, CPU, _packing_of(source), work), work)
+    else:
+        raise ExchangeError(
+            f"is strided {source.dtype} on {here}, where dlhub can't repack parts of bytes. "
+            "Make it contiguous first"
+        )
+
+
+def _packing_of(view: View) -> Needs:
+    return Needs(padded=bool(view._flags & Flag.PADDED))
+
+
+def _copy_bytes(destination: View, source: View, work: StreamScope) -> None:
+    device = source.device if destination.device == CPU else destination.device
+    if CPU in (source.device, destination.device):
+        work.refuse_capture(device, "would be copied to or from the host")
+    stream = work.stream(device)
+    work.use(source, device)
+    if destination.device != CPU:
+        work.use(destination)
+    with driver.current(device):
+        driver.copy(destination.data_ptr, source.data_ptr, source.nbytes, stream.handle)
+    if destination.device == CPU:
+        stream.synchronize()
+
+
+def _copy_strided(destination: View, source: View, work: StreamScope) -> None:
+    adapter = _copier(destination, source, work)
+    work.use(source)
+    work.use(destination)
+    with work.handed_to(adapter, source.device):
+        adapter.copy(*_as_words(destination, source))
+
+
+def _copier(destination: View, source: View, work: StreamScope) -> Adapter:
+    """The arrays' own framework if it can copy them, else any other that is imported."""
+    own = filter(None, (source._adapter, destination._adapter))
+    imported = (adapter_named(name) for name in ("cupy", "torch") if name in sys.modules)
+    for adapter in itertools.chain(own, loaded_adapters(), imported):
+        if type(adapter).copy is not Adapter.copy and work.can_hand_to(adapter, source.device):
+            return adapter
+    strides = (destination if source.contiguous else source).strides
+    work.refuse_capture(source.device, f"has strides {strides}")
+    raise ExchangeError(
+        f"has strides {strides} on {source.device}, and copying those takes CuPy or a CUDA build "
+        "of torch. Import one of them, or make it contiguous first"
+    )
+
+
+def _as_words(*views: View) -> list[View]:
+    """The same bytes as the widest integers that every framework has and that are aligned."""
+    item = views[0]._item_bits // 8
+    width = math.gcd(8, item, *(view.data_ptr for view in views))
+    per_item, extra_axis = item // width, item != width
+    return [
+        redescribe(
+            view,
+            shape=view.shape + (per_item,) * extra_axis,
+            strides=tuple(stride * per_item for stride in view.strides) + (1,) * extra_axis,
+            dtype=decode_dtype(INT, 8 * width, 1),
+            flags=0,
+        )
+        for view in views
+    ]

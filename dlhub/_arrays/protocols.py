@@ -1,0 +1,129 @@
+"""Reading an array through DLPack, the buffer protocol or an array interface."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dlhub import _native
+from dlhub._arrays.layouts import redescribe
+from dlhub._arrays.needs import Flag
+from dlhub._base.devices import CPU, Device, decode_device, encode_device
+from dlhub._base.dtypes import DType, encode_dtype, parse_dtype
+from dlhub._base.errors import ExchangeError, type_name
+from dlhub._cuda import driver
+from dlhub._cuda.streams import UNORDERED, Stream, checked_handle
+
+if TYPE_CHECKING:
+    from dlhub._arrays.view import View
+
+Capsule = type(datetime.datetime_CAPI)  # types.CapsuleType needs Python 3.13
+DLPACK_VERSION = (1, 4)
+
+
+def read_protocols(array: Any, stream: Callable[[Device], int]) -> View:
+    if isinstance(array, Capsule):
+        return _native.from_capsule(array)
+    if hasattr(array, "__dlpack__"):
+        return read_dlpack(array, stream)
+    if hasattr(array, "__cuda_array_interface__"):
+        return read_cuda_interface(array)
+    host_array = as_ndarray(array)
+    interface = host_array.__array_interface__
+    return describe_interface(interface, CPU, host_array, _plain_dtype(host_array.dtype))
+
+
+def is_producer(value: object) -> bool:
+    if isinstance(value, type):
+        return False
+    return isinstance(value, Capsule) or has_device_protocol(value) or has_host_protocol(value)
+
+
+def has_device_protocol(value: object) -> bool:
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+def has_host_protocol(value: object) -> bool:
+    return _has_buffer(value) or hasattr(value, "__array_interface__")
+
+
+def as_ndarray(array: Any) -> np.ndarray[Any, Any]:
+    """A host producer's memory. `np.asarray` alone would make a string of `bytes`."""
+    return np.asarray(memoryview(array) if _has_buffer(array) else array)
+
+
+def read_dlpack(array: Any, stream: Callable[[Device], int]) -> View:
+    device = CPU
+    if hasattr(array, "__dlpack_device__"):
+        code, index = array.__dlpack_device__()
+        device = decode_device(int(code), max(int(index), 0))
+    ordering = {"stream": stream(device)} if device.type == "cuda" else {}
+    try:
+        capsule = array.__dlpack__(**ordering, max_version=DLPACK_VERSION)
+    except TypeError:  # a producer from before DLPack 1.0
+        try:
+            capsule = array.__dlpack__(**ordering)
+        except TypeError:
+            capsule, ordering = array.__dlpack__(), {}  # ready on the legacy stream
+    view = _native.from_capsule(capsule)
+    view._claim()
+    if ordering.get("stream", UNORDERED) != UNORDERED:
+        view._stream = Stream(device, ordering["stream"])
+    return view
+
+
+def read_cuda_interface(array: Any) -> View:
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise ExchangeError("has a mask, which DLPack can't carry. Fill the masked entries first")
+    address = interface["data"][0]
+    device, kind = driver.locate(address) if address else (Device("cuda"), "device")
+    dtype = _plain_dtype(np.dtype(interface["typestr"]))
+    view = describe_interface(interface, CPU if kind == "pinned" else device, array, dtype)
+    if kind == "managed":
+        view = redescribe(view, flags=view._flags | Flag.MANAGED)
+    if interface.get("stream") is not None:
+        stream = Stream(device, checked_handle(interface["stream"]), keeper=array)
+        if kind == "pinned":
+            stream.synchronize()  # it counts as the host's, whose arrays are always ready
+        else:
+            view._stream = stream
+    return view
+
+
+def _has_buffer(value: Any) -> bool:
+    try:
+        memoryview(value).release()
+    except (TypeError, ValueError, BufferError):
+        return False
+    return True
+
+
+def _plain_dtype(dtype: np.dtype[Any]) -> DType:
+    found = parse_dtype(dtype.name) if dtype.isnative and dtype.char not in "gG" else None
+    if found is None:
+        raise ExchangeError(
+            f"must hold numbers in this machine's byte order, got dtype {dtype}. Cast it first"
+        )
+    return found
+
+
+def describe_interface(
+    interface: dict[str, Any], device: Device, owner: object, dtype: DType
+) -> View:
+    (address, readonly), shape = interface["data"], interface["shape"]
+    item, strides = max(dtype.bits // 8, 1), interface.get("strides")
+    if strides is not None:
+        if any(stride % item and size > 1 for size, stride in zip(shape, strides, strict=False)):
+            raise ExchangeError(
+                f"must have strides that are whole elements of {item} bytes, got {strides} from "
+                f"{type_name(owner)}. Make it contiguous first"
+            )
+        strides = [stride // item for stride in strides]
+    flags = Flag.PADDED | (Flag.READ_ONLY if readonly else 0)
+    return _native.describe(
+        address, shape, strides, encode_dtype(dtype), encode_device(device), flags, owner
+    )

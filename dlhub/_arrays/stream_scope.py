@@ -1,0 +1,213 @@
+"""The streams of one operation: which it runs on, what it waits for, and what waits for it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from dlhub import _native
+from dlhub._arrays.layouts import redescribe
+from dlhub._base.devices import Device
+from dlhub._base.errors import ArgumentError, ExchangeError
+from dlhub._cuda import driver, releases
+from dlhub._cuda.releases import Lease
+from dlhub._cuda.streams import LEGACY, Stream, check_device, checked_handle
+
+if TYPE_CHECKING:
+    from dlhub._arrays.adapter import Adapter
+    from dlhub._arrays.view import View
+
+
+class StreamScope:
+    """A context manager that does nothing until it is given a CUDA array.
+
+    It runs on `requested`, else on tvm_ffi's stream if it `launches` a kernel and one is set, else
+    on the current stream of the first of `adapters` that has one, else on the legacy stream. A
+    framework's stream that is being captured goes before those that aren't.
+    """
+
+    def __init__(
+        self, requested: object = None, adapters: Iterable[Adapter] = (), *, launches: bool = False
+    ) -> None:
+        if requested is not None:
+            checked_handle(requested)
+        self._requested, self._adapters, self._launches = requested, list(adapters), launches
+        self._involved: list[Adapter] = []
+        self._destination: Device | None = None
+        self._streams: dict[Device, Stream] = {}
+        self._capturing: set[Stream] = set()
+        self._joins: set[tuple[Stream, Stream]] = set()  # (a framework's stream, ours)
+        self._used: list[View] = []  # not freed before the joins
+        self._held: dict[Stream, list[object]] = {}
+
+    def __enter__(self) -> StreamScope:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._streams:
+            return
+        with contextlib.ExitStack() as each:  # one that fails must not skip the rest
+            for theirs, ours in self._joins:
+                each.callback(theirs.wait_for, ours)
+            for ours, kept in self._held.items():
+                each.callback(ours.hold, kept)
+        self._held, self._used = {}, []
+
+    def involve(self, adapter: Adapter) -> None:
+        """Note a framework whose stream is chosen only if it is being captured."""
+        self._involved.append(adapter)
+
+    def aim_at(self, device_name: str | None) -> None:
+        """Between two GPUs, the requested stream is the destination's."""
+        if device_name and device_name.startswith("cuda:"):
+            self._destination = Device(device_name)
+
+    def stream(self, device: Device) -> Stream:
+        if device not in self._streams:
+            stream = self._streams[device] = self._choose(device)
+            if stream not in self._capturing:
+                releases.collect()
+        return self._streams[device]
+
+    def _choose(self, device: Device) -> Stream:
+        driver.primary_context(device.index)
+        adapters = dict.fromkeys(self._adapters + self._involved)
+        current = {adapter: stream for adapter in adapters if (stream := adapter._stream(device))}
+        capturing = [stream for stream in current.values() if _is_captured(stream)]
+        offered = [
+            current[adapter]
+            for adapter in self._adapters
+            if adapter in current and (adapter._names_the_stream or not self._launches)
+        ]
+        chosen = self._named(device) or next(iter(capturing + offered), Stream(device, LEGACY))
+        if _is_captured(chosen):
+            self._capturing.add(chosen)
+        elif capturing or chosen.is_capturing():
+            raise _outside_the_capture()
+        # A framework may vouch for the life of a stream that came as a bare handle.
+        return next((s for s in current.values() if s == chosen and s.is_lasting), chosen)
+
+    def _named(self, device: Device) -> Stream | None:
+        if self._requested is not None and self._destination in (None, device):
+            stream = Stream.of(self._requested, device)
+            check_device(stream)
+            return stream
+        handle = _native.get_env_stream(device.index) if self._launches else 0
+        return Stream(device, handle) if handle else None
+
+    def is_capturing(self, device: Device) -> bool:
+        return self.stream(device) in self._capturing
+
+    def refuse_capture(self, device: Device, problem: str) -> None:
+        if self.is_capturing(device):
+            raise ExchangeError(
+                f"{problem}, which can't be captured in a CUDA graph. "
+                "Make it a contiguous torch or CuPy array on the device before the capture"
+            )
+
+    def can_hand_to(self, adapter: Adapter, device: Device) -> bool:
+        """Whether what the framework queues can be put in this operation's order."""
+        theirs = adapter._stream(device)
+        return theirs is not None and _is_captured(theirs) == self.is_capturing(device)
+
+    def producer_stream(self, device: Device) -> int:
+        """The stream to give the `__dlpack__` of a producer whose own can't be reached."""
+        self.refuse_capture(device, "comes from a framework whose stream can't be reached")
+        return self.stream(device).handle or 1
+
+    def read(self, view: View, device: Device | None = None) -> None:
+        """Run after `view`'s values are ready."""
+        ours = self.stream(device or view.device)
+        for theirs in self._beside(ours, _streams_of(view)):
+            if (theirs, ours) not in self._joins:
+                ours.wait_for(theirs)
+
+    def leave(self, view: View) -> None:
+        """An array that stays in its framework must still be ready on a requested stream."""
+        if self._requested is not None and view.device.type == "cuda":
+            self.read(view)
+
+    def use(self, view: View, device: Device | None = None) -> None:
+        """Run after `view`'s values are ready, and before its memory is used again."""
+        ours = self.stream(device or view.device)
+        if view.device.type == "cuda":
+            self.read(view, device)
+            self._used.append(view)
+            self._joins.update((theirs, ours) for theirs in self._beside(ours, _streams_of(view)))
+            home = _home_stream(view)
+            # A lease can't wait for a stream that may be gone when it ends.
+            if home and (home.is_lasting or not isinstance(view._owner, Lease)):
+                return
+        if ours not in self._capturing:  # a graph's arguments are its owner's to keep
+            self._held.setdefault(ours, []).append(view)
+
+    def catch_up(self, adapter: Adapter, device: Device) -> None:
+        """Run after what the framework has queued since `use`, such as reusing freed memory."""
+        ours = self.stream(device)
+        for theirs in self._beside(ours, [adapter._stream(device)]):
+            ours.wait_for(theirs)
+            self._joins.add((theirs, ours))
+
+    @contextlib.contextmanager
+    def handed_to(self, adapter: Adapter, device: Device) -> Iterator[None]:
+        """What the framework queues within runs in this operation's order."""
+        ours = self.stream(device)
+        for theirs in self._beside(ours, [adapter._stream(device)]):
+            theirs.wait_for(ours)
+        try:
+            yield
+        finally:
+            self.catch_up(adapter, device)
+
+    def lend(self, view: View, consumer: Adapter | None) -> View:
+        """`view`, ready on this operation's stream, for a consumer that keeps it past the call."""
+        device = view.device
+        self.read(view)
+        ours = self.stream(device)
+        lease = view._owner if isinstance(view._owner, Lease) else Lease(view._owner)
+        lease.cover(ours)
+        if consumer is not None and consumer.name != "dlpack":
+            if (theirs := consumer._stream(device)) is None:
+                self.refuse_capture(device, f"would go to {consumer.name}")
+            elif theirs != ours and self._beside(ours, [theirs]):
+                theirs.wait_for(ours)
+            lease.cover_user(consumer._last_stream, device)
+            if not consumer._names_the_stream:
+                lease.cover(Stream(device, LEGACY))
+            if consumer._route is None:  # its arrays may keep the view itself
+                ours = ours.for_later()
+        lent = redescribe(view, owner=lease)
+        lent._adapter, lent._stream = None, ours
+        return lent
+
+    def _beside(self, ours: Stream, streams: Iterable[Stream | None]) -> list[Stream]:
+        """Those to order against. A graph can't depend on work that isn't being captured."""
+        others = [stream for stream in dict.fromkeys(streams) if stream and stream != ours]
+        captured = list(filter(_is_captured, others))
+        if ours in self._capturing:
+            return captured
+        if captured:
+            raise _outside_the_capture()
+        return others
+
+
+def _is_captured(stream: Stream) -> bool:
+    return stream.handle != LEGACY and stream.is_capturing()
+
+
+def _outside_the_capture() -> ArgumentError:
+    return ArgumentError(
+        "stream must be part of the CUDA graph that is being captured, got one outside it. Pass "
+        "the capturing stream as stream=, or do this before the capture"
+    )
+
+
+def _home_stream(view: View) -> Stream | None:
+    return None if view._adapter is None else view._adapter._stream(view.device)
+
+
+def _streams_of(view: View) -> list[Stream | None]:
+    """Where `view`'s values may still be being computed."""
+    streams = [view._stream, _home_stream(view)]
+    return streams if any(streams) else [Stream(view.device, LEGACY)]

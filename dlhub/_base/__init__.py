@@ -1,0 +1,1 @@
+"""What every layer shares: errors, limits, dtypes, devices, `tvm_ffi`, and text and HTML."""

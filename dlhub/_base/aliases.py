@@ -1,0 +1,26 @@
+"""Names for the types that can't be spelled, since they belong to whichever framework is in use."""
+
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any
+"""An array of any framework, or a DLPack capsule."""
+Nested: TypeAlias = Any
+"""An array, or lists, tuples and dicts that hold arrays among other values."""
+Argument: TypeAlias = Any
+"""Whatever a caller passes to a kernel or a bridged function."""
+Result: TypeAlias = Any
+"""Whatever one of those returns."""
+FrameworkLike: TypeAlias = Any
+"""A framework's name, its module, or one of its arrays."""
+DeviceLike: TypeAlias = Any
+"""A device's name, a `Device`, or a framework's device object."""
+Place: TypeAlias = Any
+"""A framework's own device object, where that says more than a `Device`; else None."""
+StreamLike: TypeAlias = Any
+"""A CUDA stream's handle, or an object with `__cuda_stream__`."""
+Extent: TypeAlias = Any
+"""A size: an int, or a tracer's symbolic integer."""
+PackedFunction: TypeAlias = Any
+"""A `tvm_ffi.Function`."""
+RuntimeModule: TypeAlias = Any
+"""A `tvm_ffi.Module`, or TVM's subclass of it."""

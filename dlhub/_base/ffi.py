@@ -1,0 +1,25 @@
+"""tvm_ffi, imported on first use since that imports torch, and connected to the native core."""
+
+import functools
+from types import ModuleType
+
+from dlhub import _native
+from dlhub._base.errors import ArgumentError
+
+REFUSAL = "dlhub.ArgumentError"  # the kind of error with which generated code refuses a call
+
+
+@functools.cache
+def ffi() -> ModuleType:
+    """The `tvm_ffi` module, ready for use."""
+    import tvm_ffi
+
+    _native.connect_ffi(
+        tvm_ffi.LIB._handle,
+        tvm_ffi.Function.__from_extern_c__,
+        tvm_ffi.core.CObject,
+        tvm_ffi.core.CContainerBase,
+    )
+    tvm_ffi.register_error(REFUSAL, ArgumentError)
+    module: ModuleType = tvm_ffi
+    return module

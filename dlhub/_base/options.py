@@ -1,0 +1,52 @@
+"""The options that conversions, kernels and libraries share, checked."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dlhub._base.errors import ArgumentError, type_name
+from dlhub._base.limits import MAX_ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Options:
+    """A conversion's."""
+
+    copy: bool | None = None
+    readonly: bool = False
+    contiguous: bool | None = None
+    align: int | None = None
+    narrow: bool = False
+
+
+def checked_options(copy: Any, readonly: Any, contiguous: Any, align: Any, narrow: Any) -> Options:
+    return Options(
+        check_flag("copy", copy),
+        bool(check_flag("readonly", readonly, optional=False)),
+        check_flag("contiguous", contiguous),
+        check_alignment(align),
+        bool(check_flag("narrow", narrow, optional=False)),
+    )
+
+
+def check_flag(name: str, value: Any, *, optional: bool = True) -> bool | None:
+    if value is None and optional:
+        return None
+    if isinstance(value, bool | np.bool_) or (isinstance(value, int) and value in (0, 1)):
+        return bool(value)
+    choices = "True, False or None" if optional else "True or False"
+    raise ArgumentError(f"{name} must be {choices}, got {type_name(value)}. Pass one of those")
+
+
+def check_alignment(align: Any, name: str = "align") -> int | None:
+    if align is None:
+        return None
+    is_integer = isinstance(align, numbers.Integral) and not isinstance(align, bool)
+    if not is_integer or not 0 < align <= MAX_ALIGNMENT or align & (align - 1):
+        raise ArgumentError(
+            f"{name} must be a power of two from 1 to {MAX_ALIGNMENT}, got "
+            f"{align if is_integer else type_name(align)}. Pass a number of bytes, such as 64"
+        )
+    return int(align)

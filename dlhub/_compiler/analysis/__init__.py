@@ -1,0 +1,1 @@
+"""What a PrimFunc declares, reads and writes. Nothing here changes it."""

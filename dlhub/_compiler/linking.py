@@ -1,0 +1,200 @@
+"""Links compiled kernels and models into the bytes of one shared library."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlhub._base.aliases import RuntimeModule
+from dlhub._base.errors import Error
+from dlhub._base.ffi import ffi
+from dlhub.kernels._libraries import _imports, _manifest
+from dlhub.kernels._libraries._imports import CUDA, EXECUTABLE, LIBRARY, Module
+from dlhub.kernels._libraries._manifest import Record
+
+_MAX_REPORT = 2000
+# The linker reads the constant from a file, so no name or signature is ever source code.
+_CONSTANT = """
+.section .rodata
+.balign 64
+.globl {symbol}
+.type {symbol}, %object
+{symbol}:
+.incbin "{symbol}"
+.size {symbol}, . - {symbol}
+"""
+_NO_EXECUTABLE_STACK = '.section .note.GNU-stack, "", %progbits\n'
+
+
+@dataclass(frozen=True)
+class Part:
+    """One kernel or model, compiled for one device type."""
+
+    module: RuntimeModule  # TVM's, with its imports
+    record: Record
+    cuda_source: str = ""  # in place of the module: its host and device code, for nvcc
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """One member of a library: its manifest entry, and its code for each device type."""
+
+    entry: Record  # all but its builds
+    parts: Mapping[str, Part]
+
+
+def link(members: Mapping[str, Compiled]) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="dlhub-") as folder:
+        linker = _Linker(Path(folder))
+        is_lone = sum(len(member.parts) for member in members.values()) == 1
+        entries = {}
+        for name, member in members.items():
+            builds = {device: linker.add(part, is_lone) for device, part in member.parts.items()}
+            entries[name] = member.entry | {"builds": builds}
+        return linker.finish(_manifest.encode(entries), is_lone)
+
+
+class _Linker:
+    """The object files and modules of one library, gathered in a scratch folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._objects: list[str] = []
+        self._executables: list[Module] = []
+        self._device_code: list[Module] = []
+        self._has_cuda_host = False
+
+    def add(self, part: Part, is_lone: bool) -> Record:
+        if part.cuda_source:
+            self._add_cuda_host(part)
+            return part.record
+        for host in _modules_of(part.module, "llvm"):
+            host.write_to_file(str(self._folder / self._new_object()))
+        record = dict(part.record)
+        sources = [module.inspect_source("cuda") for module in _modules_of(part.module, CUDA)]
+        for module in _serialized(part.module):
+            if module.kind == EXECUTABLE:
+                record["module"] = [] if is_lone else [len(self._executables)]
+                self._executables.append(module)
+            elif module.kind == CUDA:
+                self._add_device_code(bytes(module.content), sources.pop(0), record["architecture"])
+            elif module.kind != LIBRARY:
+                raise Error(
+                    f"save: a model may hold Relax, CPU and CUDA code, got a {module.kind} module. "
+                    "Export it with TVM's export_library, and dlhub.load that"
+                )
+        return record
+
+    def finish(self, manifest: bytes, is_lone: bool) -> bytes:
+        constants = {_manifest.SYMBOL: manifest}
+        if self._executables or self._device_code:
+            constants[_imports.SYMBOL] = _imports.pack(self._import_tree(is_lone))
+        for symbol, content in constants.items():
+            (self._folder / symbol).write_bytes(content)
+        assembly = "".join(_CONSTANT.format(symbol=symbol) for symbol in constants)
+        (self._folder / "constants.s").write_text(assembly + _NO_EXECUTABLE_STACK)
+        inputs = ["-shared", "-o", "library.so", "constants.s", *self._objects, "-lm"]
+        if self._has_cuda_host:
+            self._run([*_c_compiler(), "-c", "constants.s"])
+            inputs[inputs.index("constants.s")] = "constants.o"
+            self._run([_nvcc(), "-cudart", "static", *inputs])
+        else:
+            self._run([*_c_compiler(), *inputs])
+        return (self._folder / "library.so").read_bytes()
+
+    def _import_tree(self, is_lone: bool) -> list[Module]:
+        """The root leads to each executable, and they lead to the machine code that they call.
+
+        A lone model is the root, where TVM's own VirtualMachine expects it.
+        """
+        has_root = bool(self._executables) and not is_lone
+        code = has_root + len(self._executables)
+        return [
+            *([Module(LIBRARY, imports=range(1, code + 1))] if has_root else []),
+            *(executable._replace(imports=[code]) for executable in self._executables),
+            Module(LIBRARY, imports=range(code + 1, code + 1 + len(self._device_code))),
+            *self._device_code,
+        ]
+
+    def _add_device_code(self, content: bytes, source: str, architecture: str) -> None:
+        """TVM stores a format, the functions and then the code: source, if it has found no GPU."""
+        head, tail = _imports.counted(b"cuda"), _imports.counted(source.encode())
+        if content.startswith(head):
+            (self._folder / "device.cu").write_text(source)
+            self._run([_nvcc(), *_nvcc_options(architecture), "-fatbin", "device.cu"])
+            binary = (self._folder / "device.fatbin").read_bytes()
+            functions = content.removeprefix(head).removesuffix(tail)
+            content = _imports.counted(b"cubin") + functions + _imports.counted(binary)
+        self._device_code.append(Module(CUDA, content))
+
+    def _add_cuda_host(self, part: Part) -> None:
+        # Each source defines these, so all but a kernel really named "main" must rename them.
+        shared = {"__tvm_ffi__library_ctx", "__tvm_ffi_main"} - {
+            f"__tvm_ffi_{part.record['symbol']}"
+        }
+        output = self._new_object()
+        (self._folder / "host.cu").write_text(part.cuda_source)
+        headers = ffi().libinfo.find_include_path(), ffi().libinfo.find_dlpack_include_path()
+        self._run(
+            [
+                _nvcc(),
+                *_nvcc_options(part.record["architecture"]),
+                *(f"-D{symbol}=unused{len(self._objects)}{symbol}" for symbol in sorted(shared)),
+                *(f"-I{folder}" for folder in headers),
+                *("-Xcompiler", "-fPIC", "-c", "host.cu", "-o", output),
+            ]
+        )
+        self._has_cuda_host = True
+
+    def _new_object(self) -> str:
+        self._objects.append(f"part{len(self._objects)}.o")
+        return self._objects[-1]
+
+    def _run(self, command: Sequence[str]) -> None:
+        done = subprocess.run(command, cwd=self._folder, capture_output=True, check=False)
+        if done.returncode:
+            report = (done.stdout + done.stderr).decode(errors="replace").strip()[-_MAX_REPORT:]
+            raise Error(
+                f"{Path(command[0]).name} could not build the library:\n{report}\n"
+                "Change what it objects to, or the target"
+            )
+
+
+def _modules_of(module: RuntimeModule, kind: str) -> list[RuntimeModule]:
+    found = [module] if module.kind == kind else []
+    return found + [inner for child in module.imports for inner in _modules_of(child, kind)]
+
+
+def _serialized(module: RuntimeModule) -> list[Module]:
+    if module.kind == "llvm" and not module.imports:
+        return []
+    packed = ffi().get_global_func("runtime.ModulePackImportsToTensor")(module)
+    return _imports.unpack(packed.numpy().data)
+
+
+def _c_compiler() -> list[str]:
+    for candidate in (os.environ.get("CC", ""), "cc", "gcc", "clang"):
+        if (words := shlex.split(candidate)) and (program := shutil.which(words[0])):
+            return [os.path.abspath(program), *words[1:]]
+    raise Error(
+        "saving or pickling a kernel needs a C compiler to link with, and there is no cc on PATH. "
+        "Install gcc or clang, or set CC"
+    )
+
+
+def _nvcc() -> str:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    if program := shutil.which("nvcc") or shutil.which("nvcc", path=os.path.join(home, "bin")):
+        return os.path.abspath(program)
+    raise Error(
+        "saving or pickling for CUDA needs nvcc, which is not on PATH. "
+        "Install the CUDA toolkit, or set CUDA_HOME"
+    )
+
+
+def _nvcc_options(architecture: str) -> list[str]:
+    return ["-O3", "-std=c++17", "--expt-relaxed-constexpr", f"-arch={architecture}"]

@@ -1,0 +1,1 @@
+"""Schedules for functions that come without one."""

@@ -1,0 +1,151 @@
+"""What to compile for: the spellings of `target=`, and the TVM target that each one becomes."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+from tvm.target import codegen
+
+from dlhub._base.errors import ArgumentError, Error, suggestion, type_name
+from dlhub._base.ffi import ffi
+from dlhub._compiler.analysis.aliases import TvmTarget
+from dlhub.kernels._libraries import _cpu
+
+_SPELLINGS = "Use 'cpu', 'native', 'cuda', 'cuda:sm_90', a TVM target or its dict"
+_NAMED: dict[str, dict[str, Any]] = {
+    "cpu": {},
+    "llvm": {"kind": "llvm"},
+    "native": {"kind": "llvm", "mcpu": "native"},
+}
+_GPU = re.compile(r"(?:cuda|gpu)(?::\d+)?|(?:cuda[: ])?(?P<arch>sm_\d{2,3}[af]?)")
+# dlight needs these, and TVM only fills them in from a GPU. Every supported one has them.
+_GPU_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
+_MAX_DETAIL = 600
+
+# TVM's passes share registries and caches that no lock guards.
+_compiler_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class CompileTarget:
+    """What to compile for: a device type, and whatever else the user has fixed."""
+
+    device: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def architecture(self) -> str | None:
+        return self.options.get("arch")
+
+    def for_this_cpu(self) -> TvmTarget:
+        target = _llvm(self.options or _NAMED["native"])
+        if not _cpu.is_this_architecture(_triple(target)):
+            raise Error(f"code for {_triple(target)} can't run on this CPU. Leave target= out")
+        if lacking := _cpu.missing(codegen.llvm_get_cpu_features(target)):
+            raise Error(
+                f"the target needs {', '.join(lacking)}, which this CPU lacks. Leave target= out"
+            )
+        return target
+
+    def for_any_cpu(self) -> TvmTarget:
+        target = _llvm(self.options or _NAMED["llvm"])
+        if not _cpu.is_this_architecture(_triple(target)):
+            raise Error(
+                f"a library is linked for this machine's architecture, got a target for "
+                f"{_triple(target)}. Save it on a machine of that architecture"
+            )
+        return target
+
+    def for_gpu(self, architecture: str, host: str = "llvm") -> TvmTarget:
+        options = {"kind": "cuda", "arch": architecture, **_GPU_LIMITS, **self.options}
+        options.pop("host", None)
+        return tvm.target.Target(options, host=host)
+
+
+def parse_target(target: object) -> CompileTarget:
+    if isinstance(target, str):
+        name = target.strip().lower()
+        if name in _NAMED:
+            return CompileTarget("cpu", _NAMED[name])
+        if gpu := _GPU.fullmatch(name):
+            return CompileTarget("cuda", {"arch": gpu["arch"]} if gpu["arch"] else {})
+    elif isinstance(target, Mapping):
+        if dict(target) == {"kind": "cuda"}:
+            return CompileTarget("cuda")
+    elif not isinstance(target, tvm.target.Target):
+        raise ArgumentError(f"target must name a target, got {type_name(target)}. {_SPELLINGS}")
+    try:
+        parsed = tvm.target.Target(dict(target) if isinstance(target, Mapping) else target)
+    except (ValueError, TypeError, RuntimeError) as error:
+        hint = suggestion(target, [*_NAMED, "cuda"]) if isinstance(target, str) else f" {error}."
+        raise ArgumentError(f"unknown target {target!r}.{hint} {_SPELLINGS}") from error
+    options = dict(parsed.export())
+    if parsed.kind.name == "cuda":
+        if isinstance(target, Mapping) and not {"arch", "tag"} & target.keys():
+            del options["arch"]  # TVM's guess; the arguments' GPU decides
+        return CompileTarget("cuda", options)
+    if parsed.kind.name != "llvm":
+        raise ArgumentError(f"target must be a CPU or CUDA, got {parsed.kind.name}. {_SPELLINGS}")
+    cpu = options.get("mcpu", "native")
+    if cpu != "native" and not codegen.llvm_is_valid_cpu(cpu, _triple(parsed)):
+        raise ArgumentError(
+            f"unknown mcpu {cpu!r} in the target. Use a name of LLVM's, or 'native'"
+        )
+    return CompileTarget("cpu", options)
+
+
+def parse_targets(targets: object) -> list[CompileTarget]:
+    """None, one target, or a list with at most one for each device type."""
+    listed = targets if isinstance(targets, list | tuple) else [] if targets is None else [targets]
+    parsed = [parse_target(target) for target in listed]
+    if len({target.device for target in parsed}) < len(parsed):
+        raise ArgumentError(
+            "target may list one CPU target and one CUDA target, got two of a kind. "
+            "Keep the older: newer hardware runs its code too"
+        )
+    return parsed
+
+
+def cpu_extensions(target: TvmTarget) -> tuple[str, ...]:
+    """What a CPU must have to run code for a TVM target."""
+    return _cpu.extensions(codegen.llvm_get_cpu_features(target))
+
+
+@contextlib.contextmanager
+def compiling(name: str, target: TvmTarget) -> Iterator[None]:
+    """Use the compiler, one thread at a time, and turn its failures into dlhub's errors."""
+    ffi()
+    try:
+        with _compiler_lock, target:
+            yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(
+            f"{name}: TVM can't compile it for {target.kind.name}: {detail(error)}\n"
+            "Change what TVM objects to; its whole report is this error's cause"
+        ) from error
+
+
+def detail(error: Exception) -> str:
+    """The end of a report of TVM's, which may start with the whole program."""
+    text = str(error).strip() or type(error).__name__
+    return text if len(text) <= _MAX_DETAIL else f"...{text[-_MAX_DETAIL:]}"
+
+
+def _llvm(options: Mapping[str, Any]) -> TvmTarget:
+    if options.get("mcpu") != "native":
+        return tvm.target.Target(dict(options))
+    # TVM takes "native" for a generic CPU, and a virtual machine may hide some of its features.
+    named = {**options, "mcpu": codegen.llvm_get_system_cpu()}
+    hidden = _cpu.missing(codegen.llvm_get_cpu_features(tvm.target.Target(named)))
+    attributes = [*options.get("mattr", ()), *(f"-{name}" for name in hidden)]
+    return tvm.target.Target(named | ({"mattr": attributes} if attributes else {}))
+
+
+def _triple(target: TvmTarget) -> str:
+    return str(target.attrs.get("mtriple") or codegen.llvm_get_system_triple())

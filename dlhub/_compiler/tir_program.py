@@ -1,0 +1,146 @@
+"""A PrimFunc as a kernel's code, compiled for each device on first use."""
+
+import ctypes
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import tvm
+from tvm import ir, s_tir, tirx
+from tvm.backend.cuda import export_cuda_host
+
+from dlhub._base.aliases import RuntimeModule
+from dlhub._base.devices import Device
+from dlhub._base.errors import Error
+from dlhub._compiler import reductions, rewrites
+from dlhub._compiler.analysis.aliases import Buffer, IrNode, TvmTarget
+from dlhub._compiler.analysis.effects import Effects
+from dlhub._compiler.analysis.nodes import dtype_of, find, is_buffer, operation
+from dlhub._compiler.compilable import Compilable
+from dlhub._compiler.linking import Part
+from dlhub._compiler.schedule import gpu
+from dlhub._compiler.targets import CompileTarget, compiling
+from dlhub.kernels._libraries._manifest import build_record
+from dlhub.kernels._program import ELEMENT_ALIGNMENT, TVM_ALIGNMENT, Build
+from dlhub.kernels._signature import Strides
+
+
+class TirProgram(Compilable):
+    """A PrimFunc, with the alignment and strides that it is to be compiled for."""
+
+    def __init__(
+        self,
+        name: str,
+        function: tirx.PrimFunc,
+        *,
+        devices: frozenset[str],
+        target: CompileTarget | None,
+        align: int | None,
+        strides: Mapping[int, Strides],
+        filled: frozenset[int],
+    ) -> None:
+        super().__init__(name, devices, target)
+        self._function, self._align, self._strides, self._filled = function, align, strides, filled
+
+    def _build(self, target: TvmTarget, device: Device) -> Build:
+        if device.type == "cpu":
+            _check_externs(self.name, self._function)
+        with compiling(self.name, target):
+            function, build = self._prepare(target)
+            return replace(build, function=self._compile(function, self.name, target)[self.name])
+
+    def _part(self, symbol: str, target: TvmTarget) -> Part:
+        with compiling(self.name, target):
+            function, build = self._prepare(target)
+            record = {"symbol": symbol} | build_record(build)
+            if target.kind.name != "cuda" or build.pooled:
+                return Part(self._compile(function, symbol, target), record)
+            # Launched from C++, it needs no TVM runtime, but it can't have scratch memory.
+            module = self._compile(function, symbol, target.with_host("cuda_host"))
+            return Part(module, record, export_cuda_host(module))
+
+    def _prepare(self, target: TvmTarget) -> tuple[tirx.PrimFunc, Build]:
+        """The function to compile, and what it will need of its arguments."""
+        function, effects = self._function, Effects(self._function)
+        align = self._align or ELEMENT_ALIGNMENT
+        if target.kind.name == "cuda":
+            function = gpu.scheduled(self.name, function, target)
+            if self._strides:  # a vector load would need each row aligned
+                function = rewrites.without_vector_loops(function)
+            if gpu.has_vectors(function):
+                align = max(align, gpu.VECTOR_ALIGNMENT)
+        else:
+            function, effects = reductions.allowing_empty(function, effects, self._filled)
+        buffers = [parameter for parameter in function.params if is_buffer(parameter)]
+        views = effects if function.same_as(self._function) else Effects(function)
+        # Code that can't be seen may rely on the alignment that the buffers declare.
+        if views.exposed and not self._align:
+            align = max(align, TVM_ALIGNMENT, *(buffer.ty.data_alignment for buffer in buffers))
+        if align or views.retyped:
+            align = max(align, *map(rewrites.element_size, views.buffers))
+        function = rewrites.redeclared(function, views.buffers, align, self._strides)
+        function, nonempty = self._refusing_empty_reductions(function, effects)
+        return function, Build(
+            None,
+            align=align,
+            generated=True,
+            pooled=_uses_runtime(function),
+            index_bits=32 if any(map(_may_overflow, filter(is_buffer, function.params))) else 64,
+            nonempty=nonempty,
+            filled=self._filled,
+        )
+
+    def _refusing_empty_reductions(
+        self, function: tirx.PrimFunc, effects: Effects
+    ) -> tuple[tirx.PrimFunc, tuple[tuple[int, int], ...]]:
+        """The axes that must not be empty. The function itself checks any other length."""
+        axes: dict[IrNode, tuple[int, int]] = {}
+        for position, shape in effects.shapes.items():
+            for axis, size in enumerate(shape):
+                axes.setdefault(size, (position, axis))
+        nonempty = []
+        for size, length in reductions.required_lengths(effects).items():
+            if size in axes:
+                nonempty.append(axes[size])
+            else:
+                function = reductions.refusing_empty(self.name, function, length)
+        return function, tuple(nonempty)
+
+    def _compile(self, function: tirx.PrimFunc, symbol: str, target: TvmTarget) -> RuntimeModule:
+        if target.kind.name == "cuda":
+            gpu.choose_compiler()
+        has_blocks = function.attrs.get("s_tir") or find(function.body, s_tir.SBlock)
+        module = tvm.IRModule({symbol: function.with_attr("global_symbol", symbol)})
+        return tirx.build(module, target, pipeline="s_tir" if has_blocks else "tirx")
+
+
+def _may_overflow(buffer: Buffer) -> bool:
+    """Whether 32-bit arithmetic can meet an index that is too large for it."""
+    narrow = [s for s in (*buffer.ty.shape, *buffer.ty.strides) if dtype_of(s).endswith("32")]
+    constants = [size.value for size in narrow if isinstance(size, tirx.IntImm)]
+    return len(constants) < len(narrow) or math.prod(constants) >= 2**31
+
+
+def _check_externs(name: str, function: tirx.PrimFunc) -> None:
+    """TVM's JIT crashes on a C function that the process doesn't have."""
+    keys = [node.attr_key for node in find(function.body, tirx.AttrStmt)]
+    for node in find(function.body, tirx.For, s_tir.SBlock):
+        keys += node.annotations.keys()
+    if "pragma_import_llvm" in keys:  # it brings its own
+        return
+    process = ctypes.CDLL(None)
+    for call in find(function.body, ir.Call):
+        is_extern = operation(call) in ("call_extern", "call_pure_extern")
+        if is_extern and not hasattr(process, symbol := call.args[0].value):
+            raise Error(
+                f"{name}: it calls the C function {symbol}, which this process doesn't have. "
+                "Load its library first: ctypes.CDLL(path, ctypes.RTLD_GLOBAL)"
+            )
+
+
+def _uses_runtime(function: tirx.PrimFunc) -> bool:
+    """Whether it takes scratch memory from TVM's pool, or calls a function that may."""
+    scratch = [node.buffer for node in find(function.body, tirx.AllocBuffer)]
+    scratch += [b for block in find(function.body, s_tir.SBlock) for b in block.alloc_buffers]
+    calls = map(operation, find(function.body, ir.Call))
+    return any(b.ty.storage_scope == "global" for b in scratch) or any("packed" in c for c in calls)

@@ -1,0 +1,1 @@
+"""Taking arrays to a consumer: targets, containers, the plan, staging and `convert`."""

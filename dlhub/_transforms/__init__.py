@@ -1,0 +1,1 @@
+"""Calls that a framework traces or differentiates, gradient rules, and `bridge`."""

@@ -1,0 +1,67 @@
+"""Calling a kernel's `defvjp` rule, and checking what it returns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dlhub._base.dtypes import printed_name
+from dlhub._base.errors import ArgumentError, type_name
+from dlhub._base.text import array_text
+from dlhub._transforms.traced_call import TracedCall
+from dlhub.kernels._signature import inputs_of
+
+
+def missing_rule(site: TracedCall) -> str:
+    name = site.core.name
+    if site.results:
+        return f"{name} is a model, which has no gradient. Stop the gradient before the call"
+    first = "" if site.kernel.signature is not None else "a signature and "
+    return (
+        f"{name} has no gradient rule. Give it {first}one with "
+        f"{name}.defvjp(rule), or stop the gradient before the call"
+    )
+
+
+def pull_back(
+    site: TracedCall,
+    arrays: Sequence[Any],
+    outputs: Sequence[Any],
+    grads: Sequence[Any],
+    wanted: Sequence[bool],
+    array_class: Any,
+) -> list[Any]:
+    """The rule's gradient, checked, for each of the arrays that is `wanted`; else None."""
+    rule, signature, name = site.core.rule, site.kernel.signature, site.core.name
+    if rule is None or signature is None:
+        raise ArgumentError(missing_rule(site))
+    places = site.input_positions
+    inputs = tuple(map(site.values(arrays).__getitem__, places))
+    found = rule(inputs, site.with_absent(outputs), site.with_absent(grads))
+    is_sequence = isinstance(found, tuple | list)
+    if not is_sequence and found is not None and len(inputs) == 1:
+        found = (found,)
+    elif not is_sequence or len(found) != len(inputs):
+        raise ArgumentError(
+            f"{name}: its defvjp rule must return {len(inputs)} gradients, for "
+            f"{', '.join(parameter.name for parameter in inputs_of(signature))}, got "
+            f"{len(found) if is_sequence else type_name(found)}. "
+            "Return a tuple, with None for an input that has none"
+        )
+    gradients = []
+    for position, array, is_wanted in zip(site.positions, arrays, wanted, strict=True):
+        gradient = found[places.index(position)] if is_wanted else None
+        if gradient is not None and not (
+            isinstance(gradient, array_class)
+            and gradient.dtype == array.dtype
+            and gradient.shape == array.shape
+        ):
+            came = _text(gradient) if isinstance(gradient, array_class) else type_name(gradient)
+            raise ArgumentError(
+                f"{site.subject(position)} must get a gradient of {_text(array)} from the "
+                f"defvjp rule, got {came}. Return one like the input, in the same framework"
+            )
+        gradients.append(gradient)
+    return gradients
+
+
+def _text(array: Any) -> str:
+    return array_text(printed_name(array.dtype), array.shape)

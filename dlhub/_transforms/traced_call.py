@@ -1,0 +1,247 @@
+"""A kernel call as a function of its arrays alone, which is how torch and JAX transform it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from dlhub._arrays.adapter import Adapter
+from dlhub._arrays.layouts import regrouped
+from dlhub._arrays.reading import reader_of
+from dlhub._arrays.stream_scope import StreamScope
+from dlhub._base.errors import ArgumentError, naming_errors, type_name
+from dlhub._base.options import Options
+from dlhub._exchange.convert import convert_tree
+from dlhub._exchange.targets import Target, resolve_target
+from dlhub._exchange.trees import Tree
+from dlhub.kernels._arguments import OMITTED, Invocation, is_loose_array
+from dlhub.kernels._checks import ArrayType, Bindings
+from dlhub.kernels._contract import Use
+from dlhub.kernels._core import KernelCore
+from dlhub.kernels._extents import check_extents
+from dlhub.kernels._kernel import Kernel, core_of
+from dlhub.kernels._program import Build
+from dlhub.kernels._signature import ANY_SIZE, Access, Kind, Parameter
+from dlhub.kernels._values import checked_value
+
+PLAIN_TYPES = frozenset({bool, int, float, str, type(None)})
+
+
+def is_recordable(kernel: Kernel) -> bool:
+    """Whether a graph can tell what the kernel gives: it writes or declares results, not both."""
+    writes = any(parameter.is_written for parameter in kernel.signature or ())
+    return kernel.signature is not None and writes != bool(core_of(kernel).program.results)
+
+
+@dataclass
+class TracedCall:
+    """One call, without its arrays. Its outputs are the arrays among what the kernel returns."""
+
+    kernel: Kernel
+    constants: list[Any]  # one for each parameter, with None for an array
+    positions: list[int]  # those of the arrays
+    copy: bool | None = None
+    stream: Any = None
+    core: KernelCore = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.core = core_of(self.kernel)
+
+    @classmethod
+    def of(
+        cls, kernel: Kernel, invocation: Invocation, symbolic: tuple[type, ...] = ()
+    ) -> tuple[TracedCall, list[Any]]:
+        """The site and its arrays. Scalars of the `symbolic` types are checked when it runs."""
+        site = cls(kernel, list(invocation.values), [], invocation.copy, invocation.stream)
+        arrays = []
+        for position, value in enumerate(invocation.values):
+            if value is OMITTED:
+                continue
+            parameter = site.core.contract.parameter(position)
+            if parameter.kind is Kind.ARRAY:
+                is_array = value is not None or not parameter.optional
+            else:
+                is_array = parameter.kind is Kind.ANY and is_loose_array(value)
+            if is_array:
+                reader_of(site.subject(position), value, parameter.type_text)
+                site.constants[position] = None
+                site.positions.append(position)
+                arrays.append(value)
+            elif parameter.kind in (Kind.SCALAR, Kind.STR) and not isinstance(value, symbolic):
+                site.constants[position] = checked_value(site.core.name, parameter, value)
+        return site, arrays
+
+    def subject(self, position: int) -> str:
+        """How a message names a parameter, or one of the `results` that follow them."""
+        if position < len(self.constants):
+            return self.core.subject(position)
+        return f"{self.core.name}: {self.results[position - len(self.constants)].name}"
+
+    @property
+    def written(self) -> list[int]:
+        """The positions of the given arrays that the kernel may write."""
+        return [i for i in self.positions if self.core.contract.use(i) is not Use.READ]
+
+    @cached_property
+    def returned(self) -> list[int]:
+        """The positions of the parameters that the call returns, absent optional ones too."""
+        contract = self.core.contract
+        return [i for i in range(len(self.constants)) if contract.is_returned(i)]
+
+    @property
+    def results(self) -> tuple[Parameter, ...]:
+        return self.core.program.results
+
+    @cached_property
+    def input_positions(self) -> list[int]:
+        signature = self.kernel.signature or ()
+        return [i for i, parameter in enumerate(signature) if parameter.access is not Access.OUT]
+
+    def with_constants(self, constants: list[Any]) -> TracedCall:
+        site = object.__new__(TracedCall)
+        vars(site).update(vars(self), constants=constants)  # what is cached still holds
+        return site
+
+    def is_present(self, position: int) -> bool:
+        return self.constants[position] is OMITTED or position in self.positions
+
+    def nested_arrays(self) -> list[tuple[int, Any]]:
+        """The arrays inside containers, each with its container's position."""
+        return [
+            (position, leaf)
+            for position, value in enumerate(self.constants)
+            if type(value) not in PLAIN_TYPES and value is not OMITTED
+            for leaf in Tree(self.subject(position), value).leaves
+            if is_loose_array(leaf)
+        ]
+
+    def values(self, arrays: Sequence[Any]) -> list[Any]:
+        values = list(self.constants)
+        for position, array in zip(self.positions, arrays, strict=True):
+            values[position] = array
+        return values
+
+    def adopt(self, position: int, array: Any, adapter: Adapter) -> Any:
+        """Another framework's array in the tracing one. A copy, since it is read again later."""
+        copy = self.core.copy if self.copy is None else self.copy
+        options = Options(copy=copy is not False, readonly=True)
+        with StreamScope(self.stream, [adapter]) as work:
+            tree = Tree(self.subject(position), array)
+            return convert_tree(tree, Target(adapter), options, work, bare_is_array=True)
+
+    def run(self, arrays: Sequence[Any]) -> Any:
+        """The plain call, for arrays that nothing traces any more."""
+        values = self.values(arrays)
+        inputs = [value for value in values if value is not OMITTED]
+        if len(inputs) == len(self.input_positions):
+            values = inputs  # the form that the native call takes
+        return self.kernel(*values, copy=self.copy, stream=self.stream)
+
+    def flatten(self, result: Any) -> list[Any]:
+        items = result if isinstance(result, tuple) else (result,)
+        return [item for item in items if item is not None]
+
+    def rebuild(self, outputs: Sequence[Any]) -> Any:
+        items = self.with_absent(outputs)
+        return items[0] if len(items) == 1 and not self.results else items or None
+
+    def with_absent(self, outputs: Sequence[Any]) -> tuple[Any, ...]:
+        if len(outputs) >= len(self.returned):
+            return tuple(outputs)
+        present = iter(outputs)
+        return tuple(next(present) if self.is_present(i) else None for i in self.returned)
+
+    def check_target(self, to: Any, adapter: Adapter, device: str | None = None) -> None:
+        if to is not None:
+            target = resolve_target(to)
+            if target.adapter is not adapter or target.device_name not in (None, device):
+                raise ArgumentError(
+                    f"{self.core.name}: to must be {adapter.name!r} while {adapter.name} traces "
+                    f"or differentiates the call, got {target.adapter.name} "
+                    f"{target.device_name or 'arrays'}. Leave it out, and convert the result"
+                )
+
+    def check_recordable(self, tracer: str) -> None:
+        """Refuse what a compiled graph has no way to say."""
+        name = self.core.name
+        if self.kernel.signature is None:
+            raise ArgumentError(
+                f"{name} has no signature, so {tracer} can't tell what it reads and writes. "
+                "Add one: dlhub.kernel(function, 'x: f32[n], out y: f32[n]')"
+            )
+        if not is_recordable(self.kernel):
+            raise ArgumentError(
+                f"{name} updates an input, which a model can't do under {tracer}. Make it return "
+                "the new value, or call it outside the traced function"
+                if self.results
+                else f"{name} has no out parameter, so {tracer} can't tell what it returns. "
+                "Make its result an out parameter, or call it outside the traced function"
+            )
+        streams = [
+            value
+            for parameter, value in zip(self.kernel.signature, self.constants, strict=True)
+            if parameter.kind is Kind.STREAM
+        ]
+        if any(stream is not None for stream in (self.stream, *streams)):
+            raise ArgumentError(f"{name}: {tracer} chooses the stream, got one. Leave it out")
+        for position, _ in self.nested_arrays():
+            raise ArgumentError(
+                f"{self.subject(position)} must not hold arrays under {tracer}, got a "
+                f"{type_name(self.constants[position])} of them. Give each a parameter of its own"
+            )
+
+    def predict(
+        self, given: Sequence[ArrayType], unknown_size: Callable[[str], Any]
+    ) -> dict[int, ArrayType]:
+        """Every array's type as the kernel sees it, by position. `results` follow the parameters.
+
+        `unknown_size(subject)` stands for a size that depends on the values.
+        """
+        assert self.kernel.signature is not None
+        parameters, bindings = list(self.kernel.signature), Bindings(self.core.name)
+        for parameter, value in zip(parameters, self.constants, strict=True):
+            if parameter.kind is Kind.SCALAR and value is not None:
+                bindings.bind_scalar(parameter, value)
+        types = dict(zip(self.positions, given, strict=True))
+        # Inputs first, so that a mismatch is blamed on the output.
+        for position in sorted(types, key=lambda i: parameters[i].access is Access.OUT):
+            if parameters[position].kind is Kind.ARRAY:
+                type_ = types[position]
+                dtype = bindings.bind_array(parameters[position], type_)
+                types[position] = ArrayType(dtype, regrouped(type_.shape, type_.dtype, dtype) or ())
+        bindings.finish()
+        for position, value in enumerate(self.constants):
+            if value is OMITTED:
+                types[position] = bindings.predict(parameters[position])
+        for position, result in enumerate(self.results, len(parameters)):
+            fixed = tuple(size for size in result.shape if size != ANY_SIZE)
+            type_ = bindings.predict(replace(result, shape=fixed))
+            sizes = list(type_.shape)
+            for axis in (axis for axis, size in enumerate(result.shape) if size == ANY_SIZE):
+                sizes.insert(axis, unknown_size(self.subject(position)))
+            types[position] = ArrayType(type_.dtype, tuple(sizes))
+        return types
+
+    def check_extents(self, types: dict[int, ArrayType], build: Build) -> bool:
+        """Refuse sizes that `build` can't take. False if it would have nothing to write."""
+        shapes = {position: type_.shape for position, type_ in types.items()}
+        return check_extents(build, self.subject, shapes, {}, self.output_positions)
+
+    @property
+    def output_positions(self) -> list[int]:
+        """The outputs' keys in what `predict` gives."""
+        count = len(self.constants)
+        return [*filter(self.is_present, self.returned), *range(count, count + len(self.results))]
+
+    def as_held(self, type_: ArrayType, adapter: Adapter) -> ArrayType:
+        """An output's type in the lanes in which the framework holds it."""
+        with naming_errors(f"{self.core.name}: an output"):
+            carrier = Target(adapter).carrier(type_.dtype)
+        if (shape := regrouped(type_.shape, type_.dtype, carrier)) is None:
+            raise ArgumentError(
+                f"{self.core.name}: an output is {type_}, which doesn't fill {adapter.name}'s "
+                f"{carrier}. Call it outside the traced function, with to='tvm'"
+            )
+        return ArrayType(carrier, shape)

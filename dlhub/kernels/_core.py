@@ -1,0 +1,78 @@
+"""A kernel as the rest of dlhub sees it. `Kernel` is its public face."""
+
+import threading
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from dlhub._arrays.stream_scope import StreamScope
+from dlhub._base.devices import CPU, Device
+from dlhub._base.errors import ExchangeError, naming_errors
+from dlhub._cuda import driver
+from dlhub.kernels._contract import Contract
+from dlhub.kernels._launcher import make_launcher
+from dlhub.kernels._program import Build, Program
+
+GradientRule: TypeAlias = Callable[..., Any]
+CallShortcut: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+"""An adapter's quick way through a common call that the native one declines. None declines too."""
+
+
+class KernelCore:
+    """A kernel's program, contract and gradient rule, and the code built for each device."""
+
+    def __init__(self, program: Program, contract: Contract, copy: bool | None) -> None:
+        self.program, self.contract, self.copy = program, contract, copy
+        self.name, self.signature = program.name, contract.signature
+        self.default_device = Device("cuda") if program.devices == frozenset({"cuda"}) else CPU
+        self.launchers: list[object] = []  # only appended to: native calls are reading it
+        self.warned: set[int] = set()  # the positions that have had their CopyWarning
+        self.shortcut: CallShortcut | None = None
+        self._builds: dict[Device, Build] = {}
+        self._lock = threading.Lock()
+        self.set_rule(None)
+
+    def set_rule(self, rule: GradientRule | None) -> None:
+        # Graphs are cached by key, on disk too, so no two kernels or rules may ever share one.
+        self.rule, self.key = rule, uuid.uuid4().hex
+
+    def subject(self, position: int) -> str:
+        """How a message names a parameter."""
+        return f"{self.name}: {self.contract.parameter(position).name}"
+
+    def build_for(self, device: Device, work: StreamScope | None = None) -> Build:
+        """The code for `device`, which is compiled or loaded the first time."""
+        if device not in self._builds:
+            self._check_device(device, work)
+            with self._lock:
+                if device not in self._builds:
+                    self._add_build(device)
+        return self._builds[device]
+
+    def _check_device(self, device: Device, work: StreamScope | None) -> None:
+        devices = self.program.devices or {"cpu", "cuda"}
+        if device.type not in devices:
+            raise ExchangeError(
+                f"{self.name} runs on {' and '.join(sorted(devices))}, got arrays on {device}. "
+                "Move them with dlhub.convert(..., device=...), or compile it for that device"
+            )
+        if device != CPU:
+            with naming_errors(self.name):
+                driver.primary_context(device.index)
+            if work is not None and work.is_capturing(device):
+                raise ExchangeError(
+                    f"{self.name} has not run on {device} yet, and its code can't be loaded "
+                    "during a CUDA graph capture. Call it once before the capture"
+                )
+
+    def _add_build(self, device: Device) -> None:
+        build = self.program.build(device)
+        launcher = make_launcher(
+            self.contract,
+            build,
+            device,
+            stages=self.copy is not False,
+            is_default=device == self.default_device,
+        )
+        self.launchers.append(launcher)
+        self._builds[device] = build

@@ -1,0 +1,72 @@
+"""A Relax executable as one function that any thread may call. This needs only TVM's runtime."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from dlhub._base.aliases import PackedFunction, RuntimeModule
+from dlhub._base.devices import CPU, Device, encode_device
+from dlhub._base.errors import ArgumentError, Error
+from dlhub._base.ffi import ffi
+from dlhub._cuda.launch import running_model, starting_model
+
+_POOLED_ALLOCATOR = 2
+
+
+def vm_function(
+    name: str,
+    executable: RuntimeModule,
+    entry: str,
+    device: Device,
+    bounds: Sequence[dict[str, Any]],
+) -> PackedFunction:
+    """The executable's `entry` on `device`, as a packed function that keeps its own VMs.
+
+    `bounds` are the ranges of sizes that it was planned for. The VM doesn't check them.
+    """
+
+    def new_machine() -> PackedFunction:
+        try:
+            machine = executable["vm_load_executable"]()
+            devices = dict.fromkeys((device, CPU))  # shapes are computed on the host
+            machine["vm_initialization"](
+                *(number for d in devices for number in (*encode_device(d), _POOLED_ALLOCATOR))
+            )
+        except (RuntimeError, MemoryError) as error:
+            raise Error(
+                f"{name} can't start on {device}: {error}. Import what registers the functions "
+                "that it calls, or free some memory"
+            ) from error
+        return machine[entry]
+
+    # A VM runs one call at a time. Those on the CPU share the weights, so each thread may have one;
+    # each on a GPU would copy them, and its calls only queue work, so there they take turns.
+    with contextlib.nullcontext() if device == CPU else starting_model(name, device):
+        idle = [new_machine()]
+
+    def call(*args: Any) -> Any:
+        for bound in bounds:
+            _check(name, bound, args[bound["position"]].shape[bound["axis"]])
+        if device != CPU:
+            with running_model(name, device):
+                return idle[0](*args)
+        try:
+            machine = idle.pop()
+        except IndexError:
+            machine = new_machine()
+        try:
+            return machine(*args)
+        finally:
+            idle.append(machine)
+
+    return ffi().convert(call)
+
+
+def _check(name: str, bound: dict[str, Any], size: int) -> None:
+    lowest, highest = bound["lowest"], bound["highest"]
+    if size < lowest or (highest is not None and size > highest):
+        limit = f"at least {lowest}" if size < lowest else f"at most {highest}"
+        raise ArgumentError(
+            f"{name}: {bound['name']} must have {limit} elements along axis {bound['axis']}, got "
+            f"{size}. Pad or split it, or export the model for a wider range"
+        )
