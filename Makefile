@@ -18,6 +18,7 @@ lint: build/venv-test/ready
 	$(TEST)/ruff check .
 	$(TEST)/ruff format --check .
 	$(TEST)/mypy
+	$(TEST)/lint-imports --no-cache --no-logo
 	$(TEST)/clang-format --dry-run -Werror $(NATIVE)
 
 bench: build/venv-test/ready

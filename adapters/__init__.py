@@ -1,1 +1,25 @@
-"""The built-in adapters, one for each framework. Private: `dlhub.Adapter` is the interface."""
+"""The built-in adapters, one for each framework. Private: `dlhub.Adapter` is the interface.
+
+Importing this only declares them. Each is imported when its framework is first met.
+"""
+
+from dlhub._arrays.registry import BuiltIn, declare
+from dlhub._base import tracers
+from dlhub.adapters._tracing import call_in_python, call_untraced
+
+declare(
+    BuiltIn("numpy", f"{__name__}._numpy", "numpy", synonyms=("np",)),
+    BuiltIn(
+        "torch",
+        f"{__name__}._torch",
+        "torch",
+        is_optional=True,
+        synonyms=("pytorch",),
+        offers="copies",
+    ),
+    BuiltIn("jax", f"{__name__}._jax", "jax", is_optional=True, synonyms=("jaxlib",)),
+    BuiltIn("cupy", f"{__name__}._cupy", "cupy", is_optional=True, offers="copies"),
+    BuiltIn("tvm", f"{__name__}._tvm", "tvm_ffi", synonyms=("tvm_ffi",), offers="callbacks"),
+    BuiltIn("dlpack", f"{__name__}._dlpack"),
+)
+tracers.install(call_untraced, call_in_python)

@@ -1,15 +1,16 @@
 """CuPy."""
 
-from typing import Any
-
 import cupy
 import ml_dtypes
 import numpy as np
 
 from dlhub import _native
 from dlhub._arrays.adapter import Adapter, StreamSource
+from dlhub._arrays.capabilities import NativeRoute, Receiver, Streams
+from dlhub._arrays.framework import Framework
 from dlhub._arrays.protocols import describe_interface
-from dlhub._arrays.view import View
+from dlhub._arrays.view import View, to_capsule
+from dlhub._base.aliases import Array, Place, StreamLike
 from dlhub._base.devices import Device
 from dlhub._base.dtypes import STANDARD_DTYPES, DType, parse_dtype
 from dlhub._base.errors import ExchangeError
@@ -19,19 +20,21 @@ _DTYPES = {dtype: np.dtype(str(dtype)) for dtype in STANDARD_DTYPES} | {
     DType("float16"): np.dtype(np.float16),
     DType("bfloat16"): np.dtype(ml_dtypes.bfloat16),
 }
+_ROUTE = _native.protocol_route()
 
 
 class CupyAdapter(Adapter):
+    """CuPy's arrays, which are all on CUDA."""
+
     name = "cupy"
     devices = ("cuda",)
     layout = "any"
-    _route = _native.protocol_route()
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, cupy.ndarray)
 
-    def view(self, array: Any, stream: StreamSource) -> View:
-        if view := _native.read(array, self._route):
+    def view(self, array: Array, stream: StreamSource) -> View:
+        if view := _native.read(array, _ROUTE):
             return view
         # CuPy refuses or mislabels float8 on export, so it is described from its attributes.
         if (dtype := parse_dtype(array.dtype.name)) is None:
@@ -43,16 +46,17 @@ class CupyAdapter(Adapter):
         }
         return describe_interface(interface, Device("cuda", array.data.device_id), array, dtype)
 
-    def wrap(self, view: View) -> Any:
-        return cupy.from_dlpack(view._capsule(False))  # a bare capsule: dlhub has done the ordering
+    def wrap(self, view: View) -> Array:
+        # A bare capsule, since dlhub has done the ordering.
+        return cupy.from_dlpack(to_capsule(view, versioned=False))
 
     def supports(self, dtype: DType) -> bool:
         return dtype in _DTYPES
 
-    def current_stream(self, device: Device) -> Any:
+    def current_stream(self, device: Device) -> StreamLike:
         return cupy.cuda.get_current_stream(device.index)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Array:
         with cupy.cuda.Device(device.index):
             return cupy.empty(shape, _DTYPES[dtype])
 
@@ -60,27 +64,43 @@ class CupyAdapter(Adapter):
         with cupy.cuda.Device(source.device.index):
             cupy.copyto(self.wrap(destination), self.wrap(source))
 
-    def _report(self) -> str:
-        try:
-            count = cupy.cuda.runtime.getDeviceCount()
-        except cupy.cuda.runtime.CUDARuntimeError as error:
-            return (
-                f"{cupy.__version__}; no device ({error}). Install NVIDIA's driver, and the extra "
-                "for its CUDA: dlhub[cupy] for 12, dlhub[cupy13] for 13"
-            )
-        return f"{cupy.__version__}; {', '.join(f'cuda:{index}' for index in range(count))}"
 
-    def _stream(self, device: Device) -> Stream:
-        stream = self.current_stream(device)
-        is_foreign = isinstance(stream, cupy.cuda.ExternalStream)  # its owner may destroy it
-        return Stream(device, stream.ptr, None if is_foreign else stream)
+class CupyReceiver(Receiver):
+    """The way into CuPy, whose device objects may name a target."""
 
-    def _stream_handle(self, index: int) -> int:
-        handle = int(cupy.cuda.get_current_stream(index).ptr)
-        return 0 if handle == 1 else handle
-
-    def _locate(self, thing: Any) -> tuple[str, Any] | None:
+    def locate(self, thing: object) -> tuple[str, Place] | None:
         return (f"cuda:{thing.id}", None) if isinstance(thing, cupy.cuda.Device) else None
 
 
-ADAPTER = CupyAdapter()
+class CupyStreams(Streams):
+    """CuPy's streams, some of which are another library's."""
+
+    def current(self, device: Device) -> Stream:
+        stream = self.adapter.current_stream(device)
+        is_foreign = isinstance(stream, cupy.cuda.ExternalStream)  # its owner may destroy it
+        return Stream(device, stream.ptr, None if is_foreign else stream)
+
+    def current_handle(self, index: int) -> int:
+        handle = int(cupy.cuda.get_current_stream(index).ptr)
+        return 0 if handle == 1 else handle
+
+
+def _report() -> str:
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        return (
+            f"{cupy.__version__}; no device ({error}). Install NVIDIA's driver, and the extra "
+            "for its CUDA: dlhub[cupy] for 12, dlhub[cupy13] for 13"
+        )
+    return f"{cupy.__version__}; {', '.join(f'cuda:{index}' for index in range(count))}"
+
+
+_ADAPTER = CupyAdapter()
+FRAMEWORK = Framework(
+    _ADAPTER,
+    receiver=CupyReceiver(_ADAPTER),
+    streams=CupyStreams(_ADAPTER),
+    route=NativeRoute(_ROUTE),
+    report=_report,
+)

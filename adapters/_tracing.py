@@ -2,12 +2,17 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from dlhub._base.aliases import Argument, Result
+from dlhub.kernels._kernel import Kernel
 
 _Result = TypeVar("_Result")
 
 
-def call_in_python(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def call_in_python(
+    kernel: Kernel, args: tuple[Argument, ...], named: dict[str, Argument]
+) -> Result:
     if _is_dynamo_tracing():
         from dlhub.adapters._torch._dynamo import call_kernel
 
@@ -15,7 +20,7 @@ def call_in_python(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) ->
     return kernel._call_natively(*args, **named)
 
 
-def call_untraced(function: Callable[..., _Result], *args: Any) -> _Result:
+def call_untraced(function: Callable[..., _Result], /, *args: object) -> _Result:
     if _is_dynamo_tracing():
         from dlhub.adapters._torch._dynamo import call_between_graphs
 

@@ -10,6 +10,8 @@ except ModuleNotFoundError as _error:
         "source checkout, start Python in another folder, or build it there with `pip install -e .`"
     ) from _error
 
+import dlhub._arrays.exporting as _exporting  # noqa: F401 (View's exports come from here)
+import dlhub.adapters as _adapters  # noqa: F401 (it declares the built-in frameworks)
 from dlhub._api import kernel, model, save
 from dlhub._arrays.adapter import Adapter
 from dlhub._arrays.reading import view

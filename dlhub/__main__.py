@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 
 import dlhub
-from dlhub._arrays.registry import _ENTRY_POINT_GROUP, adapter_named
+from dlhub._arrays.registry import ENTRY_POINT_GROUP, framework_named
 from dlhub._base.errors import require, type_name
 from dlhub._cuda import driver
 from dlhub.kernels._runtime import load_cuda_runtime
@@ -19,7 +19,7 @@ def checks() -> Iterator[Check]:
     yield "dlhub", lambda: f"{dlhub.__version__} on Python {platform.python_version()}"
     for name in ("numpy", "torch", "jax", "cupy", "tvm"):
         yield name, functools.partial(_framework, name)
-    for name in sorted(entry_points(group=_ENTRY_POINT_GROUP).names):
+    for name in sorted(entry_points(group=ENTRY_POINT_GROUP).names):
         yield name, functools.partial(_framework, name)
     yield "TVM compiler", lambda: str(require("tvm", extra="tvm").__version__)
     yield "CUDA driver", _driver
@@ -28,7 +28,7 @@ def checks() -> Iterator[Check]:
 
 
 def _framework(name: str) -> str:
-    return adapter_named(name)._report()
+    return framework_named(name).report()
 
 
 def _driver() -> str:

@@ -3,8 +3,8 @@
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
 
+from dlhub._base.aliases import Argument
 from dlhub._base.errors import ArgumentError, require, type_name
 from dlhub._base.options import check_alignment, check_flag
 from dlhub.kernels._kernel import Kernel
@@ -16,11 +16,11 @@ from dlhub.kernels._sources import checked_outputs, checked_signature, wrap_comp
 
 
 def kernel(
-    source: Any,
+    source: Argument,
     signature: str | Signature | None = None,
     *,
-    outputs: Any = None,
-    target: Any = None,
+    outputs: Argument = None,
+    target: Argument = None,
     align: int | None = None,
     strided: bool = False,
     copy: bool | None = None,
@@ -55,7 +55,7 @@ def kernel(
     return wrap_compiled(source, parsed, named, align=align, strided=strided, copy=copy)
 
 
-def model(source: Any, *, target: Any = None) -> Model:
+def model(source: Argument, *, target: Argument = None) -> Model:
     """Make a whole model callable on arrays of any framework. It is compiled on first use.
 
     Args:
@@ -84,7 +84,7 @@ def model(source: Any, *, target: Any = None) -> Model:
 
 
 def save(
-    path: str | os.PathLike[str], kernels: Mapping[str, Kernel | Model], *, target: Any = None
+    path: str | os.PathLike[str], kernels: Mapping[str, Kernel | Model], *, target: Argument = None
 ) -> None:
     """Write kernels and models as one TVM shared library. A failure leaves the old file whole.
 

@@ -1,9 +1,10 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from dlhub._arrays.adapter import Adapter
+from dlhub._arrays.framework import Framework
 from dlhub._arrays.needs import Needs
 from dlhub._arrays.view import View
+from dlhub._base.aliases import Array
 from dlhub._base.devices import Device
 from dlhub._base.dtypes import DType
 from dlhub._cuda.streams import Stream
@@ -15,9 +16,10 @@ EXCHANGE_TABLE: object
 CUDA_BACKLOG: list[Any]
 
 class Descriptor:
-    _adapter: Adapter | None
+    _framework: Framework | None
     _stream: Stream | None
-    _source: Any
+    _write_alias: Array
+    _pool_array: Array
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
@@ -93,13 +95,20 @@ def same(a: View, b: View, /) -> bool: ...
 # route.cpp
 def protocol_route() -> object: ...
 def install_route(
+    *,
     route: object,
-    adapter: Adapter,
+    framework: Framework,
     name: str,
     needs: Needs,
     precedence: int,
+    holds_host: bool,
     dtypes: list[_DType],
-    /,
+    empty: Callable[[tuple[int, ...], DType, Device], Array],
+    deliver: Callable[[View], Array],
+    stream_handle: Callable[[int], int | None],
+    mark_written: Callable[[Array], None],
+    export_on: Callable[[Array, int, int], object] | None,
+    adopt: Callable[[View, int], Array] | None,
 ) -> None: ...
 def bind_type(cls: type, route: object, /) -> None: ...
 def forget_types() -> None: ...
@@ -122,14 +131,26 @@ def launch(
 def get_env_stream(index: int, /) -> int: ...
 def set_env_stream(index: int, stream: int, /) -> int: ...
 def set_number_types(integers: frozenset[type], reals: frozenset[type], /) -> None: ...
-def make_launcher(function: object, device: _Device, /, *fields: object) -> object: ...
+def make_launcher(
+    *,
+    function: object,
+    device: _Device,
+    parameters: Sequence[Mapping[str, object]],
+    variadic: bool,
+    generated: bool,
+    pooled: bool,
+    stages: bool,
+    is_default: bool,
+    variable_count: int,
+    max_span: int,
+) -> object: ...
 
 # cuda.cpp
 def connect_cuda(
     library: int, failure: Callable[[str, int], Exception], index: int, context: int, /
 ) -> None: ...
 def set_cuda_allocator(
-    allocate: Callable[[Adapter, tuple[int, ...], DType, Device], View], /
+    allocate: Callable[[Framework, tuple[int, ...], DType, Device], View], /
 ) -> None: ...
 def is_capturing(index: int, stream: int, /) -> bool: ...
 def record_event(index: int, stream: int, /) -> tuple[int, int]: ...

@@ -9,13 +9,14 @@ import enum
 import functools
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from dlhub import _native
+from dlhub._base.aliases import Argument, Array, Context, PackedFunction
 from dlhub._base.dtypes import BFLOAT, BOOL, COMPLEX, FLOAT, INT, UINT, DType, encode_dtype
 from dlhub._base.errors import ExchangeError, require
 from dlhub._base.ffi import ffi
@@ -27,7 +28,7 @@ _DRIVER_FUNCTIONS = ("cuCtxSynchronize", "cuStreamSynchronize", "cuMemcpyDtoDAsy
 
 
 class Role(enum.IntEnum):
-    """dispatch.cpp uses the same numbers."""
+    """What a custom call passes in one place. dispatch.cpp uses the same numbers."""
 
     CONSTANT = 0
     STREAM = 1
@@ -37,8 +38,10 @@ class Role(enum.IntEnum):
 
 
 class Slot(NamedTuple):
+    """One argument or result of the packed function behind a custom call."""
+
     role: Role
-    value: Any = None  # a constant, an input, or the values that an output starts with
+    value: Argument = None  # a constant, an input, or the values that an output starts with
     type: ArrayType | None = None  # as the function sees it
     output: ArrayType | None = None  # as JAX does
     align: int = 0
@@ -57,18 +60,18 @@ def check_carried(subject: str, type_: ArrayType) -> None:
 
 
 def custom_call(
-    context: Any,
+    context: Context,
     name: str,
-    functions: Mapping[int, Any],
+    functions: Mapping[int, PackedFunction],
     slots: Sequence[Slot],
     *,
     platform: str,
     borrows: bool,
     waits: bool = False,
-) -> list[Any]:
+) -> list[jax.Array]:
     """The outputs of a call to the function of the device that it runs on, by that one's index."""
     _register(platform)
-    operands: list[Any] = []
+    operands: list[jax.Array] = []
     outputs = [slot.output for slot in slots if slot.output is not None]
     given = sum(slot.type is not None and slot.value is not None for slot in slots)
     fields, aliases, written = [], {}, 0
@@ -99,7 +102,7 @@ def custom_call(
 @functools.cache
 def _register(platform: str) -> None:
     if platform == "cuda":
-        library = driver._library()
+        library = driver.library()
         addresses = (
             ctypes.cast(library[name], ctypes.c_void_p).value for name in _DRIVER_FUNCTIONS
         )
@@ -117,14 +120,14 @@ def _is_native(dtype: DType) -> bool:
     return dtype.code in (BOOL, INT, UINT, BFLOAT) or (dtype.code == FLOAT and dtype.bits < 64)
 
 
-def _encode(array: Any) -> Any:
+def _encode(array: Array) -> jax.Array:
     dtype = DType(array.dtype)
     if dtype.code == COMPLEX:
         return _encode(jnp.stack([array.real, array.imag], axis=-1))
     return array if _is_native(dtype) else jax.lax.bitcast_convert_type(array, f"uint{dtype.bits}")
 
 
-def _decode(array: Any, dtype: DType) -> Any:
+def _decode(array: Array, dtype: DType) -> jax.Array:
     if dtype.code == COMPLEX:
         parts = _decode(array, DType(f"float{dtype.bits // 2}"))
         return jax.lax.complex(parts[..., 0], parts[..., 1])

@@ -2,17 +2,21 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Hashable, Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from dlhub._base.aliases import Array, Context, Gradient, Result
 from dlhub._base.dtypes import parse_dtype
 from dlhub._base.errors import ArgumentError, ExchangeError
 from dlhub.kernels._checks import ArrayType
+
+JaxValue: TypeAlias = Any
+"""What JAX passes to a primitive's rules: an array, a tracer, an abstract or an MLIR value."""
 
 
 class Operation(ABC):
@@ -21,7 +25,7 @@ class Operation(ABC):
     name: str
 
     @abstractmethod
-    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
+    def __call__(self, arrays: Sequence[Array]) -> list[jax.Array]:
         """The outputs, for concrete arrays."""
 
     @abstractmethod
@@ -29,16 +33,20 @@ class Operation(ABC):
         """The outputs' types."""
 
     @abstractmethod
-    def lower(self, context: Any, arrays: Sequence[Any], platform: str) -> list[Any]:
+    def lower(self, context: Context, arrays: Sequence[Array], platform: str) -> list[jax.Array]:
         """The outputs, from a custom call in the module that `context` is building."""
 
     @abstractmethod
     def pull_back(
-        self, inputs: Sequence[Any], outputs: Sequence[Any], grads: list[Any], wanted: list[bool]
-    ) -> list[Any]:
+        self,
+        inputs: Sequence[JaxValue],
+        outputs: Sequence[Array],
+        grads: list[Gradient],
+        wanted: list[bool],
+    ) -> list[Gradient]:
         """A gradient, or None, for each input. Complex ones follow torch's convention."""
 
-    def apply(self, arrays: Sequence[Any]) -> list[Any]:
+    def apply(self, arrays: Sequence[Array]) -> list[jax.Array]:
         axes = frozenset().union(*map(_varying_axes, arrays))
         return list(_call.bind(*(_varied(_whole(each), axes) for each in arrays), operation=self))
 
@@ -46,7 +54,7 @@ class Operation(ABC):
         return self.name
 
 
-def type_of(subject: str, array: Any) -> ArrayType:
+def type_of(subject: str, array: JaxValue) -> ArrayType:
     if (dtype := parse_dtype(array.dtype.name)) is None:
         raise ExchangeError(
             f"{subject} must have a dtype that DLPack has, got {array.dtype}. Cast it; for a PRNG "
@@ -55,16 +63,16 @@ def type_of(subject: str, array: Any) -> ArrayType:
     return ArrayType(dtype, tuple(array.shape))
 
 
-def is_differentiable(array: Any) -> bool:
+def is_differentiable(array: JaxValue) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
-def conjugated(grad: Any) -> Any:
+def conjugated(grad: Gradient) -> Gradient:
     """Between JAX's convention for a complex gradient and torch's."""
     return jnp.conj(grad) if grad is not None and jnp.iscomplexobj(grad) else grad
 
 
-def _whole(array: Any) -> Any:
+def _whole(array: JaxValue) -> JaxValue:
     """XLA gathers a custom call's operands, which an explicit mesh's types must say."""
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
@@ -72,17 +80,17 @@ def _whole(array: Any) -> Any:
     return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec()))
 
 
-def _varying_axes(array: Any) -> frozenset[Any]:
+def _varying_axes(array: JaxValue) -> frozenset[Hashable]:
     """Those of an enclosing shard_map."""
     return frozenset(jax.typeof(array).manual_axis_type.varying)
 
 
-def _varied(array: Any, axes: frozenset[Any]) -> Any:
+def _varied(array: JaxValue, axes: frozenset[Hashable]) -> JaxValue:
     missing = axes - _varying_axes(array)
     return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
 
 
-def _predict(*inputs: Any, operation: Operation) -> list[Any]:
+def _predict(*inputs: JaxValue, operation: Operation) -> list[JaxValue]:
     whole = inputs[0].sharding.update(spec=jax.sharding.PartitionSpec())
     return [
         inputs[0].update(shape=type_.shape, dtype=str(type_.dtype), weak_type=False, sharding=whole)
@@ -90,15 +98,15 @@ def _predict(*inputs: Any, operation: Operation) -> list[Any]:
     ]
 
 
-def _lower(context: Any, *operands: Any, operation: Operation, platform: str) -> Any:
-    def lowered(*arrays: Any) -> list[Any]:
+def _lower(context: Context, *operands: JaxValue, operation: Operation, platform: str) -> Result:
+    def lowered(*arrays: Array) -> list[jax.Array]:
         return operation.lower(context, arrays, platform)
 
     return mlir.lower_fun(lowered, multiple_results=True)(context, *operands)
 
 
-def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, operation: Operation) -> Any:
-    def one(example: list[Any]) -> list[Any]:
+def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, operation: Operation) -> Result:
+    def one(example: list[Array]) -> list[Array]:
         return operation.apply(
             [a if e is None else e for a, e in zip(arrays, example, strict=True)]
         )
@@ -108,7 +116,9 @@ def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, operation: Operation) 
     return outputs, [0] * len(outputs)
 
 
-def _differentiate(inputs: Sequence[Any], tangents: Sequence[Any], *, operation: Operation) -> Any:
+def _differentiate(
+    inputs: Sequence[JaxValue], tangents: Sequence[Gradient], *, operation: Operation
+) -> Result:
     """Reverse mode transposes the tangents' primitive, so only forward mode would evaluate it."""
     outputs = operation.apply(inputs)
     wanted = tuple(
@@ -125,15 +135,20 @@ def _differentiate(inputs: Sequence[Any], tangents: Sequence[Any], *, operation:
     return outputs, found
 
 
-def _predict_tangents(*operands: Any, operation: Operation, wanted: tuple[bool, ...]) -> list[Any]:
+def _predict_tangents(
+    *operands: JaxValue, operation: Operation, wanted: tuple[bool, ...]
+) -> list[JaxValue]:
     outputs = operands[len(wanted) : -sum(wanted)]
     return [output.to_tangent_aval() for output in outputs if is_differentiable(output)]
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, operation: Operation, wanted: tuple[bool, ...]
-) -> list[Any]:
-    found: list[Any] = [None] * len(operands)
+    cotangents: Sequence[Gradient],
+    *operands: JaxValue,
+    operation: Operation,
+    wanted: tuple[bool, ...],
+) -> list[Gradient]:
+    found: list[Gradient] = [None] * len(operands)
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return found
     first = len(operands) - sum(wanted)
@@ -148,7 +163,7 @@ def _transpose(
     return found
 
 
-def _refuse_forward_mode(*operands: Any, operation: Operation, wanted: Any) -> NoReturn:
+def _refuse_forward_mode(*operands: JaxValue, operation: Operation, wanted: object) -> NoReturn:
     raise ArgumentError(
         f"{operation.name} has no forward-mode derivative. Use reverse mode: jax.grad, vjp or "
         "jacrev, and jacrev(jacrev(f)) for a Hessian"

@@ -1,16 +1,18 @@
 """Reading and making torch tensors."""
 
-from typing import TYPE_CHECKING, Any
-
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from dlhub import _native
 from dlhub._arrays.adapter import Adapter, StreamSource
+from dlhub._arrays.capabilities import Reader, Receiver, Streams
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
-from dlhub._arrays.layouts import redescribe
+from dlhub._arrays.framework import mark_origin
 from dlhub._arrays.needs import Flag
-from dlhub._arrays.view import View
+from dlhub._arrays.registry import framework_named
+from dlhub._arrays.view import View, byte_span, redescribe
+from dlhub._base.aliases import Array, Place, StreamLike
 from dlhub._base.devices import Device, encode_device
 from dlhub._base.dtypes import DType, encode_dtype
 from dlhub._base.errors import ExchangeError, type_name
@@ -18,45 +20,43 @@ from dlhub._cuda.streams import Stream
 from dlhub.adapters._torch._dtypes import FROM_TORCH, SHELLS, TO_TORCH
 from dlhub.adapters._torch._probe import Probe
 
-if TYPE_CHECKING:
-    from dlhub.kernels._arguments import Invocation
-
 _Key = torch._C.DispatchKey
 
 
 class TorchAdapter(Adapter):
+    """torch's tensors. With no probe, they take the public route."""
+
     name = "torch"
     devices = ("cpu", "cuda", "rocm", "metal", "oneapi")
     layout = "forward"
-    _pools_per_graph = True
 
     def __init__(self, probe: Probe | None) -> None:
-        self._is_probed = probe is not None
-        self._route = _native.torch_route(
-            torch.Tensor, torch._C.TensorBase.untyped_storage, vars(forward_ad), SHELLS, probe
+        self.is_probed = probe is not None
+        self.route = _native.torch_route(
+            Tensor, torch._C.TensorBase.untyped_storage, vars(forward_ad), SHELLS, probe
         )
 
     def owns(self, cls: type) -> bool:
-        return issubclass(cls, torch.Tensor)
+        return issubclass(cls, Tensor)
 
-    def view(self, array: Any, stream: StreamSource) -> View:
-        return _native.read(array, self._route) or _read_publicly(array)
+    def view(self, array: Tensor, stream: StreamSource) -> View:
+        return _native.read(array, self.route) or _read_publicly(array)
 
-    def wrap(self, view: View) -> Any:
+    def wrap(self, view: View) -> Array:
         if view.device.type == "cuda" and not torch.cuda.is_available():
             raise ExchangeError(
                 f"is on {view.device}, and this torch has no CUDA. Install a CUDA build of torch, "
                 "or pass device='cpu'"
             )
-        return _native.wrap(self._route, view)
+        return _native.wrap(self.route, view)
 
     def supports(self, dtype: DType) -> bool:
         return dtype in TO_TORCH
 
-    def current_stream(self, device: Device) -> Any:
+    def current_stream(self, device: Device) -> StreamLike:
         return torch.cuda.current_stream(device.index).cuda_stream if _has_cuda() else None
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Array:
         return (
             torch.empty(shape, dtype=TO_TORCH[dtype], device=str(device)) if _has_cuda() else None
         )
@@ -68,26 +68,19 @@ class TorchAdapter(Adapter):
         values = self.wrap(_forwards(source))
         self.wrap(_forwards(destination)).copy_(values.flip(opposed) if opposed else values)
 
-    def _stream(self, device: Device) -> Stream | None:
-        if not _has_cuda():
-            return None
-        stream = torch.cuda.current_stream(device.index)
-        # An external stream's id is its handle, and its owner may destroy it. torch's own last.
-        is_own = stream.stream_id != stream.cuda_stream
-        return Stream.of(stream.cuda_stream, device, lasting=is_own)
 
-    def _report(self) -> str:
-        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        remedy = "" if torch.version.cuda else ". For a GPU, install a CUDA build of torch"
-        return f"{torch.__version__}; {', '.join(['cpu', *gpus])}{remedy}"
+class TorchReader(Reader):
+    """Reads dense tensors, and copies those whose values torch computes lazily."""
 
-    def _read(self, array: Any, stream: StreamSource) -> View | CopyOnlyArray:
-        if view := _native.read(array, self._route):
+    adapter: TorchAdapter
+
+    def read(self, array: Tensor, stream: StreamSource) -> View | CopyOnlyArray:
+        if view := _native.read(array, self.adapter.route):
             return view
         _refuse_the_unreadable(array)
         if array._is_zerotensor():
             reason = Reason("it is a zero tensor, which has no memory", "clone it once")
-            return self._indirect(array, reason, None)
+            return self._copy_only(array, reason, None)
         if not array.is_conj() and not array.is_neg():
             return _read_publicly(array)
         raw = array.detach()
@@ -95,95 +88,76 @@ class TorchAdapter(Adapter):
         raw = raw._neg_view() if raw.is_neg() else raw
         how = "conjugated" if array.is_conj() else "negated"
         reason = Reason(f"torch has {how} it lazily", "call resolve_conj().resolve_neg() once")
-        return self._indirect(array, reason, self.view(raw, stream))
+        return self._copy_only(array, reason, self.adapter.view(raw, stream))
 
-    def _indirect(self, array: Any, reason: Reason, footprint: View | None) -> CopyOnlyArray:
+    def _copy_only(self, array: Tensor, reason: Reason, footprint: View | None) -> CopyOnlyArray:
         values = array.detach()
 
         def fetch() -> View:
             copy = torch.zeros(values.shape, dtype=values.dtype, device=values.device)
-            view = self.view(copy if footprint is None else copy.copy_(values), _no_stream)
-            view._adapter = self
+            view = self.adapter.view(copy if footprint is None else copy.copy_(values), _no_stream)
+            mark_origin(view, framework_named(self.adapter.name))
             return view
 
         def store(view: View) -> None:
             with torch.inference_mode(values.is_inference()):
-                values.copy_(self.wrap(view))
+                values.copy_(self.adapter.wrap(view))
 
         writable = footprint is not None and not footprint.readonly
         return CopyOnlyArray(
             tuple(array.shape),
             FROM_TORCH[array.dtype],
             Device(str(array.device)),
-            self.name,
+            self.adapter.name,
             reason,
             fetch,
             store if writable else None,
             footprint,
         )
 
-    def _deliver(self, view: View, place: Any = None) -> Any:
-        return self.wrap(view)
-
-    def _locate(self, thing: Any) -> tuple[str, Any] | None:
-        device = thing.device if isinstance(thing, torch.Tensor) else thing
-        return (str(device), None) if isinstance(device, torch.device) else None
-
-    def _pin(self, array: Any) -> None:
-        if self._is_probed:
-            _native.pin(array, self._route)
+    def pin(self, array: Tensor) -> None:
+        if self.adapter.is_probed:
+            _native.pin(array, self.adapter.route)
         elif array.is_cpu:
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(array.untyped_storage()).numpy()
 
-    def _witness(self, array: Any) -> Any:
+    def write_alias(self, array: Tensor) -> Tensor:
         return array.detach()  # it shares the version counter
 
-    def _mark_written(self, array: Any) -> None:
+    def mark_written(self, array: Tensor) -> None:
         torch.autograd.graph.increment_version(array)
 
-    def _is_traced(self, array: Any) -> bool:
-        return (
-            (array.requires_grad and torch.is_grad_enabled())
-            or torch.jit.is_tracing()
-            or torch._C._are_functorch_transforms_active()
-            or is_recorded(array)
-            or forward_ad.unpack_dual(array).tangent is not None
-        )
 
-    def _call_traced(self, kernel: Any, invocation: "Invocation") -> Any:
-        from dlhub.adapters._torch import _kernels
+class TorchReceiver(Receiver):
+    """The way into torch, whose import ignores the read-only flag."""
 
-        return _kernels.call_traced(kernel, invocation)
+    def deliver(self, view: View, place: Place = None) -> Array:
+        return self.adapter.wrap(view)
 
-    def _bridge_traced(self, function: Any, arrays: list[Any]) -> list[Any]:
-        from dlhub.adapters._torch import _bridge
-
-        return _bridge.call_foreign(function, arrays)
-
-    def _differentiate(self, function: Any, arrays: list[Any], wanted: list[bool]) -> Any:
-        from dlhub.adapters._torch import _bridge
-
-        return _bridge.differentiate(function, arrays, wanted)
-
-    def _recording(self, arrays: list[Any]) -> Any:
-        from dlhub.adapters._torch import _bridge
-
-        return _bridge.recording(arrays)
-
-    def _replaying(self, function: Any, arrays: list[Any], state: list[Any]) -> Any:
-        from dlhub.adapters._torch import _bridge
-
-        return _bridge.replaying(function, arrays, state)
+    def locate(self, thing: object) -> tuple[str, Place] | None:
+        device = thing.device if isinstance(thing, Tensor) else thing
+        return (str(device), None) if isinstance(device, torch.device) else None
 
 
-def is_recorded(tensor: Any) -> bool:
-    """Whether a tracer such as torch.export must see the call as an operator."""
-    keys = torch._C._dispatch_keys(tensor)
-    return (
-        bool(torch._C._len_torch_dispatch_stack())
-        or torch._C._dispatch_tls_is_dispatch_key_included(_Key.PreDispatch)
-        or keys.has(_Key.Functionalize)
-    )
+class TorchStreams(Streams):
+    """torch's streams. Its allocator gives each CUDA graph a pool of its own."""
+
+    pools_per_graph = True
+
+    def current(self, device: Device) -> Stream | None:
+        if not _has_cuda():
+            return None
+        stream = torch.cuda.current_stream(device.index)
+        # An external stream's id is its handle, and its owner may destroy it. torch's own last.
+        is_own = stream.stream_id != stream.cuda_stream
+        return Stream.of(stream.cuda_stream, device, lasting=is_own)
+
+
+def report() -> str:
+    """Its line in `python -m dlhub`."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    remedy = "" if torch.version.cuda else ". For a GPU, install a CUDA build of torch"
+    return f"{torch.__version__}; {', '.join(['cpu', *gpus])}{remedy}"
 
 
 def _has_cuda() -> bool:
@@ -194,14 +168,14 @@ def _forwards(view: View) -> View:
     """The same memory, with every axis running upwards."""
     strides = tuple(map(abs, view.strides))
     encodings = encode_dtype(view.dtype), encode_device(view.device)
-    return _native.describe(view._span[0], view.shape, strides, *encodings, 0, view)
+    return _native.describe(byte_span(view)[0], view.shape, strides, *encodings, 0, view)
 
 
 def _no_stream(device: Device) -> int:
     raise AssertionError("torch's stream can be reached, so it never asks for one")
 
 
-def _refuse_the_unreadable(tensor: Any) -> None:
+def _refuse_the_unreadable(tensor: Tensor) -> None:
     keys = torch._C._dispatch_keys(tensor)
     if tensor.is_nested:
         came, remedy = "a nested tensor", "Pad it, or pass its parts from unbind()"
@@ -224,7 +198,7 @@ def _refuse_the_unreadable(tensor: Any) -> None:
     raise ExchangeError(f"must be a dense tensor with values of its own, got {came}. {remedy}")
 
 
-def _read_publicly(tensor: Any) -> View:
+def _read_publicly(tensor: Tensor) -> View:
     """The route that needs no probe. The detached alias pins the storage and the sizes."""
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()

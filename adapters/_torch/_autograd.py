@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
+from dlhub._base.aliases import Argument, Context, Gradient, Result
 from dlhub._base.errors import ArgumentError
-
-are_transforms_active = torch._C._are_functorch_transforms_active
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+from dlhub.adapters._torch._modes import are_transforms_active
 
 
 class Operation(ABC):
@@ -23,18 +22,22 @@ class Operation(ABC):
         """Without one it saves no tensors, and `pull_back` raises."""
 
     @abstractmethod
-    def run(self, tensors: Sequence[Any]) -> list[Any]:
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The outputs, for tensors that no transform wraps. Autograd is off."""
 
     @abstractmethod
     def pull_back(
-        self, inputs: Sequence[Any], outputs: Sequence[Any], grads: list[Any], wanted: list[bool]
-    ) -> list[Any]:
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        grads: list[Gradient],
+        wanted: list[bool],
+    ) -> list[Gradient]:
         """A gradient, or None, for each input."""
 
-    def apply(self, tensors: Sequence[Any]) -> Sequence[Any]:
+    def apply(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         function = _Transformable if are_transforms_active() else _Eager
-        outputs: Sequence[Any] = function.apply(self, *tensors)
+        outputs: Sequence[Tensor] = function.apply(self, *tensors)  # type: ignore[no-untyped-call]
         return outputs
 
 
@@ -52,21 +55,11 @@ def refuse_forward_mode(name: str) -> None:
     )
 
 
-def is_tracing() -> bool:
-    """Whether anything but plain autograd is watching this thread's operators."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-        or torch._C._is_tracing()
-        or are_transforms_active()
-    )
-
-
-def is_differentiable(tensor: Any) -> bool:
+def is_differentiable(tensor: Tensor) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
-def prepared(grads: Sequence[Any]) -> list[Any]:
+def prepared(grads: Sequence[Gradient]) -> list[Gradient]:
     """As JAX gives them: packed, since kernels take them next, and none for an integer output."""
     return [
         grad.contiguous() if grad is not None and is_differentiable(grad) else None
@@ -74,45 +67,58 @@ def prepared(grads: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _remember(ctx: Any, operation: Operation, inputs: Any, outputs: Any) -> None:
+def _remember(
+    ctx: Context, operation: Operation, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> None:
     ctx.operation = operation
     if operation.has_gradient:
         ctx.save_for_backward(*inputs, *outputs)
 
 
 class _Node(torch.autograd.Function):
+    """An `Operation` in autograd's graph: the backward pass, which both kinds share."""
+
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    def backward(ctx: Context, *grads: Gradient) -> tuple[Gradient, ...]:
         saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[1:])
         inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
         return None, *ctx.operation.pull_back(inputs, outputs, prepared(grads), wanted)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> None:
+    def jvp(ctx: Context, *tangents: Gradient) -> None:
         refuse_forward_mode(ctx.operation.name)
 
 
 class _Eager(_Node):
-    """Without `setup_context`, for whose sake torch inspects `forward` on every call."""
+    """The node for plain autograd.
+
+    It has no `setup_context`, for whose sake torch inspects `forward` on every call.
+    """
 
     @staticmethod
-    def forward(ctx: Any, operation: Operation, *tensors: Any) -> tuple[Any, ...]:
+    def forward(ctx: Context, operation: Operation, *tensors: Tensor) -> tuple[Result, ...]:
         outputs = tuple(operation.run(tensors))
         _remember(ctx, operation, tensors, outputs)
         return outputs
 
 
 class _Transformable(_Node):
+    """The node for torch.func, which needs `setup_context` and a batching rule."""
+
     @staticmethod
-    def forward(operation: Operation, *tensors: Any) -> tuple[Any, ...]:
+    def forward(operation: Operation, *tensors: Tensor) -> tuple[Result, ...]:
         return tuple(operation.run(tensors))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    def setup_context(
+        ctx: Context, inputs: tuple[Argument, ...], output: tuple[Tensor, ...]
+    ) -> None:
         _remember(ctx, inputs[0], inputs[1:], output)
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], operation: Operation, *tensors: Any) -> Any:
+    def vmap(
+        info: Context, axes: tuple[int | None, ...], operation: Operation, *tensors: Tensor
+    ) -> Result:
         # An empty batch runs on one example of zeros, to learn the outputs' shapes.
         columns = [
             [tensor] * max(info.batch_size, 1)

@@ -4,75 +4,82 @@ import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 from itertools import compress
-from typing import Any
 
 import torch
+from torch import Tensor
 
+from dlhub._arrays.capabilities import ArrayFunction
+from dlhub._base.aliases import Gradient, Result
 from dlhub._base.errors import ArgumentError
 from dlhub._exchange.targets import resolve_target
-from dlhub._transforms.flat_function import Flat, FlatFunction, scatter
-from dlhub.adapters._torch._adapter import is_recorded
+from dlhub._transforms.flat_function import FlatFunction, scatter
 from dlhub.adapters._torch._autograd import (
     Operation,
-    are_transforms_active,
     refuse_jit_trace,
 )
+from dlhub.adapters._torch._modes import are_transforms_active, is_recorded
 
 # torch's generators are global, and XLA calls back on several threads.
 _generators = threading.RLock()
 
 
-def call_foreign(foreign: FlatFunction, arrays: Sequence[Any]) -> list[Any]:
-    refuse_jit_trace(foreign.name)
-    if any(is_recorded(array) for array in arrays if isinstance(array, torch.Tensor)):
+def call_bridged(flat: FlatFunction, arrays: Sequence[Tensor]) -> list[Tensor]:
+    refuse_jit_trace(flat.name)
+    if any(is_recorded(array) for array in arrays if isinstance(array, Tensor)):
         raise ArgumentError(
-            f"{foreign.name} is a {foreign.home.name} function, which a torch graph can't hold. "
+            f"{flat.name} is a {flat.home.name} function, which a torch graph can't hold. "
             "Call it outside the exported or traced part, or make it a dlhub.kernel"
         )
     target = resolve_target("torch")
-    tensors = [a if isinstance(a, torch.Tensor) else foreign.leave([a], target)[0] for a in arrays]
-    return list(_ForeignOperation(foreign, tensors).apply(tensors))
+    tensors = [a if isinstance(a, Tensor) else flat.leave([a], target)[0] for a in arrays]
+    return list(_BridgedOperation(flat, tensors).apply(tensors))
 
 
-class _ForeignOperation(Operation):
-    def __init__(self, foreign: FlatFunction, tensors: Sequence[Any]) -> None:
-        self.name, self._foreign = foreign.name, foreign
+class _BridgedOperation(Operation):
+    """A bridged call under torch's transforms."""
+
+    def __init__(self, flat: FlatFunction, tensors: Sequence[Tensor]) -> None:
+        self.name, self._flat = flat.name, flat
         self._target = resolve_target("torch", tensors[0].device)
         self._wanted = [tensor.requires_grad for tensor in tensors]
         self._keeps_pullback = (
             self.has_gradient and torch.is_grad_enabled() and not are_transforms_active()
         )
-        self._pull: Flat | None = None
+        self._pull: ArrayFunction | None = None
 
     @property
     def has_gradient(self) -> bool:
-        return self._foreign.has_gradient
+        return self._flat.has_gradient
 
-    def run(self, tensors: Sequence[Any]) -> list[Any]:
-        foreign, arrays = self._foreign, self._foreign.enter(tensors)
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        flat, arrays = self._flat, self._flat.enter(tensors)
         if self._keeps_pullback and any(self._wanted):
-            results, self._pull = foreign.home._differentiate(
-                foreign.function, arrays, self._wanted
-            )
+            results, self._pull = flat.differentiate(arrays, self._wanted)
         else:
-            results = foreign.function(arrays)
-        return foreign.leave(results, self._target)
+            results = flat.function(arrays)
+        return flat.leave(results, self._target)
 
     def pull_back(
-        self, inputs: Sequence[Any], outputs: Sequence[Any], grads: list[Any], wanted: list[bool]
-    ) -> list[Any]:
-        foreign, given = self._foreign, [grad is not None for grad in grads]
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        grads: list[Gradient],
+        wanted: list[bool],
+    ) -> list[Gradient]:
+        flat, given = self._flat, [grad is not None for grad in grads]
         present = list(compress(grads, given))
         # The kept pullback serves once, so that its memory goes, and not for a higher derivative.
         pull, self._pull = self._pull, None
         if pull is not None and not torch.is_grad_enabled() and not are_transforms_active():
-            gradients = foreign.leave(pull(scatter(foreign.enter(present), given)), self._target)
+            gradients = flat.leave(pull(scatter(flat.enter(present), given)), self._target)
         else:
-            gradients = call_foreign(foreign.pullback(wanted, given), [*inputs, *present])
+            gradients = call_bridged(flat.pullback(wanted, given), [*inputs, *present])
         return scatter(gradients, wanted)
 
 
-def differentiate(function: Flat, arrays: list[Any], wanted: list[bool]) -> tuple[list[Any], Flat]:
+def differentiate(
+    function: ArrayFunction, arrays: list[Tensor], wanted: list[bool]
+) -> tuple[list[Tensor], ArrayFunction]:
     is_nested = any(array.requires_grad for array in arrays)
     with torch.inference_mode(False), torch.enable_grad():
         arrays = [array.clone() if array.is_inference() else array for array in arrays]
@@ -85,7 +92,7 @@ def differentiate(function: Flat, arrays: list[Any], wanted: list[bool]) -> tupl
         inputs = zip(arrays, scatter(leaves, wanted), strict=True)
         results = function([array if leaf is None else leaf.clone() for array, leaf in inputs])
 
-    def pull(grads: list[Any]) -> list[Any]:
+    def pull(grads: list[Gradient]) -> list[Gradient]:
         pairs = [
             (result, grad.to(result))
             for result, grad in zip(results, grads, strict=True)
@@ -104,13 +111,13 @@ def differentiate(function: Flat, arrays: list[Any], wanted: list[bool]) -> tupl
 
 
 @contextlib.contextmanager
-def recording(arrays: list[Any]) -> Iterator[list[Any]]:
+def recording(arrays: list[Tensor]) -> Iterator[list[Tensor]]:
     with _generators:
         yield _random_state(arrays)
 
 
 @contextlib.contextmanager
-def replaying(function: Any, arrays: list[Any], state: list[Any]) -> Iterator[None]:
+def replaying(function: Result, arrays: list[Tensor], state: list[Tensor]) -> Iterator[None]:
     """Dropout draws what it drew before, and batch norm's statistics count the batch only once."""
     is_training = isinstance(function, torch.nn.Module) and function.training
     with _generators:
@@ -125,12 +132,12 @@ def replaying(function: Any, arrays: list[Any], state: list[Any]) -> Iterator[No
                 buffer.data.copy_(values)
 
 
-def _random_state(arrays: list[Any]) -> list[Any]:
+def _random_state(arrays: list[Tensor]) -> list[Tensor]:
     gpu = [torch.cuda.get_rng_state(arrays[0].device)] if arrays[0].is_cuda else []
     return [torch.get_rng_state(), *gpu]
 
 
-def _set_random_state(arrays: list[Any], state: list[Any]) -> None:
+def _set_random_state(arrays: list[Tensor], state: list[Tensor]) -> None:
     torch.set_rng_state(state[0].cpu())
     if arrays[0].is_cuda:
         torch.cuda.set_rng_state(state[1].cpu(), arrays[0].device)

@@ -1,13 +1,13 @@
 """What Dynamo puts in its graph for a kernel call, and what it leaves out."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
+from dlhub._base.aliases import Argument, Result
 from dlhub._transforms.traced_call import is_recordable
 from dlhub.adapters._torch._operators import kernel_for
 from dlhub.kernels._kernel import Kernel, core_of
@@ -17,7 +17,7 @@ for _method in (Kernel._call_planned, Kernel._convert_result):
     set_code_exec_strategy(_method.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
-def call_kernel(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def call_kernel(kernel: Kernel, args: tuple[Argument, ...], named: dict[str, Argument]) -> Result:
     """Dynamo traces this. A call that no graph can hold is made between two graphs."""
     values = [*args, *(value for name, value in named.items() if name != "out")]
     out = named.get("out")
@@ -34,7 +34,7 @@ def call_kernel(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> An
     return call_between_graphs(kernel, args, named)
 
 
-def _fits_a_graph(value: Any) -> bool:
+def _fits_a_graph(value: Argument) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim > 0  # Dynamo takes a NumPy scalar for an array
     return value is None or isinstance(value, (torch.Tensor, int, float, str))
@@ -46,7 +46,7 @@ def _is_recordable(key: str, name: str) -> bool:
 
 
 @torch.compiler.allow_in_graph
-def _call_by_key(key: str, name: str, /, *args: Any, **named: Any) -> Any:
+def _call_by_key(key: str, name: str, /, *args: Argument, **named: Argument) -> Result:
     return kernel_for(key, name)(*args, **named)
 
 
@@ -56,6 +56,6 @@ def _call_by_key(key: str, name: str, /, *args: Any, **named: Any) -> Any:
     "bridge, convert, view or explain"
 )
 def call_between_graphs(
-    function: Callable[..., Any], args: tuple[Any, ...], named: dict[str, Any]
-) -> Any:
+    function: Callable[..., Result], args: tuple[Argument, ...], named: dict[str, Argument]
+) -> Result:
     return function(*args, **named)

@@ -8,9 +8,10 @@ import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 _WORD = 8
 _IMPL_BYTES, _STORAGE_BYTES = 176, 64  # each object is at least this large
@@ -26,6 +27,8 @@ _FUNCTIONS = (
 
 
 class Probe(NamedTuple):
+    """The offsets, dispatch keys and function addresses that route.cpp reads a tensor by."""
+
     impl: int  # in the Python object
     keys: int  # in the TensorImpl
     storage: int
@@ -50,16 +53,16 @@ def find_probe() -> Probe | None:
 def _search() -> Probe:
     samples = [torch.empty(1234, device="cpu"), torch.empty(4321, device="cpu")._neg_view()]
 
-    def offset(base: Callable[[Any], int], size: int, value: Callable[[Any], int]) -> int:
+    def offset(base: Callable[[Tensor], int], size: int, value: Callable[[Tensor], int]) -> int:
         for at in range(0, size, _WORD):
             if all(ctypes.c_uint64.from_address(base(t) + at).value == value(t) for t in samples):
                 return at
         raise LookupError
 
-    def storage(tensor: Any) -> int:
+    def storage(tensor: Tensor) -> int:
         return int(tensor.untyped_storage()._cdata)
 
-    def impl(tensor: Any) -> int:
+    def impl(tensor: Tensor) -> int:
         return int(tensor._cdata)
 
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
@@ -74,11 +77,11 @@ def _search() -> Probe:
         _key_bits(*_PLAIN_KEYS) | versioned_keys,
         versioned_keys,
         tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _FUNCTIONS),
-        tuple(int(torch._C._dispatch_key_parse(name)) for name in _TRACING_KEYS),
+        tuple(int(torch._C._dispatch_key_parse(name)) for name in _TRACING_KEYS),  # type: ignore[call-overload]
     )
 
 
-def _resizable_offset(tensor: Any, storage: int) -> int:
+def _resizable_offset(tensor: Tensor, storage: int) -> int:
     """The one byte that `numpy()` clears."""
     before = ctypes.string_at(storage, _STORAGE_BYTES)
     tensor.numpy()

@@ -4,34 +4,36 @@ It skips the checks of _kernels.py, which cost more than the rest of a small cal
 """
 
 from dataclasses import replace
-from typing import Any
 
 import torch
+from torch import Tensor
 
+from dlhub._base.aliases import Argument, Context, Gradient, Result
 from dlhub._base.errors import ArgumentError
 from dlhub._transforms.gradients import missing_rule, pull_back
 from dlhub._transforms.traced_call import TracedCall
-from dlhub.adapters._torch._autograd import is_tracing, prepared, refuse_forward_mode
+from dlhub.adapters._torch._autograd import prepared, refuse_forward_mode
+from dlhub.adapters._torch._modes import is_tracing
 from dlhub.kernels._arguments import OMITTED
 from dlhub.kernels._signature import Access, Kind, outputs_of
 from dlhub.kernels._values import checked_value
 
-_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _SCALARS = frozenset({bool, int, float, str})
 _OPTIONS = ("out", "to", "copy", "stream")
 
 
 class Shortcut:
-    """One kernel's. It gives None for any other kind of call."""
+    """One kernel's quick way into autograd. It gives None for any other kind of call."""
 
-    def __init__(self, site: TracedCall) -> None:
-        self.site = replace(site, copy=None, stream=None)
-        self._inputs = [site.core.contract.parameter(i) for i in site.input_positions]
+    def __init__(self, traced: TracedCall) -> None:
+        self.traced = replace(traced, copy=None, stream=None)
+        self._inputs = [traced.core.contract.parameter(i) for i in traced.input_positions]
         self._types = [_TENSORS if each.kind is Kind.ARRAY else _SCALARS for each in self._inputs]
 
     @staticmethod
-    def suits(site: TracedCall) -> bool:
-        signature = site.kernel.signature
+    def suits(traced: TracedCall) -> bool:
+        signature = traced.kernel.signature
         if signature is None or not outputs_of(signature):
             return False
         return all(
@@ -40,13 +42,13 @@ class Shortcut:
             else parameter.access is Access.IN
             and parameter.kind in (Kind.ARRAY, Kind.SCALAR, Kind.STR)
             and parameter.name not in _OPTIONS
-            and (parameter.kind is not Kind.ARRAY or position in site.positions)
+            and (parameter.kind is not Kind.ARRAY or position in traced.positions)
             for position, (parameter, value) in enumerate(
-                zip(signature, site.constants, strict=True)
+                zip(signature, traced.constants, strict=True)
             )
         )
 
-    def __call__(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def __call__(self, args: tuple[Argument, ...], named: dict[str, Argument]) -> Result:
         if not torch.is_grad_enabled() or is_tracing():
             return None
         if named or len(args) != len(self._inputs):
@@ -63,34 +65,42 @@ class Shortcut:
                 is_tracked = is_tracked or value.requires_grad
             else:
                 scalars.append(value)
-        return _Tracked.apply((self, args, scalars), *tensors) if is_tracked else None
+        if not is_tracked:
+            return None
+        return _Tracked.apply((self, args, scalars), *tensors)  # type: ignore[no-untyped-call]
 
-    def site_for(self, scalars: list[Any]) -> TracedCall:
-        site, values = self.site.with_constants(list(self.site.constants)), iter(scalars)
-        for position, parameter in zip(site.input_positions, self._inputs, strict=True):
+    def traced_for(self, scalars: list[Argument]) -> TracedCall:
+        traced, values = self.traced.with_constants(list(self.traced.constants)), iter(scalars)
+        for position, parameter in zip(traced.input_positions, self._inputs, strict=True):
             if parameter.kind is not Kind.ARRAY:
-                site.constants[position] = checked_value(site.core.name, parameter, next(values))
-        return site
+                traced.constants[position] = checked_value(
+                    traced.core.name, parameter, next(values)
+                )
+        return traced
 
 
 class _Tracked(torch.autograd.Function):
+    """The autograd node of a `Shortcut` call."""
+
     @staticmethod
-    def forward(ctx: Any, call: tuple[Shortcut, Any, Any], *tensors: Any) -> Any:
+    def forward(
+        ctx: Context, call: tuple[Shortcut, Argument, Argument], *tensors: Tensor
+    ) -> Result:
         shortcut, args, scalars = call
-        result = shortcut.site.kernel(*args)
-        site = ctx.site = shortcut.site_for(scalars) if scalars else shortcut.site
-        if site.core.rule is not None:
+        result = shortcut.traced.kernel(*args)
+        traced = ctx.traced = shortcut.traced_for(scalars) if scalars else shortcut.traced
+        if traced.core.rule is not None:
             ctx.save_for_backward(*tensors, *(result if type(result) is tuple else (result,)))
         return result
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    def backward(ctx: Context, *grads: Gradient) -> tuple[Gradient, ...]:
         if not (saved := ctx.saved_tensors):
-            raise ArgumentError(missing_rule(ctx.site))
+            raise ArgumentError(missing_rule(ctx.traced))
         wanted = ctx.needs_input_grad[1:]
         inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
-        return None, *pull_back(ctx.site, inputs, outputs, prepared(grads), wanted, torch.Tensor)
+        return None, *pull_back(ctx.traced, inputs, outputs, prepared(grads), wanted, Tensor)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> None:
-        refuse_forward_mode(ctx.site.core.name)
+    def jvp(ctx: Context, *tangents: Gradient) -> None:
+        refuse_forward_mode(ctx.traced.core.name)

@@ -69,7 +69,7 @@ class TorchRoute : public Route {
 
   void mark_written(PyObject* array) override {
     if (!probed)
-      return Ref(PyObject_CallMethod(adapter, "_mark_written", "O", array)), PyErr_Clear();
+      return Ref(PyObject_CallFunction(mark_written_in_python, "O", array)), PyErr_Clear();
     // An inference tensor has no counter.
     if (keys(array) & probe.versioned_keys) probe.bump_version(&field<void*>(array, probe.impl));
   }

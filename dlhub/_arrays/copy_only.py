@@ -1,18 +1,14 @@
 """Arrays whose values DLPack can't describe where they lie."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from dlhub._arrays.view import View
 from dlhub._base.devices import Device
 from dlhub._base.dtypes import DType
 from dlhub._base.text import array_text
-
-if TYPE_CHECKING:
-    from dlhub._arrays.view import View
 
 
 class Reason(NamedTuple):
@@ -24,7 +20,10 @@ class Reason(NamedTuple):
 
 @dataclass(frozen=True)
 class CopyOnlyArray:
-    """What an adapter gives in place of a View for, say, big-endian or lazily negated values."""
+    """An array that DLPack can't describe where it lies, such as a big-endian one.
+
+    A reader gives it in place of a View.
+    """
 
     shape: tuple[int, ...]
     dtype: DType

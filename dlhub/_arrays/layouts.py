@@ -1,52 +1,17 @@
 """Other descriptions of the same memory, and whether two descriptions overlap."""
 
-from __future__ import annotations
-
 import math
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from dlhub import _native
-from dlhub._base.devices import Device, encode_device
-from dlhub._base.dtypes import DType, encode_dtype, scalar_of
-
-if TYPE_CHECKING:
-    from dlhub._arrays.view import View
-
-Shape = tuple[int, ...]
+from dlhub._arrays.view import Shape, View, byte_span, item_bits, may_overlap_itself, redescribe
+from dlhub._base.dtypes import DType, scalar_of
 
 # Deciding overlap is NP-hard; past this much work it is assumed.
 _OVERLAP_WORK = 100_000
 _MAX_ENUMERATED = 1 << 20
-
-
-def redescribe(
-    view: View,
-    *,
-    shape: Shape | None = None,
-    strides: Shape | None = None,
-    dtype: DType | None = None,
-    device: Device | None = None,
-    flags: int | None = None,
-    owner: object = None,
-) -> View:
-    """`view` with some fields replaced. A new shape is row-major unless strides come with it."""
-    if owner is None:
-        owner = view if view._unclaimed else view._owner
-    other = _native.describe(
-        view.data_ptr,
-        view.shape if shape is None else shape,
-        view.strides if shape is None else strides,
-        encode_dtype(dtype or view.dtype),
-        encode_device(device or view.device),
-        view._flags if flags is None else flags,
-        owner,
-        view._byte_offset,
-    )
-    other._adapter, other._stream = view._adapter, view._stream
-    return other
 
 
 def unfold_lanes(view: View) -> View:
@@ -81,10 +46,10 @@ def regrouped(shape: Shape, dtype: DType, wanted: DType) -> Shape | None:
 
 
 def overlap(a: View, b: View) -> bool:
-    (a_low, a_high), (b_low, b_high) = a._span, b._span
+    (a_low, a_high), (b_low, b_high) = byte_span(a), byte_span(b)
     if a.device != b.device or a_low >= b_high or b_low >= a_high:
         return False
-    if a._item_bits % 8 or b._item_bits % 8:
+    if item_bits(a) % 8 or item_bits(b) % 8:
         return True
     try:
         return bool(np.shares_memory(_outline(a), _outline(b), _OVERLAP_WORK))  # type: ignore[arg-type]
@@ -93,7 +58,7 @@ def overlap(a: View, b: View) -> bool:
 
 
 def overlaps_itself(view: View) -> bool:
-    if not view._may_overlap_itself:
+    if not may_overlap_itself(view):
         return False
     if math.prod(view.shape) > _MAX_ENUMERATED:
         return True
@@ -105,7 +70,7 @@ def overlaps_itself(view: View) -> bool:
 
 def _outline(view: View) -> np.ndarray[Any, Any]:
     """An array at `view`'s addresses. It is never read, so they may be a device's."""
-    item = view._item_bits // 8
+    item = item_bits(view) // 8
     interface = {
         "version": 3,
         "data": (view.data_ptr, True),

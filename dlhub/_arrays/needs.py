@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Flag(enum.IntEnum):
+    """What a View says of its memory besides its layout."""
+
     READ_ONLY = 1
     PADDED = 2  # a type of under 8 bits, stored one to a byte
     MANAGED = 4  # CUDA memory that the host can address too
@@ -12,6 +14,8 @@ class Flag(enum.IntEnum):
 
 
 class Layout(enum.IntEnum):
+    """The orders in memory that a consumer takes."""
+
     ANY = 0
     FORWARD = 1  # no negative stride
     DENSE = 2  # packed, with the axes in any order
@@ -20,6 +24,8 @@ class Layout(enum.IntEnum):
 
 
 class Misfit(enum.IntEnum):
+    """The ways in which a View can fall short of some `Needs`, as bits."""
+
     ORDER = 1
     ALIGNMENT = 2
     WRITABILITY = 4
@@ -27,6 +33,8 @@ class Misfit(enum.IntEnum):
 
 
 class Needs(NamedTuple):
+    """What a consumer asks of an array's memory before it can share it."""
+
     layout: Layout = Layout.ANY
     align: int = 0  # bytes; 0 is the element's own
     writable: bool = False

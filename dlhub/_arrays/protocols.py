@@ -1,30 +1,26 @@
 """Reading an array through DLPack, the buffer protocol or an array interface."""
 
-from __future__ import annotations
-
 import datetime
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from dlhub import _native
-from dlhub._arrays.layouts import redescribe
 from dlhub._arrays.needs import Flag
+from dlhub._arrays.view import View, claim, mark_ready_on, with_flag
+from dlhub._base.aliases import Array
 from dlhub._base.devices import CPU, Device, decode_device, encode_device
 from dlhub._base.dtypes import DType, encode_dtype, parse_dtype
 from dlhub._base.errors import ExchangeError, type_name
 from dlhub._cuda import driver
 from dlhub._cuda.streams import UNORDERED, Stream, checked_handle
 
-if TYPE_CHECKING:
-    from dlhub._arrays.view import View
-
 Capsule = type(datetime.datetime_CAPI)  # types.CapsuleType needs Python 3.13
 DLPACK_VERSION = (1, 4)
 
 
-def read_protocols(array: Any, stream: Callable[[Device], int]) -> View:
+def read_protocols(array: Array, stream: Callable[[Device], int]) -> View:
     if isinstance(array, Capsule):
         return _native.from_capsule(array)
     if hasattr(array, "__dlpack__"):
@@ -50,12 +46,12 @@ def has_host_protocol(value: object) -> bool:
     return _has_buffer(value) or hasattr(value, "__array_interface__")
 
 
-def as_ndarray(array: Any) -> np.ndarray[Any, Any]:
+def as_ndarray(array: Array) -> np.ndarray[Any, Any]:
     """A host producer's memory. `np.asarray` alone would make a string of `bytes`."""
     return np.asarray(memoryview(array) if _has_buffer(array) else array)
 
 
-def read_dlpack(array: Any, stream: Callable[[Device], int]) -> View:
+def read_dlpack(array: Array, stream: Callable[[Device], int]) -> View:
     device = CPU
     if hasattr(array, "__dlpack_device__"):
         code, index = array.__dlpack_device__()
@@ -69,13 +65,13 @@ def read_dlpack(array: Any, stream: Callable[[Device], int]) -> View:
         except TypeError:
             capsule, ordering = array.__dlpack__(), {}  # ready on the legacy stream
     view = _native.from_capsule(capsule)
-    view._claim()
+    claim(view)
     if ordering.get("stream", UNORDERED) != UNORDERED:
-        view._stream = Stream(device, ordering["stream"])
+        mark_ready_on(view, Stream(device, ordering["stream"]))
     return view
 
 
-def read_cuda_interface(array: Any) -> View:
+def read_cuda_interface(array: Array) -> View:
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise ExchangeError("has a mask, which DLPack can't carry. Fill the masked entries first")
@@ -84,17 +80,17 @@ def read_cuda_interface(array: Any) -> View:
     dtype = _plain_dtype(np.dtype(interface["typestr"]))
     view = describe_interface(interface, CPU if kind == "pinned" else device, array, dtype)
     if kind == "managed":
-        view = redescribe(view, flags=view._flags | Flag.MANAGED)
+        view = with_flag(view, Flag.MANAGED)
     if interface.get("stream") is not None:
         stream = Stream(device, checked_handle(interface["stream"]), keeper=array)
         if kind == "pinned":
             stream.synchronize()  # it counts as the host's, whose arrays are always ready
         else:
-            view._stream = stream
+            mark_ready_on(view, stream)
     return view
 
 
-def _has_buffer(value: Any) -> bool:
+def _has_buffer(value: Array) -> bool:
     try:
         memoryview(value).release()
     except (TypeError, ValueError, BufferError):

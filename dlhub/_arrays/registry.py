@@ -1,35 +1,50 @@
-"""Finding the adapter for a name, a module or an array. Each loads when it is first needed."""
+"""Finding the framework for a name, a module or an array. Each loads when it is first needed."""
 
 import importlib
+import sys
 import threading
 from collections.abc import Iterator
 from importlib.metadata import entry_points
-from typing import cast
+from typing import Literal, NamedTuple
 
 from dlhub import _native
 from dlhub._arrays.adapter import Adapter
+from dlhub._arrays.framework import Framework, origin_of
 from dlhub._arrays.protocols import is_producer
+from dlhub._arrays.view import View
 from dlhub._base.dtypes import SCALARS, DType, encode_dtype
 from dlhub._base.errors import ArgumentError, Error, require, suggestion, type_name
 from dlhub._base.options import check_alignment
 
-_ENTRY_POINT_GROUP = "dlhub.adapters"
-# Each built-in adapter's name, and the optional package that it needs.
-_BUILT_IN = {
-    "numpy": None,
-    "torch": "torch",
-    "jax": "jax",
-    "cupy": "cupy",
-    "tvm": None,
-    "dlpack": None,
-}
-_SYNONYMS = {"jaxlib": "jax", "tvm_ffi": "tvm", "np": "numpy", "pytorch": "torch"}
+ENTRY_POINT_GROUP = "dlhub.adapters"
 _MAX_KNOWN_TYPES = 128
 
+Service = Literal["copies", "callbacks"]
+
+
+class BuiltIn(NamedTuple):
+    """What is known of a built-in adapter before it is loaded."""
+
+    name: str
+    module: str  # it defines FRAMEWORK
+    package: str | None = None  # the framework's own
+    is_optional: bool = False  # the package comes with the extra of the same name
+    synonyms: tuple[str, ...] = ()
+    offers: Service | None = None  # what it is loaded for, even if none of its arrays has come
+
+
 _lock = threading.RLock()
-_by_name: dict[str, Adapter] = {}
-_by_type: dict[type, Adapter | None] = {}
-_registered: list[Adapter] = []
+_built_in: dict[str, BuiltIn] = {}
+_synonyms: dict[str, str] = {}
+_by_name: dict[str, Framework] = {}
+_by_type: dict[type, Framework | None] = {}
+_registered: list[Framework] = []
+
+
+def declare(*adapters: BuiltIn) -> None:
+    for adapter in adapters:
+        _built_in[adapter.name] = adapter
+        _synonyms.update(dict.fromkeys(adapter.synonyms, adapter.name))
 
 
 def register_adapter(adapter: Adapter | type[Adapter]) -> None:
@@ -44,8 +59,7 @@ def register_adapter(adapter: Adapter | type[Adapter]) -> None:
             f"register_adapter takes a dlhub.Adapter that has a name, got {type_name(adapter)}. "
             "Subclass dlhub.Adapter and set `name`"
         )
-    name = _canonical(adapter.name)
-    if name in _BUILT_IN:
+    if (name := _canonical(adapter.name)) in _built_in:
         raise ArgumentError(f"the adapter name {name!r} is built in. Choose another")
     if adapter.layout not in ("any", "forward", "contiguous"):
         raise ArgumentError(
@@ -56,19 +70,24 @@ def register_adapter(adapter: Adapter | type[Adapter]) -> None:
         raise ArgumentError(
             f"an adapter's devices must be a tuple such as ('cpu',), got {adapter.devices!r}"
         )
+    register_framework(Framework(adapter))
+
+
+def register_framework(framework: Framework) -> None:
+    name = _canonical(framework.name)
     with _lock:
         _registered[:] = [
-            adapter,
+            framework,
             *(other for other in _registered if other is not _by_name.get(name)),
         ]
-        _install(name, adapter)
+        _install(name, framework)
         _forget_types()
 
 
-def adapter_named(name: str) -> Adapter:
+def framework_named(name: str) -> Framework:
     if found := _by_name.get(name) or _load(_canonical(name)):
         return found
-    names = [*_BUILT_IN, *_by_name, *entry_points(group=_ENTRY_POINT_GROUP).names]
+    names = [*_built_in, *_by_name, *entry_points(group=ENTRY_POINT_GROUP).names]
     choices = ", ".join(map(repr, dict.fromkeys(names)))
     raise ArgumentError(
         f"to must be one of {choices}, got {name!r}.{suggestion(_canonical(name), names)} "
@@ -76,45 +95,58 @@ def adapter_named(name: str) -> Adapter:
     )
 
 
-def adapter_of(value: object) -> Adapter | None:
-    """The adapter that reads `value`, or None if it is no array."""
+def framework_of(value: object) -> Framework | None:
+    """The framework behind an array or a View; None for anything else."""
+    if isinstance(value, View):
+        return origin_of(value) or framework_named("dlpack")
     cls = type(value)
     try:
-        adapter = _by_type[cls]
+        framework = _by_type[cls]
     except KeyError:
-        adapter = _classify(cls)
-    if adapter is None and is_producer(value):
-        return adapter_named("dlpack")
-    return adapter
+        framework = _classify(cls)
+    if framework is None and is_producer(value):
+        return framework_named("dlpack")
+    return framework
 
 
-def adapters_near(cls: type) -> Iterator[Adapter]:
-    """The adapters of the packages that define `cls` and its bases."""
+def frameworks_near(cls: type) -> Iterator[Framework]:
+    """Those of the packages that define `cls` and its bases."""
     packages = dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__)
     for package in packages:
-        if package != "builtins" and (adapter := _load(_canonical(package))):
-            yield adapter
+        if package != "builtins" and (framework := _load(_canonical(package))):
+            yield framework
 
 
-def loaded_adapters() -> list[Adapter]:
+def loaded_frameworks() -> list[Framework]:
     return list(_by_name.values())
+
+
+def frameworks_offering(service: Service) -> Iterator[Framework]:
+    """The built-in ones that offer it, among those that the program has imported itself.
+
+    The one declared last comes first.
+    """
+    for adapter in reversed(_built_in.values()):
+        if adapter.offers == service and adapter.package in sys.modules:
+            yield framework_named(adapter.name)
 
 
 def _canonical(name: str) -> str:
     name = name.strip().lower()
-    return _SYNONYMS.get(name, name)
+    return _synonyms.get(name, name)
 
 
-def _classify(cls: type) -> Adapter | None:
-    near = list(adapters_near(cls))
-    adapter = next((each for each in (*_registered, *near) if each.owns(cls)), None)
+def _classify(cls: type) -> Framework | None:
+    near = list(frameworks_near(cls))
+    framework = next((each for each in (*_registered, *near) if each.adapter.owns(cls)), None)
+    route = None if framework is None else framework.route
     with _lock:
         if len(_by_type) >= _MAX_KNOWN_TYPES:
             _forget_types()
-        if cls not in _by_type and adapter is not None and adapter._routes(cls):
-            _native.bind_type(cls, adapter._route)
-        _by_type[cls] = adapter
-    return adapter
+        if cls not in _by_type and route is not None and route.reads(cls):
+            _native.bind_type(cls, route.handle)
+        _by_type[cls] = framework
+    return framework
 
 
 def _forget_types() -> None:
@@ -122,19 +154,19 @@ def _forget_types() -> None:
     _native.forget_types()
 
 
-def _load(name: str) -> Adapter | None:
+def _load(name: str) -> Framework | None:
     if name in _by_name:
         return _by_name[name]
-    if name in _BUILT_IN:
-        if package := _BUILT_IN[name]:
-            require(package, extra=package)
+    if built_in := _built_in.get(name):
+        if built_in.package and built_in.is_optional:
+            require(built_in.package, extra=built_in.package)
         # Imported outside the lock, which would otherwise nest with the import system's.
-        adapter = cast(Adapter, importlib.import_module(f"dlhub.adapters._{name}").ADAPTER)
+        framework: Framework = importlib.import_module(built_in.module).FRAMEWORK
         with _lock:
             if name not in _by_name:
-                _install(name, adapter)
-        return adapter
-    for entry_point in entry_points(group=_ENTRY_POINT_GROUP, name=name):
+                _install(name, framework)
+        return framework
+    for entry_point in entry_points(group=ENTRY_POINT_GROUP, name=name):
         try:
             register_adapter(entry_point.load())
         except ImportError as error:
@@ -145,10 +177,25 @@ def _load(name: str) -> Adapter | None:
     return _by_name.get(name)
 
 
-def _install(name: str, adapter: Adapter) -> None:
-    if adapter._route is not None:
-        dtypes = [encode_dtype(dtype) for dtype in map(DType, SCALARS) if adapter._shares(dtype)]
-        _native.install_route(
-            adapter._route, adapter, name, adapter._needs(), adapter._precedence, dtypes
+def _install(name: str, framework: Framework) -> None:
+    if (route := framework.route) is not None:
+        adapter, receiver = framework.adapter, framework.receiver
+        makes = route.makes or (
+            lambda dtype: adapter.supports(dtype) and not receiver.import_cost(dtype)
         )
-    _by_name[name] = adapter
+        _native.install_route(
+            route=route.handle,
+            framework=framework,
+            name=name,
+            needs=receiver.needs(),
+            precedence=framework.precedence,
+            holds_host="cpu" in adapter.devices,
+            dtypes=[encode_dtype(dtype) for dtype in map(DType, SCALARS) if makes(dtype)],
+            empty=adapter.empty,
+            deliver=receiver.deliver,
+            stream_handle=framework.streams.current_handle,
+            mark_written=framework.reader.mark_written,
+            export_on=route.export_on,
+            adopt=route.adopt,
+        )
+    _by_name[name] = framework

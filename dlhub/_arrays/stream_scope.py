@@ -4,36 +4,37 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from dlhub import _native
-from dlhub._arrays.layouts import redescribe
+from dlhub._arrays.framework import Framework, mark_origin, origin_of
+from dlhub._arrays.view import View, mark_ready_on, owner_of, ready_stream, redescribe
 from dlhub._base.devices import Device
 from dlhub._base.errors import ArgumentError, ExchangeError
 from dlhub._cuda import driver, releases
 from dlhub._cuda.releases import Lease
 from dlhub._cuda.streams import LEGACY, Stream, check_device, checked_handle
 
-if TYPE_CHECKING:
-    from dlhub._arrays.adapter import Adapter
-    from dlhub._arrays.view import View
-
 
 class StreamScope:
-    """A context manager that does nothing until it is given a CUDA array.
+    """The stream that one operation runs on, for each GPU, and its order among the others.
 
+    A context manager, which does nothing until it is given a CUDA array.
     It runs on `requested`, else on tvm_ffi's stream if it `launches` a kernel and one is set, else
-    on the current stream of the first of `adapters` that has one, else on the legacy stream. A
+    on the current stream of the first of `frameworks` that has one, else on the legacy stream. A
     framework's stream that is being captured goes before those that aren't.
     """
 
     def __init__(
-        self, requested: object = None, adapters: Iterable[Adapter] = (), *, launches: bool = False
+        self,
+        requested: object = None,
+        frameworks: Iterable[Framework] = (),
+        *,
+        launches: bool = False,
     ) -> None:
         if requested is not None:
             checked_handle(requested)
-        self._requested, self._adapters, self._launches = requested, list(adapters), launches
-        self._involved: list[Adapter] = []
+        self._requested, self._frameworks, self._launches = requested, list(frameworks), launches
+        self._involved: list[Framework] = []
         self._destination: Device | None = None
         self._streams: dict[Device, Stream] = {}
         self._capturing: set[Stream] = set()
@@ -54,9 +55,9 @@ class StreamScope:
                 each.callback(ours.hold, kept)
         self._held, self._used = {}, []
 
-    def involve(self, adapter: Adapter) -> None:
+    def involve(self, framework: Framework) -> None:
         """Note a framework whose stream is chosen only if it is being captured."""
-        self._involved.append(adapter)
+        self._involved.append(framework)
 
     def aim_at(self, device_name: str | None) -> None:
         """Between two GPUs, the requested stream is the destination's."""
@@ -72,13 +73,17 @@ class StreamScope:
 
     def _choose(self, device: Device) -> Stream:
         driver.primary_context(device.index)
-        adapters = dict.fromkeys(self._adapters + self._involved)
-        current = {adapter: stream for adapter in adapters if (stream := adapter._stream(device))}
+        frameworks = dict.fromkeys(self._frameworks + self._involved)
+        current = {
+            framework: stream
+            for framework in frameworks
+            if (stream := framework.streams.current(device))
+        }
         capturing = [stream for stream in current.values() if _is_captured(stream)]
         offered = [
-            current[adapter]
-            for adapter in self._adapters
-            if adapter in current and (adapter._names_the_stream or not self._launches)
+            current[framework]
+            for framework in self._frameworks
+            if framework in current and (framework.streams.names_the_stream or not self._launches)
         ]
         chosen = self._named(device) or next(iter(capturing + offered), Stream(device, LEGACY))
         if _is_captured(chosen):
@@ -106,9 +111,9 @@ class StreamScope:
                 "Make it a contiguous torch or CuPy array on the device before the capture"
             )
 
-    def can_hand_to(self, adapter: Adapter, device: Device) -> bool:
+    def can_hand_to(self, framework: Framework, device: Device) -> bool:
         """Whether what the framework queues can be put in this operation's order."""
-        theirs = adapter._stream(device)
+        theirs = framework.streams.current(device)
         return theirs is not None and _is_captured(theirs) == self.is_capturing(device)
 
     def producer_stream(self, device: Device) -> int:
@@ -137,48 +142,50 @@ class StreamScope:
             self._joins.update((theirs, ours) for theirs in self._beside(ours, _streams_of(view)))
             home = _home_stream(view)
             # A lease can't wait for a stream that may be gone when it ends.
-            if home and (home.is_lasting or not isinstance(view._owner, Lease)):
+            if home and (home.is_lasting or not isinstance(owner_of(view), Lease)):
                 return
         if ours not in self._capturing:  # a graph's arguments are its owner's to keep
             self._held.setdefault(ours, []).append(view)
 
-    def catch_up(self, adapter: Adapter, device: Device) -> None:
+    def catch_up(self, framework: Framework, device: Device) -> None:
         """Run after what the framework has queued since `use`, such as reusing freed memory."""
         ours = self.stream(device)
-        for theirs in self._beside(ours, [adapter._stream(device)]):
+        for theirs in self._beside(ours, [framework.streams.current(device)]):
             ours.wait_for(theirs)
             self._joins.add((theirs, ours))
 
     @contextlib.contextmanager
-    def handed_to(self, adapter: Adapter, device: Device) -> Iterator[None]:
+    def handed_to(self, framework: Framework, device: Device) -> Iterator[None]:
         """What the framework queues within runs in this operation's order."""
         ours = self.stream(device)
-        for theirs in self._beside(ours, [adapter._stream(device)]):
+        for theirs in self._beside(ours, [framework.streams.current(device)]):
             theirs.wait_for(ours)
         try:
             yield
         finally:
-            self.catch_up(adapter, device)
+            self.catch_up(framework, device)
 
-    def lend(self, view: View, consumer: Adapter | None) -> View:
+    def lend(self, view: View, consumer: Framework | None) -> View:
         """`view`, ready on this operation's stream, for a consumer that keeps it past the call."""
         device = view.device
         self.read(view)
         ours = self.stream(device)
-        lease = view._owner if isinstance(view._owner, Lease) else Lease(view._owner)
+        owner = owner_of(view)
+        lease = owner if isinstance(owner, Lease) else Lease(owner)
         lease.cover(ours)
-        if consumer is not None and consumer.name != "dlpack":
-            if (theirs := consumer._stream(device)) is None:
+        if consumer is not None and consumer.has_arrays:
+            if (theirs := consumer.streams.current(device)) is None:
                 self.refuse_capture(device, f"would go to {consumer.name}")
             elif theirs != ours and self._beside(ours, [theirs]):
                 theirs.wait_for(ours)
-            lease.cover_user(consumer._last_stream, device)
-            if not consumer._names_the_stream:
+            lease.cover_user(consumer.streams.last, device)
+            if not consumer.streams.names_the_stream:
                 lease.cover(Stream(device, LEGACY))
-            if consumer._route is None:  # its arrays may keep the view itself
+            if consumer.route is None:  # its arrays may keep the view itself
                 ours = ours.for_later()
         lent = redescribe(view, owner=lease)
-        lent._adapter, lent._stream = None, ours
+        mark_origin(lent, None)
+        mark_ready_on(lent, ours)
         return lent
 
     def _beside(self, ours: Stream, streams: Iterable[Stream | None]) -> list[Stream]:
@@ -204,10 +211,11 @@ def _outside_the_capture() -> ArgumentError:
 
 
 def _home_stream(view: View) -> Stream | None:
-    return None if view._adapter is None else view._adapter._stream(view.device)
+    origin = origin_of(view)
+    return None if origin is None else origin.streams.current(view.device)
 
 
 def _streams_of(view: View) -> list[Stream | None]:
     """Where `view`'s values may still be being computed."""
-    streams = [view._stream, _home_stream(view)]
+    streams = [ready_stream(view), _home_stream(view)]
     return streams if any(streams) else [Stream(view.device, LEGACY)]

@@ -1,19 +1,23 @@
-"""The hub's one description of an array."""
+"""The hub's one description of an array.
+
+`View` is public, so what the rest of dlhub needs of one beyond that is in the functions below it.
+"""
 
 import atexit
 import numbers
-from typing import Any
+from typing import Any, Protocol
 
 from dlhub import _native
-from dlhub._arrays.memory import duplicate
 from dlhub._arrays.needs import Flag, Needs
-from dlhub._arrays.stream_scope import StreamScope
 from dlhub._base import html
+from dlhub._base.aliases import Array, StreamLike
 from dlhub._base.devices import CPU, Device, decode_device, encode_device
-from dlhub._base.dtypes import decode_dtype
+from dlhub._base.dtypes import DType, decode_dtype, encode_dtype
 from dlhub._base.errors import ArgumentError, ExchangeError, naming_errors, type_name
-from dlhub._base.text import array_text
-from dlhub._cuda.streams import LEGACY, UNORDERED
+from dlhub._base.text import array_text, byte_size
+from dlhub._cuda.streams import Stream
+
+Shape = tuple[int, ...]
 
 _MAX_ALIGNMENT_SHOWN = 4096
 
@@ -34,7 +38,7 @@ class View(_native.Descriptor):
     @property
     def framework(self) -> str:
         """Where it came from; "dlpack" for capsules and unknown producers."""
-        return "dlpack" if self._adapter is None else self._adapter.name
+        return "dlpack" if self._framework is None else self._framework.name
 
     @staticmethod
     def from_dltensor(address: int, *, owner: object) -> "View":
@@ -55,11 +59,11 @@ class View(_native.Descriptor):
     def __dlpack__(
         self,
         *,
-        stream: Any = None,
+        stream: StreamLike = None,
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
-    ) -> Any:
+    ) -> Array:
         """Export a capsule, as the array API standard specifies.
 
         A legacy capsule has no flags, so read-only or padded memory is copied into one.
@@ -76,17 +80,8 @@ class View(_native.Descriptor):
             )
         copies = bool(copy or flagged or device != self.device)
         _check_stream(stream, device)
-        on_cuda = device.type == "cuda"
-        ordered = on_cuda and stream != UNORDERED
-        adapters = [self._adapter] if self._adapter else []
-        with (
-            naming_errors("the view"),
-            StreamScope((stream or LEGACY) if ordered else None, adapters) as work,
-        ):
-            needs = Needs(padded=versioned and bool(self._flags & Flag.PADDED))
-            view = duplicate(self, device, needs, work, self._adapter) if copies else self
-            if ordered:
-                view = work.lend(view, None)
+        with naming_errors("the view"):
+            view = _exporter.prepare(self, device, stream, copies=copies, versioned=versioned)
         return view._capsule(versioned, copies)
 
     def _requested(self, dl_device: tuple[int, int]) -> Device:
@@ -96,7 +91,7 @@ class View(_native.Descriptor):
             raise ExchangeError(f"can't export to dl_device={dl_device}: {error}") from None
 
     def _order_before(self, stream: int) -> None:
-        StreamScope(stream).read(self)
+        _exporter.order_before(self, stream)
 
     def __reduce__(self) -> Any:
         raise ArgumentError("a View describes this process's memory. Pickle the array instead")
@@ -108,10 +103,129 @@ class View(_native.Descriptor):
         )
 
     def _repr_html_(self) -> str:
-        return html.view(self)
+        facts = f"strides {self.strides} · {byte_size(self.nbytes)}"
+        return html.view(
+            repr(self), f"{facts} · aligned to {self.alignment}", self.shape, self.strides
+        )
 
 
-def _check_stream(stream: Any, device: Device) -> None:
+class Exporter(Protocol):
+    """The part of an export that copies or orders streams, and so needs the frameworks."""
+
+    def prepare(
+        self, view: View, device: Device, stream: StreamLike, *, copies: bool, versioned: bool
+    ) -> View:
+        """`view` or a copy of it, on `device` and ready on `stream`."""
+
+    def order_before(self, view: View, stream: int) -> None:
+        """Make `stream` wait until `view`'s values are ready."""
+
+
+_exporter: Exporter
+
+
+def set_exporter(exporter: Exporter) -> None:
+    global _exporter
+    _exporter = exporter
+
+
+def redescribe(
+    view: View,
+    *,
+    shape: Shape | None = None,
+    strides: Shape | None = None,
+    dtype: DType | None = None,
+    device: Device | None = None,
+    flags: int | None = None,
+    owner: object = None,
+) -> View:
+    """`view` with some fields replaced. A new shape is row-major unless strides come with it."""
+    if owner is None:
+        owner = view if view._unclaimed else view._owner
+    other = _native.describe(
+        view.data_ptr,
+        view.shape if shape is None else shape,
+        view.strides if shape is None else strides,
+        encode_dtype(dtype or view.dtype),
+        encode_device(device or view.device),
+        view._flags if flags is None else flags,
+        owner,
+        view._byte_offset,
+    )
+    other._framework, other._stream = view._framework, view._stream
+    return other
+
+
+def with_flag(view: View, flag: Flag) -> View:
+    return redescribe(view, flags=view._flags | flag)
+
+
+def without_flag(view: View, flag: Flag) -> View:
+    return redescribe(view, flags=view._flags & ~flag)
+
+
+def has_flag(view: View, flag: Flag) -> bool:
+    return bool(view._flags & flag)
+
+
+def item_bits(view: View) -> int:
+    """The bits from one element to the next in packed memory, with lanes and padding."""
+    return view._item_bits
+
+
+def byte_span(view: View) -> tuple[int, int]:
+    """The lowest address that it touches, and the one past the highest."""
+    return view._span
+
+
+def may_overlap_itself(view: View) -> bool:
+    """A quick test from the strides, which errs towards True."""
+    return view._may_overlap_itself
+
+
+def misfit(view: View, needs: Needs) -> int:
+    """The `Misfit` bits of all that it lacks. The native path makes this same test."""
+    return view._misfit(needs)
+
+
+def required_alignment(view: View, needs: Needs) -> int:
+    return view._required_alignment(needs)
+
+
+def owner_of(view: View) -> object:
+    """What keeps its memory alive."""
+    return view._owner
+
+
+def claim(view: View) -> None:
+    """Consume the capsule that it was read from, which until now has only been looked at."""
+    view._claim()
+
+
+def to_capsule(view: View, *, versioned: bool) -> Array:
+    """A DLPack capsule over the same memory, with no copy and no ordering."""
+    return view._capsule(versioned)
+
+
+def ready_stream(view: View) -> Stream | None:
+    """The CUDA stream on which its values are ready, if that isn't just its framework's."""
+    return view._stream
+
+
+def mark_ready_on(view: View, stream: Stream | None) -> None:
+    view._stream = stream
+
+
+def write_alias(view: View) -> Array:
+    """The array through which its framework is told of a write to it, or None."""
+    return view._write_alias
+
+
+def keep_write_alias(view: View, alias: Array) -> None:
+    view._write_alias = alias
+
+
+def _check_stream(stream: StreamLike, device: Device) -> None:
     if stream is not None and device == CPU:
         raise ExchangeError(f"stream must be None on the CPU, got {stream!r}. Leave it out")
     if stream == 0 and device.type == "cuda":

@@ -18,6 +18,10 @@ Place: TypeAlias = Any
 """A framework's own device object, where that says more than a `Device`; else None."""
 StreamLike: TypeAlias = Any
 """A CUDA stream's handle, or an object with `__cuda_stream__`."""
+Gradient: TypeAlias = Any
+"""An array of the differentiating framework, or None where there is no gradient."""
+Context: TypeAlias = Any
+"""What a framework hands to a rule of ours: torch's `ctx`, or JAX's lowering context."""
 Extent: TypeAlias = Any
 """A size: an int, or a tracer's symbolic integer."""
 PackedFunction: TypeAlias = Any

@@ -1,35 +1,24 @@
 """HTML forms. They need no script or style sheet, and all text goes through `escape`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 from dlhub._base import pictures
-from dlhub._base.text import MAX_ROWS, action, byte_size, shown_steps
-
-if TYPE_CHECKING:
-    from dlhub._arrays.view import View
-    from dlhub._exchange.report import Plan
-    from dlhub.kernels._signature import Parameter
+from dlhub._base.text import MAX_ROWS, PlanRow
 
 _CELL_STYLE = "text-align:left;vertical-align:middle;padding:3px 14px 3px 0"
-_ROLES = {"": "read", "out": "written", "inout": "updated in place"}
 
 
-def view(view: View) -> str:
-    facts = f"strides {view.strides} · {byte_size(view.nbytes)} · aligned to {view.alignment}"
-    return _card(_code(repr(view)), _note(facts), pictures.layout(view))
+def view(title: str, facts: str, shape: Sequence[int], strides: Sequence[int]) -> str:
+    return _card(_code(title), _note(facts), pictures.layout(shape, strides))
 
 
-def plan(plan: Plan) -> str:
-    steps, summary = shown_steps(plan)
+def plan(steps: Iterable[PlanRow], summary: str) -> str:
     rows = [
         (
             _code(step.name),
             _code(step.source),
-            pictures.passage(action(step), copies=step.copies),
+            pictures.arrow(step.action, copies=step.copies),
             _code(step.target),
             escape(step.reason) + (_note(f"To avoid it, {step.remedy}.") if step.remedy else ""),
         )
@@ -38,11 +27,12 @@ def plan(plan: Plan) -> str:
     return _card(f"Plan: {escape(summary)}", _table(rows))
 
 
-def kernel(name: str, parameters: Iterable[Parameter] | None) -> str:
+def kernel(name: str, parameters: Iterable[tuple[str, str]] | None) -> str:
+    """Each parameter comes with what the kernel does to it."""
     title = f"Kernel {_code(name)}"
     if parameters is None:
         return _card(title, _note("No signature: any array may be written."))
-    rows = [(_code(str(parameter)), _note(_ROLES[parameter.access])) for parameter in parameters]
+    rows = [(_code(parameter), _note(role)) for parameter, role in parameters]
     return _card(title, _table(rows))
 
 

@@ -2,17 +2,17 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from dlhub._base.aliases import Argument
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._base.limits import MAX_ALIGNMENT
 
 
 @dataclass(frozen=True)
 class Options:
-    """A conversion's."""
+    """The keyword options of a conversion, checked."""
 
     copy: bool | None = None
     readonly: bool = False
@@ -21,7 +21,9 @@ class Options:
     narrow: bool = False
 
 
-def checked_options(copy: Any, readonly: Any, contiguous: Any, align: Any, narrow: Any) -> Options:
+def checked_options(
+    copy: Argument, readonly: Argument, contiguous: Argument, align: Argument, narrow: Argument
+) -> Options:
     return Options(
         check_flag("copy", copy),
         bool(check_flag("readonly", readonly, optional=False)),
@@ -31,7 +33,7 @@ def checked_options(copy: Any, readonly: Any, contiguous: Any, align: Any, narro
     )
 
 
-def check_flag(name: str, value: Any, *, optional: bool = True) -> bool | None:
+def check_flag(name: str, value: Argument, *, optional: bool = True) -> bool | None:
     if value is None and optional:
         return None
     if isinstance(value, bool | np.bool_) or (isinstance(value, int) and value in (0, 1)):
@@ -40,7 +42,7 @@ def check_flag(name: str, value: Any, *, optional: bool = True) -> bool | None:
     raise ArgumentError(f"{name} must be {choices}, got {type_name(value)}. Pass one of those")
 
 
-def check_alignment(align: Any, name: str = "align") -> int | None:
+def check_alignment(align: Argument, name: str = "align") -> int | None:
     if align is None:
         return None
     is_integer = isinstance(align, numbers.Integral) and not isinstance(align, bool)

@@ -1,34 +1,29 @@
 """Small SVG pictures. They draw in the page's text colour, so they suit any theme."""
 
-from __future__ import annotations
-
 import itertools
 import math
+from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from dlhub._arrays.view import View
 
 SHARED, COPIED = "#2a9d6f", "#d9822b"
 _MAX_CELLS, _CELLS_PER_ROW, _CELL = 96, 24, 22
 _SAMPLES = 4096
 
 
-def layout(view: View) -> str:
-    """The memory from the lowest element to the highest, with those that the view covers filled.
+def layout(shape: Sequence[int], strides: Sequence[int]) -> str:
+    """The memory from the lowest element to the highest, with those that the array covers filled.
 
     The colour runs from the first element to the last. A large array is drawn from samples.
     """
-    count = math.prod(view.shape)
+    count = math.prod(shape)
     if count == 0:
         return ""
-    reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     lowest, span = sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + 1
     cells = min(span, _MAX_CELLS)
     firsts: dict[int, int] = {}
     for ordinal in _ordinals(count):
-        firsts.setdefault((_offset(view, ordinal) - lowest) * cells // span, ordinal)
+        firsts.setdefault((_offset(shape, strides, ordinal) - lowest) * cells // span, ordinal)
 
     is_exact = span == cells
     coverage = 1 if is_exact else max(min(count / span, 1), 0.25)
@@ -64,15 +59,15 @@ def _ordinals(count: int) -> list[int]:
     return sorted(itertools.chain(spread, [count - 1]))
 
 
-def _offset(view: View, ordinal: int) -> int:
+def _offset(shape: Sequence[int], strides: Sequence[int], ordinal: int) -> int:
     offset = 0
-    for size, stride in zip(reversed(view.shape), reversed(view.strides), strict=True):
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
         ordinal, index = divmod(ordinal, size)
         offset += index * stride
     return offset
 
 
-def passage(label: str, *, copies: bool) -> str:
+def arrow(label: str, *, copies: bool) -> str:
     """An arrow from source to target: straight if shared, through a second buffer if copied."""
     colour = COPIED if copies else SHARED
     dashes = ' stroke-dasharray="4 3"' * copies

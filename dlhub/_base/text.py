@@ -1,13 +1,21 @@
-"""Plain-text forms."""
+"""Plain-text forms, from plain data."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from dlhub._exchange.report import Plan, Step
+from collections.abc import Sequence
+from typing import NamedTuple
 
 MAX_ROWS = 40
+
+
+class PlanRow(NamedTuple):
+    """One array's line in a plan, in words."""
+
+    name: str
+    source: str
+    target: str
+    action: str
+    reason: str
+    remedy: str
+    copies: bool
 
 
 def array_text(dtype: object, shape: tuple[object, ...]) -> str:
@@ -19,26 +27,10 @@ def byte_size(count: int) -> str:
     return f"{count / 1024**power:.4g} {' KMGTPE'[power]}iB" if power else f"{count} B"
 
 
-def action(step: Step) -> str:
-    return f"copy {byte_size(step.bytes_copied)}" if step.copies else "share"
-
-
-def shown_steps(plan: Plan) -> tuple[list[Step], str]:
-    """The steps that fit on a screen, copies before shares if not all do, and a closing line."""
-    steps = list(plan.steps)
-    copies = sum(step.copies for step in steps)
-    summary = f"{copies} of {len(steps)} copied, {byte_size(plan.bytes_copied)} in all"
-    if len(steps) > MAX_ROWS:
-        summary += f" ({len(steps) - MAX_ROWS} more are in .steps)"
-        steps = sorted(steps, key=lambda step: not step.copies)[:MAX_ROWS]
-    return steps, summary
-
-
-def plan(plan: Plan) -> str:
-    steps, summary = shown_steps(plan)
+def plan(steps: Sequence[PlanRow], summary: str) -> str:
     rows = [("array", "from", "to", "action", "reason")]
     for step in steps:
-        rows.append((step.name, step.source, step.target, action(step), step.reason))
+        rows.append((step.name, step.source, step.target, step.action, step.reason))
         if step.remedy:
             rows.append(("", "", "", "", f"to avoid it, {step.remedy}"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

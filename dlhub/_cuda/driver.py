@@ -17,37 +17,38 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
+    """libcuda, initialised."""
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        loaded = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
         raise ExchangeError(
             f"needs CUDA, but there is no driver ({error}). Install NVIDIA's driver, or stay on "
             "device='cpu'"
         ) from None
-    if status := library.cuInit(0):
+    if status := loaded.cuInit(0):
         raise ExchangeError(
-            f"needs CUDA, but the driver won't start ({_error_name(library, status)}). "
+            f"needs CUDA, but the driver won't start ({_error_name(loaded, status)}). "
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
-    return library
+    return loaded
 
 
-def _error_name(library: ctypes.CDLL, status: int) -> str:
+def _error_name(loaded: ctypes.CDLL, status: int) -> str:
     name = ctypes.c_char_p()
-    library.cuGetErrorName(status, byref(name))
+    loaded.cuGetErrorName(status, byref(name))
     return name.value.decode() if name.value else f"error {status}"
 
 
 def _failure(name: str, status: int) -> Error:
     return Error(
-        f"CUDA's {name} failed with {_error_name(_library(), status)}. Check that the stream "
+        f"CUDA's {name} failed with {_error_name(library(), status)}. Check that the stream "
         "and the arrays are alive and on one device, and that no earlier kernel failed"
     )
 
 
 def _call(name: str, *args: object, expected: int = 0) -> int:
-    status: int = getattr(_library(), name)(*args)
+    status: int = getattr(library(), name)(*args)
     if status not in (0, expected):
         raise _failure(name, status)
     return status
@@ -101,7 +102,7 @@ def architecture(index: int) -> str:
 def primary_context(index: int) -> int:
     """The context that every framework uses on that device."""
     context = _handle("cuDevicePrimaryCtxRetain", _ordinal(index))
-    _native.connect_cuda(_library()._handle, _failure, index, context)
+    _native.connect_cuda(library()._handle, _failure, index, context)
     return context
 
 

@@ -12,6 +12,8 @@ from dlhub._cuda.streams import LEGACY, Event, Stream
 
 
 class _PoolUses(threading.local):
+    """This thread's last uses of TVM's memory pools, which ignore streams."""
+
     def __init__(self) -> None:
         # The last launch on each device that may have used TVM's pools: its stream, or an event
         # where the stream may not last.

@@ -20,6 +20,8 @@ _stranded: list[object] = []
 
 @dataclass
 class _Terms:
+    """What a `Lease` keeps alive, and the work that must end before it lets go."""
+
     owner: object
     streams: set[Stream] = field(default_factory=set)
     users: dict[LastStream, Device] = field(default_factory=dict)

@@ -4,9 +4,9 @@ import ctypes
 import numbers
 import os
 from dataclasses import dataclass, field
-from typing import Any
 
 from dlhub import _native
+from dlhub._base.aliases import StreamLike
 from dlhub._base.devices import Device
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._cuda import driver
@@ -18,6 +18,8 @@ Event = tuple[int, int]  # its device's index, and its handle
 
 @dataclass(unsafe_hash=True)
 class Stream:
+    """A CUDA stream of one device, whichever library made it."""
+
     device: Device
     handle: int
     # What keeps it from being destroyed. With none, it may be used only during the current call.
@@ -28,7 +30,7 @@ class Stream:
             self.handle = LEGACY
 
     @classmethod
-    def of(cls, stream: Any, device: Device, *, lasting: bool = False) -> "Stream":
+    def of(cls, stream: StreamLike, device: Device, *, lasting: bool = False) -> "Stream":
         is_bare = isinstance(stream, numbers.Integral) and not lasting
         return cls(device, stream_handle(stream), None if is_bare else stream)
 
@@ -75,7 +77,7 @@ class Stream:
         return self.device.index, self.handle
 
 
-def stream_handle(stream: Any) -> int:
+def stream_handle(stream: StreamLike) -> int:
     handle = stream
     if hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
@@ -86,7 +88,7 @@ def stream_handle(stream: Any) -> int:
     return int(handle)
 
 
-def checked_handle(stream: Any) -> int:
+def checked_handle(stream: StreamLike) -> int:
     """The handle of a caller's stream. The driver reads through it, so a wild one would crash."""
     handle = stream_handle(stream)
     if not 0 <= handle < 2**63 or (handle > PER_THREAD and not _is_readable(handle)):

@@ -1,9 +1,9 @@
 """`convert` and `explain`."""
 
-from typing import Any
-
-from dlhub._arrays.reading import reader_of
+from dlhub._arrays.reading import checked_framework
 from dlhub._arrays.stream_scope import StreamScope
+from dlhub._base import tracers
+from dlhub._base.aliases import Argument, DeviceLike, FrameworkLike, Nested, StreamLike
 from dlhub._base.errors import ArgumentError, naming_errors, suggestion
 from dlhub._base.options import Options, checked_options
 from dlhub._exchange.conversion import Conversion
@@ -11,21 +11,20 @@ from dlhub._exchange.report import Plan
 from dlhub._exchange.targets import Target, resolve_target
 from dlhub._exchange.trees import Tree, is_array
 from dlhub._native import convert_plainly
-from dlhub.adapters._tracing import call_untraced
 
 
 def convert(
-    x: Any,
-    to: Any,
+    x: Nested,
+    to: FrameworkLike,
     *,
-    device: Any = None,
+    device: DeviceLike = None,
     copy: bool | None = None,
     readonly: bool = False,
     contiguous: bool | None = None,
     align: int | None = None,
     narrow: bool = False,
-    stream: Any = None,
-) -> Any:
+    stream: StreamLike = None,
+) -> Nested:
     """Give an array, or a container of arrays, to the framework `to`, sharing memory if possible.
 
     Args:
@@ -48,26 +47,28 @@ def convert(
         if converted is not None:
             return converted
     options = checked_options(copy, readonly, contiguous, align, narrow)
-    return call_untraced(_convert_planned, x, to, device, options, stream)
+    return tracers.call_untraced(_convert_planned, x, to, device, options, stream)
 
 
-def _convert_planned(x: Any, to: Any, device: Any, options: Options, stream: Any) -> Any:
+def _convert_planned(
+    x: Nested, to: FrameworkLike, device: DeviceLike, options: Options, stream: StreamLike
+) -> Nested:
     target, tree = resolve_target(to, device), Tree("x", x)
-    with StreamScope(stream, [target.adapter]) as work:
-        return convert_tree(tree, target, options, work, bare_is_array=True)
+    with StreamScope(stream, [target.framework]) as scope:
+        return convert_tree(tree, target, options, scope, bare_is_array=True)
 
 
-def explain(x: Any, to: Any, **options: Any) -> Plan:
+def explain(x: Nested, to: FrameworkLike, **options: Argument) -> Plan:
     """What `convert` would do with the same arguments. Nothing is copied and no capsule consumed.
 
     >>> import numpy as np
     >>> explain(np.arange(4.0)[::-1], "torch").bytes_copied
     32
     """
-    return call_untraced(_explain, x, to, options)
+    return tracers.call_untraced(_explain, x, to, options)
 
 
-def _explain(x: Any, to: Any, options: dict[str, Any]) -> Plan:
+def _explain(x: Nested, to: FrameworkLike, options: dict[str, Argument]) -> Plan:
     defaults = dict(convert.__kwdefaults__ or {})
     for name in options.keys() - defaults.keys():
         raise ArgumentError(
@@ -76,26 +77,29 @@ def _explain(x: Any, to: Any, options: dict[str, Any]) -> Plan:
         )
     options = defaults | options
     target, tree = resolve_target(to, options.pop("device")), Tree("x", x)
-    work = StreamScope(options.pop("stream"), [target.adapter])
-    planned = _plan(tree, _arrays(tree, True), target, checked_options(**options), work)
-    return Plan(tuple(conversion.step(name) for name, conversion in planned.values()))
+    scope = StreamScope(options.pop("stream"), [target.framework])
+    planned = _plan(tree, _arrays(tree, True), target, checked_options(**options), scope)
+    return Plan(tuple(conversion.plan.step(name) for name, conversion in planned.values()))
 
 
 def convert_tree(
-    tree: Tree, target: Target, options: Options, work: StreamScope, *, bare_is_array: bool = False
-) -> Any:
-    """No capsule is consumed until every leaf has been planned, so a refusal loses none."""
+    tree: Tree, target: Target, options: Options, scope: StreamScope, *, bare_is_array: bool = False
+) -> Nested:
+    """The tree with each of its arrays converted.
+
+    No capsule is consumed until every leaf has been planned, so a refusal loses none.
+    """
     leaves, pending, done = list(tree.leaves), _arrays(tree, bare_is_array), set()
-    if target == Target(target.adapter) and options.contiguous is options.align is None:
+    if target == Target(target.framework) and options.contiguous is options.align is None:
         for i in pending:
             converted = convert_plainly(
-                leaves[i], target.adapter.name, options.readonly, options.copy
+                leaves[i], target.framework.name, options.readonly, options.copy
             )
             if converted is not None:
                 leaves[i] = converted
                 done.add(i)
     pending = [i for i in pending if i not in done]
-    for i, (name, conversion) in _plan(tree, pending, target, options, work).items():
+    for i, (name, conversion) in _plan(tree, pending, target, options, scope).items():
         with naming_errors(name):
             leaves[i] = conversion.run()
     return tree.rebuild(leaves)
@@ -108,12 +112,12 @@ def _arrays(tree: Tree, bare_is_array: bool) -> list[int]:
 
 
 def _plan(
-    tree: Tree, positions: list[int], target: Target, options: Options, work: StreamScope
+    tree: Tree, positions: list[int], target: Target, options: Options, scope: StreamScope
 ) -> dict[int, tuple[str, Conversion]]:
     names, planned = tree.names() if positions else [], {}
     for i in positions:
         name, leaf = names[i], tree.leaves[i]
-        origin = reader_of(name, leaf, "an array, or a list, tuple or dict of arrays")
+        origin = checked_framework(name, leaf, "an array, or a list, tuple or dict of arrays")
         with naming_errors(name):
-            planned[i] = name, Conversion(leaf, origin, target, options, work)
+            planned[i] = name, Conversion(leaf, origin, target, options, scope)
     return planned

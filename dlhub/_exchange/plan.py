@@ -1,12 +1,12 @@
 """The decision for one array: share it, copy it for a reason, or refuse."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
-from dlhub._arrays.layouts import Shape, redescribe, regrouped, unfold_lanes
+from dlhub._arrays.layouts import regrouped, unfold_lanes
 from dlhub._arrays.needs import Layout, Misfit, Needs
 from dlhub._arrays.reading import Source
-from dlhub._arrays.view import View
+from dlhub._arrays.view import View, misfit, redescribe, required_alignment
 from dlhub._base.devices import Device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ExchangeError
@@ -21,44 +21,58 @@ _ORDER_WANTED = {
 }
 
 
-@dataclass
 class ArrayPlan:
-    """One array's way to a consumer that wants it as `dtype[shape]` on `device`.
+    """The decision for one array whose consumer wants it as `dtype` on `device`.
 
-    With no reasons it is shared. `convert` and kernels add reasons of their own, carry it out, and
-    report this same record when they are asked to explain.
+    It is copied if there is any reason to, and else shared. The reasons are those that its
+    description gives, then the consumer's `own_reasons`. `explain` reports this same record.
     """
 
-    source: Source
-    consumer: str
-    dtype: DType
-    device: Device
-    needs: Needs
-    shape: Shape = field(init=False)
-    reasons: list[Reason] = field(init=False, default_factory=list)
-
-    def __post_init__(self) -> None:
-        source = self.source
-        shape = regrouped(source.shape, source.dtype, self.dtype)
+    def __init__(
+        self,
+        source: Source,
+        consumer: str,
+        dtype: DType,
+        device: Device,
+        needs: Needs,
+        own_reasons: Iterable[Reason] = (),
+        *,
+        needs_a_view: bool = True,
+    ) -> None:
+        """A framework that is given back its own array may not need a view of it."""
+        shape = regrouped(source.shape, source.dtype, dtype)
         if shape is None:
             raise ExchangeError(
-                f"must have a last axis that fills {self.consumer}'s {self.dtype}, got "
-                f"{array_text(source.dtype, source.shape)}. "
-                f"Pad it to a multiple of {self.dtype.lanes}"
+                f"must have a last axis that fills {consumer}'s {dtype}, got "
+                f"{array_text(source.dtype, source.shape)}. Pad it to a multiple of {dtype.lanes}"
             )
-        self.shape = shape
-        if source.dtype != self.dtype and (self.dtype.lanes > 1 or self.dtype.bits < 8):
+        if source.dtype != dtype and (dtype.lanes > 1 or dtype.bits < 8):
             # Only packed memory can be regrouped in place.
-            vector_bytes = max(self.dtype.bits * self.dtype.lanes // 8, 1)
-            align = self.needs.align or vector_bytes & -vector_bytes
-            self.needs = self.needs._replace(layout=Layout.ROW_MAJOR, align=align)
-        if isinstance(source, CopyOnlyArray):
-            self.reasons.append(source.reason)
-        if source.device != self.device:
-            moves = f"it moves from {source.device} to {self.device}"
-            self.reasons.append(Reason(moves, f"keep it on {self.device}"))
+            vector_bytes = max(dtype.bits * dtype.lanes // 8, 1)
+            align = needs.align or vector_bytes & -vector_bytes
+            needs = needs._replace(layout=Layout.ROW_MAJOR, align=align)
+        self.source, self.consumer, self.needs = source, consumer, needs
+        self.dtype, self.shape, self.device = dtype, shape, device
+
+        reasons = [source.reason] if isinstance(source, CopyOnlyArray) and needs_a_view else []
+        if source.device != device:
+            moves = f"it moves from {source.device} to {device}"
+            reasons.append(Reason(moves, f"keep it on {device}"))
         elif isinstance(source, View):
-            self.reasons += misfits(self.elements(source), self.needs, self.consumer)
+            reasons += _misfits(self.elements(source), needs, consumer)
+        self._reasons = [*reasons, *own_reasons]
+        self.copies = bool(self._reasons)
+
+    def copy_because(self, reason: Reason) -> None:
+        """Add a reason that only the other arrays' plans could show. It comes before any run."""
+        self._reasons.append(reason)
+        self.copies = True
+
+    def must_copy(self, values: View, *, is_fresh: bool) -> bool:
+        """Whether `values` are still to be copied. A fresh copy of them serves if it fits."""
+        if is_fresh:
+            return values.device != self.device or bool(misfit(values, self.needs))
+        return self.copies
 
     def elements(self, view: View) -> View:
         """`view` in the units in which it is checked and copied."""
@@ -71,6 +85,7 @@ class ArrayPlan:
         return redescribe(view, shape=self.shape, dtype=self.dtype)
 
     def refusal(self) -> ExchangeError:
+        """What to raise if it copies and the caller has passed `copy=False`."""
         return ExchangeError(
             f"({self.source!r}) must be copied, but copy=False: {self.causes}. "
             f"Allow the copy, or {self.remedies}"
@@ -78,33 +93,32 @@ class ArrayPlan:
 
     @property
     def causes(self) -> str:
-        return "; ".join(reason.cause for reason in self.reasons)
+        return "; ".join(reason.cause for reason in self._reasons)
 
     @property
     def remedies(self) -> str:
-        return "; ".join(dict.fromkeys(reason.remedy for reason in self.reasons))
+        return "; ".join(dict.fromkeys(reason.remedy for reason in self._reasons))
 
     def step(self, name: str, trips: int = 1) -> Step:
-        copies = bool(self.reasons)
         return Step(
             name,
             repr(self.source),
             f"{self.consumer} {self.device}",
-            copies,
-            self.source.nbytes * trips * copies,
+            self.copies,
+            self.source.nbytes * trips * self.copies,
             self.causes or "it fits as it lies",
             self.remedies,
         )
 
 
-def misfits(view: View, needs: Needs, consumer: str) -> list[Reason]:
+def _misfits(view: View, needs: Needs, consumer: str) -> list[Reason]:
     """The native test's verdict, in words."""
-    found, reasons = view._misfit(needs), []
+    found, reasons = misfit(view, needs), []
     if found & Misfit.ORDER:
         cause = f"its strides are {view.strides} and {consumer} needs {_ORDER_WANTED[needs.layout]}"
         reasons.append(Reason(cause, "make it contiguous once and reuse that"))
     if found & Misfit.ALIGNMENT:
-        wanted = view._required_alignment(needs)
+        wanted = required_alignment(view, needs)
         cause = f"it is aligned to {view.alignment} bytes and {consumer} needs {wanted}"
         reasons.append(Reason(cause, f"align it once with dlhub.convert(..., align={wanted})"))
     if found & Misfit.WRITABILITY:

@@ -1,8 +1,8 @@
 """Calling a kernel's `defvjp` rule, and checking what it returns."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from dlhub._base.aliases import Array, Gradient
 from dlhub._base.dtypes import printed_name
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._base.text import array_text
@@ -10,11 +10,11 @@ from dlhub._transforms.traced_call import TracedCall
 from dlhub.kernels._signature import inputs_of
 
 
-def missing_rule(site: TracedCall) -> str:
-    name = site.core.name
-    if site.results:
+def missing_rule(traced: TracedCall) -> str:
+    name = traced.core.name
+    if traced.results:
         return f"{name} is a model, which has no gradient. Stop the gradient before the call"
-    first = "" if site.kernel.signature is not None else "a signature and "
+    first = "" if traced.kernel.signature is not None else "a signature and "
     return (
         f"{name} has no gradient rule. Give it {first}one with "
         f"{name}.defvjp(rule), or stop the gradient before the call"
@@ -22,20 +22,20 @@ def missing_rule(site: TracedCall) -> str:
 
 
 def pull_back(
-    site: TracedCall,
-    arrays: Sequence[Any],
-    outputs: Sequence[Any],
-    grads: Sequence[Any],
+    traced: TracedCall,
+    arrays: Sequence[Array],
+    outputs: Sequence[Array],
+    grads: Sequence[Gradient],
     wanted: Sequence[bool],
-    array_class: Any,
-) -> list[Any]:
+    array_class: type[Array] | tuple[type[Array], ...],
+) -> list[Gradient]:
     """The rule's gradient, checked, for each of the arrays that is `wanted`; else None."""
-    rule, signature, name = site.core.rule, site.kernel.signature, site.core.name
+    rule, signature, name = traced.core.rule, traced.kernel.signature, traced.core.name
     if rule is None or signature is None:
-        raise ArgumentError(missing_rule(site))
-    places = site.input_positions
-    inputs = tuple(map(site.values(arrays).__getitem__, places))
-    found = rule(inputs, site.with_absent(outputs), site.with_absent(grads))
+        raise ArgumentError(missing_rule(traced))
+    places = traced.input_positions
+    inputs = tuple(map(traced.values(arrays).__getitem__, places))
+    found = rule(inputs, traced.with_absent(outputs), traced.with_absent(grads))
     is_sequence = isinstance(found, tuple | list)
     if not is_sequence and found is not None and len(inputs) == 1:
         found = (found,)
@@ -47,7 +47,7 @@ def pull_back(
             "Return a tuple, with None for an input that has none"
         )
     gradients = []
-    for position, array, is_wanted in zip(site.positions, arrays, wanted, strict=True):
+    for position, array, is_wanted in zip(traced.positions, arrays, wanted, strict=True):
         gradient = found[places.index(position)] if is_wanted else None
         if gradient is not None and not (
             isinstance(gradient, array_class)
@@ -56,12 +56,12 @@ def pull_back(
         ):
             came = _text(gradient) if isinstance(gradient, array_class) else type_name(gradient)
             raise ArgumentError(
-                f"{site.subject(position)} must get a gradient of {_text(array)} from the "
+                f"{traced.subject(position)} must get a gradient of {_text(array)} from the "
                 f"defvjp rule, got {came}. Return one like the input, in the same framework"
             )
         gradients.append(gradient)
     return gradients
 
 
-def _text(array: Any) -> str:
+def _text(array: Array) -> str:
     return array_text(printed_name(array.dtype), array.shape)

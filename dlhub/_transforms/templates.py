@@ -1,22 +1,23 @@
 """Containers with their arrays taken out, since transforms deal in flat lists."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from types import UnionType
 
+from dlhub._base.aliases import Argument, Array, Nested, Result
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._exchange.trees import Tree, is_array
 
 
 class Template:
-    """What is left of a value without its arrays. It keeps none of them alive."""
+    """A nested value with its arrays taken out, to be filled again. It keeps none alive."""
 
     def __init__(self, tree: Tree, slots: list[int]) -> None:
         self._tree, self._slots = tree, slots
 
     @classmethod
     def split(
-        cls, name: str, value: Any, takes: Callable[[Any], bool] = is_array
-    ) -> tuple["Template", list[Any]]:
+        cls, name: str, value: Nested, takes: Callable[[Argument], bool] = is_array
+    ) -> tuple["Template", list[Array]]:
         tree = Tree(name, value)
         slots = [i for i, leaf in enumerate(tree.leaves) if takes(leaf)]
         arrays = [tree.leaves[i] for i in slots]
@@ -28,16 +29,21 @@ class Template:
         names = self._tree.names()
         return [names[i] for i in self._slots]
 
-    def fill(self, arrays: Iterable[Any]) -> Any:
+    def fill(self, arrays: Iterable[Array]) -> Result:
         leaves = list(self._tree.leaves)
         for i, array in zip(self._slots, arrays, strict=True):
             leaves[i] = array
         return self._tree.rebuild(leaves)
 
+    @property
+    def other_leaves(self) -> list[object]:
+        """What it holds besides arrays, with None in their places."""
+        return self._tree.leaves
+
     def matches(self, other: "Template") -> bool:
         mine, theirs = self._tree, other._tree
-        return (mine._structure, self._slots, mine.leaves) == (
-            theirs._structure,
+        return (mine.structure, self._slots, mine.leaves) == (
+            theirs.structure,
             other._slots,
             theirs.leaves,
         )
@@ -48,28 +54,28 @@ class ResultTemplate:
 
     def __init__(self, function_name: str) -> None:
         self._subject = f"{function_name}: the result"
-        self.skeleton: Template | None = None
+        self.template: Template | None = None
 
-    def flatten(self, result: Any) -> list[Any]:
-        skeleton, arrays = Template.split(self._subject, result)
-        self.skeleton = self.skeleton or skeleton
-        if not skeleton.matches(self.skeleton):
+    def flatten(self, result: Result) -> list[Array]:
+        template, arrays = Template.split(self._subject, result)
+        self.template = self.template or template
+        if not template.matches(self.template):
             raise ArgumentError(
                 f"{self._subject} must differ only in its arrays from one run to the next, got "
                 "other containers or plain values. Return a value that varies as an array"
             )
         return arrays
 
-    def allow_only(self, types: Any, circumstance: str) -> None:
+    def allow_only(self, types: type | UnionType, circumstance: str) -> None:
         """Refuse any other leaf beside the arrays."""
-        assert self.skeleton is not None
-        for leaf in self.skeleton._tree.leaves:
+        assert self.template is not None
+        for leaf in self.template.other_leaves:
             if leaf is not None and not isinstance(leaf, types):
                 raise ArgumentError(
                     f"{self._subject} must be arrays in lists, tuples or dicts {circumstance}, got "
                     f"{type_name(leaf)}. Return its values as arrays"
                 )
 
-    def rebuild(self, arrays: Iterable[Any]) -> Any:
-        assert self.skeleton is not None
-        return self.skeleton.fill(arrays)
+    def rebuild(self, arrays: Iterable[Array]) -> Result:
+        assert self.template is not None
+        return self.template.fill(arrays)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
-from dlhub._arrays.adapter import Adapter
+from dlhub._arrays.framework import Framework
 from dlhub._arrays.layouts import regrouped
-from dlhub._arrays.reading import reader_of
+from dlhub._arrays.reading import checked_framework
 from dlhub._arrays.stream_scope import StreamScope
+from dlhub._base.aliases import Argument, Array, Extent, FrameworkLike, Result, StreamLike
 from dlhub._base.errors import ArgumentError, naming_errors, type_name
 from dlhub._base.options import Options
 from dlhub._exchange.convert import convert_tree
@@ -40,10 +40,10 @@ class TracedCall:
     """One call, without its arrays. Its outputs are the arrays among what the kernel returns."""
 
     kernel: Kernel
-    constants: list[Any]  # one for each parameter, with None for an array
+    constants: list[Argument]  # one for each parameter, with None for an array
     positions: list[int]  # those of the arrays
     copy: bool | None = None
-    stream: Any = None
+    stream: StreamLike = None
     core: KernelCore = field(init=False)
 
     def __post_init__(self) -> None:
@@ -52,26 +52,26 @@ class TracedCall:
     @classmethod
     def of(
         cls, kernel: Kernel, invocation: Invocation, symbolic: tuple[type, ...] = ()
-    ) -> tuple[TracedCall, list[Any]]:
-        """The site and its arrays. Scalars of the `symbolic` types are checked when it runs."""
-        site = cls(kernel, list(invocation.values), [], invocation.copy, invocation.stream)
+    ) -> tuple[TracedCall, list[Array]]:
+        """The call and its arrays. Scalars of the `symbolic` types are checked when it runs."""
+        traced = cls(kernel, list(invocation.values), [], invocation.copy, invocation.stream)
         arrays = []
         for position, value in enumerate(invocation.values):
             if value is OMITTED:
                 continue
-            parameter = site.core.contract.parameter(position)
+            parameter = traced.core.contract.parameter(position)
             if parameter.kind is Kind.ARRAY:
                 is_array = value is not None or not parameter.optional
             else:
                 is_array = parameter.kind is Kind.ANY and is_loose_array(value)
             if is_array:
-                reader_of(site.subject(position), value, parameter.type_text)
-                site.constants[position] = None
-                site.positions.append(position)
+                checked_framework(traced.subject(position), value, parameter.type_text)
+                traced.constants[position] = None
+                traced.positions.append(position)
                 arrays.append(value)
             elif parameter.kind in (Kind.SCALAR, Kind.STR) and not isinstance(value, symbolic):
-                site.constants[position] = checked_value(site.core.name, parameter, value)
-        return site, arrays
+                traced.constants[position] = checked_value(traced.core.name, parameter, value)
+        return traced, arrays
 
     def subject(self, position: int) -> str:
         """How a message names a parameter, or one of the `results` that follow them."""
@@ -99,15 +99,15 @@ class TracedCall:
         signature = self.kernel.signature or ()
         return [i for i, parameter in enumerate(signature) if parameter.access is not Access.OUT]
 
-    def with_constants(self, constants: list[Any]) -> TracedCall:
-        site = object.__new__(TracedCall)
-        vars(site).update(vars(self), constants=constants)  # what is cached still holds
-        return site
+    def with_constants(self, constants: list[Argument]) -> TracedCall:
+        traced = object.__new__(TracedCall)
+        vars(traced).update(vars(self), constants=constants)  # what is cached still holds
+        return traced
 
     def is_present(self, position: int) -> bool:
         return self.constants[position] is OMITTED or position in self.positions
 
-    def nested_arrays(self) -> list[tuple[int, Any]]:
+    def nested_arrays(self) -> list[tuple[int, Array]]:
         """The arrays inside containers, each with its container's position."""
         return [
             (position, leaf)
@@ -117,21 +117,21 @@ class TracedCall:
             if is_loose_array(leaf)
         ]
 
-    def values(self, arrays: Sequence[Any]) -> list[Any]:
+    def values(self, arrays: Sequence[Array]) -> list[Argument]:
         values = list(self.constants)
         for position, array in zip(self.positions, arrays, strict=True):
             values[position] = array
         return values
 
-    def adopt(self, position: int, array: Any, adapter: Adapter) -> Any:
+    def adopt(self, position: int, array: Array, framework: Framework) -> Array:
         """Another framework's array in the tracing one. A copy, since it is read again later."""
         copy = self.core.copy if self.copy is None else self.copy
         options = Options(copy=copy is not False, readonly=True)
-        with StreamScope(self.stream, [adapter]) as work:
+        with StreamScope(self.stream, [framework]) as scope:
             tree = Tree(self.subject(position), array)
-            return convert_tree(tree, Target(adapter), options, work, bare_is_array=True)
+            return convert_tree(tree, Target(framework), options, scope, bare_is_array=True)
 
-    def run(self, arrays: Sequence[Any]) -> Any:
+    def run(self, arrays: Sequence[Array]) -> Result:
         """The plain call, for arrays that nothing traces any more."""
         values = self.values(arrays)
         inputs = [value for value in values if value is not OMITTED]
@@ -139,27 +139,29 @@ class TracedCall:
             values = inputs  # the form that the native call takes
         return self.kernel(*values, copy=self.copy, stream=self.stream)
 
-    def flatten(self, result: Any) -> list[Any]:
+    def flatten(self, result: Result) -> list[Array]:
         items = result if isinstance(result, tuple) else (result,)
         return [item for item in items if item is not None]
 
-    def rebuild(self, outputs: Sequence[Any]) -> Any:
+    def rebuild(self, outputs: Sequence[Array]) -> Result:
         items = self.with_absent(outputs)
         return items[0] if len(items) == 1 and not self.results else items or None
 
-    def with_absent(self, outputs: Sequence[Any]) -> tuple[Any, ...]:
+    def with_absent(self, outputs: Sequence[Array]) -> tuple[Array, ...]:
         if len(outputs) >= len(self.returned):
             return tuple(outputs)
         present = iter(outputs)
         return tuple(next(present) if self.is_present(i) else None for i in self.returned)
 
-    def check_target(self, to: Any, adapter: Adapter, device: str | None = None) -> None:
+    def check_target(
+        self, to: FrameworkLike, framework: Framework, device: str | None = None
+    ) -> None:
         if to is not None:
             target = resolve_target(to)
-            if target.adapter is not adapter or target.device_name not in (None, device):
+            if target.framework is not framework or target.device_name not in (None, device):
                 raise ArgumentError(
-                    f"{self.core.name}: to must be {adapter.name!r} while {adapter.name} traces "
-                    f"or differentiates the call, got {target.adapter.name} "
+                    f"{self.core.name}: to must be {framework.name!r} while {framework.name} "
+                    f"traces or differentiates the call, got {target.framework.name} "
                     f"{target.device_name or 'arrays'}. Leave it out, and convert the result"
                 )
 
@@ -193,7 +195,7 @@ class TracedCall:
             )
 
     def predict(
-        self, given: Sequence[ArrayType], unknown_size: Callable[[str], Any]
+        self, given: Sequence[ArrayType], unknown_size: Callable[[str], Extent]
     ) -> dict[int, ArrayType]:
         """Every array's type as the kernel sees it, by position. `results` follow the parameters.
 
@@ -235,13 +237,13 @@ class TracedCall:
         count = len(self.constants)
         return [*filter(self.is_present, self.returned), *range(count, count + len(self.results))]
 
-    def as_held(self, type_: ArrayType, adapter: Adapter) -> ArrayType:
+    def as_held(self, type_: ArrayType, framework: Framework) -> ArrayType:
         """An output's type in the lanes in which the framework holds it."""
         with naming_errors(f"{self.core.name}: an output"):
-            carrier = Target(adapter).carrier(type_.dtype)
-        if (shape := regrouped(type_.shape, type_.dtype, carrier)) is None:
+            held_dtype = Target(framework).held_dtype(type_.dtype)
+        if (shape := regrouped(type_.shape, type_.dtype, held_dtype)) is None:
             raise ArgumentError(
-                f"{self.core.name}: an output is {type_}, which doesn't fill {adapter.name}'s "
-                f"{carrier}. Call it outside the traced function, with to='tvm'"
+                f"{self.core.name}: an output is {type_}, which doesn't fill {framework.name}'s "
+                f"{held_dtype}. Call it outside the traced function, with to='tvm'"
             )
-        return ArrayType(carrier, shape)
+        return ArrayType(held_dtype, shape)

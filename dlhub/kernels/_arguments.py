@@ -1,15 +1,13 @@
 """Matching a call's arguments to a signature's parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from dlhub._arrays.adapter import Adapter
-from dlhub._arrays.reading import framework_of
+from dlhub._arrays.framework import Framework
+from dlhub._arrays.registry import framework_of
+from dlhub._base.aliases import Argument, Array, FrameworkLike, StreamLike
 from dlhub._base.errors import ArgumentError, suggestion
 from dlhub._exchange.trees import Tree, is_array
 from dlhub.kernels._core import KernelCore
@@ -17,11 +15,13 @@ from dlhub.kernels._signature import Access, Kind, Parameter, Signature, inputs_
 
 
 class _Omitted:
+    """The type of `OMITTED`."""
+
     def __repr__(self) -> str:
         return "OMITTED"
 
 
-OMITTED: Any = _Omitted()
+OMITTED: Argument = _Omitted()
 """In place of an output that dlhub is to allocate."""
 
 
@@ -30,18 +30,19 @@ class Invocation:
     """One call, with a value for each parameter in the function's own order."""
 
     core: KernelCore
-    values: tuple[Any, ...]
-    to: Any = None
+    values: tuple[Argument, ...]
+    to: FrameworkLike = None
     copy: bool | None = None
-    stream: Any = None
-
-    def with_values(self, values: list[Any], **changes: Any) -> Invocation:
-        return replace(self, values=tuple(values), **changes)
+    stream: StreamLike = None
 
 
 def assign(
-    kernel: str, signature: Signature | None, args: tuple[Any, ...], named: dict[str, Any], out: Any
-) -> tuple[Any, ...]:
+    kernel: str,
+    signature: Signature | None,
+    args: tuple[Argument, ...],
+    named: dict[str, Argument],
+    out: Argument,
+) -> tuple[Argument, ...]:
     if signature is None:
         if named or out is not None:
             raise ArgumentError(
@@ -79,7 +80,7 @@ def assign(
     return tuple(_value(parameter, given) for parameter in signature)
 
 
-def _value(parameter: Parameter, given: dict[str, Any]) -> Any:
+def _value(parameter: Parameter, given: dict[str, Argument]) -> Argument:
     if parameter.access is not Access.OUT:
         return given.get(parameter.name, parameter.default)
     value = given.get(parameter.name, OMITTED)
@@ -87,7 +88,7 @@ def _value(parameter: Parameter, given: dict[str, Any]) -> Any:
 
 
 def _lists_outputs(
-    signature: Signature, args: tuple[Any, ...], named: dict[str, Any], out: Any
+    signature: Signature, args: tuple[Argument, ...], named: dict[str, Argument], out: Argument
 ) -> bool:
     """Whether the positional arguments are in TVM's own order, outputs among them."""
     if out is not None or not outputs_of(signature):
@@ -108,16 +109,16 @@ def _count(signature: Signature) -> str:
     return f"{text}, or {len(signature)} with its outputs" if outputs_of(signature) else text
 
 
-def is_loose_array(leaf: Any) -> bool:
+def is_loose_array(leaf: Argument) -> bool:
     """Whether something that no signature describes goes as a tensor, as it does in tvm_ffi."""
     return not isinstance(leaf, np.generic | bytearray) and is_array(leaf)
 
 
-def arrays_in(invocation: Invocation) -> Iterator[tuple[Any, Adapter]]:
-    """Each array among the arguments, with its adapter."""
+def arrays_in(invocation: Invocation) -> Iterator[tuple[Array, Framework]]:
+    """Each array among the arguments, with its framework."""
     for position, value in enumerate(invocation.values):
         parameter = invocation.core.contract.parameter(position)
         leaves = [value] if parameter.kind is Kind.ARRAY else []
         if parameter.kind is Kind.ANY:
             leaves = list(filter(is_loose_array, Tree(parameter.name, value).leaves))
-        yield from ((leaf, adapter) for leaf in leaves if (adapter := framework_of(leaf)))
+        yield from ((leaf, framework) for leaf in leaves if (framework := framework_of(leaf)))

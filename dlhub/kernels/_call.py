@@ -6,16 +6,16 @@ import contextlib
 import ctypes
 import itertools
 import warnings
-from typing import Any
 
 from dlhub import _native
 from dlhub._arrays.copy_only import Reason
 from dlhub._arrays.memory import allocate
 from dlhub._arrays.needs import Needs
-from dlhub._arrays.reading import read, reader_of
-from dlhub._arrays.registry import adapter_named
+from dlhub._arrays.reading import checked_framework, read
+from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
-from dlhub._arrays.view import View
+from dlhub._arrays.view import View, byte_span, claim, item_bits
+from dlhub._base.aliases import Argument, Array, FrameworkLike, Result, StreamLike
 from dlhub._base.devices import CPU, Device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, CopyWarning, ExchangeError, naming_errors
@@ -31,18 +31,22 @@ from dlhub.kernels._extents import check_extents
 from dlhub.kernels._operand import Operand
 from dlhub.kernels._results import Output, convert_result
 from dlhub.kernels._signature import Kind
-from dlhub.kernels._values import checked_value
+from dlhub.kernels._values import as_packed, checked_value
 
 _QUIET_STAGING_BYTES = 16 << 20
 
 
 class Call:
+    """One kernel call on the Python path. Making it checks and plans; `run` carries that out."""
+
     def __init__(self, invocation: Invocation) -> None:
         core = self._core = invocation.core
         self._contract, self._values = core.contract, list(invocation.values)
         self._copy = core.copy if invocation.copy is None else invocation.copy
-        adapters = [adapter for _, adapter in arrays_in(invocation)]
-        self._work = StreamScope(self._requested_stream(invocation.stream), adapters, launches=True)
+        frameworks = [framework for _, framework in arrays_in(invocation)]
+        self._scope = StreamScope(
+            self._requested_stream(invocation.stream), frameworks, launches=True
+        )
         self._operands: list[Operand] = []
         self._trees: dict[int, Tree] = {}
 
@@ -51,12 +55,12 @@ class Call:
         bindings.finish()
         self._device = self._choose_device()
         self._target = self._choose_target(invocation.to)
-        self._work.involve(self._target.adapter)
+        self._scope.involve(self._target.framework)
         omitted = [i for i, value in enumerate(self._values) if value is OMITTED]
         types = {i: bindings.predict(self._contract.parameter(i)) for i in omitted}
-        build = self._build = core.build_for(self._device, self._work)
+        build = self._build = core.build_for(self._device, self._scope)
         uses_scratch = build.generated and build.pooled and self._device != CPU
-        if uses_scratch and self._work.is_capturing(self._device):
+        if uses_scratch and self._scope.is_capturing(self._device):
             raise uncapturable(core.name)
         self._outputs = {i: self._plan_output(i, type_) for i, type_ in types.items()}
         self._plan_operands()
@@ -65,7 +69,7 @@ class Call:
     def _naming_errors(self, name: str) -> contextlib.AbstractContextManager[None]:
         return naming_errors(f"{self._core.name}: {name}")
 
-    def _requested_stream(self, stream: Any) -> Any:
+    def _requested_stream(self, stream: StreamLike) -> StreamLike:
         given = [
             value
             for position, value in enumerate(self._values)
@@ -83,11 +87,10 @@ class Call:
         parameters = [self._contract.parameter(position) for position in range(len(values))]
         for position, parameter in enumerate(parameters):
             if parameter.kind in (Kind.SCALAR, Kind.STR):
-                value = values[position] = checked_value(name, parameter, values[position])
+                value = checked_value(name, parameter, values[position])
                 if value is not None:
                     bindings.bind_scalar(parameter, value)
-                if isinstance(value, int) and value >= 2**63:
-                    values[position] = value - 2**64  # a packed call has signed integers only
+                values[position] = as_packed(value)
         # Inputs first, so that a mismatch is blamed on the output.
         for position in sorted(
             range(len(values)), key=lambda i: self._contract.use(i) is Use.WRITTEN
@@ -106,12 +109,12 @@ class Call:
                 operand.dtype = bindings.bind_array(parameter, given)
         self._operands.sort(key=lambda operand: operand.position)
 
-    def _read_array(self, name: str, position: int, array: Any, expected: str) -> Operand:
-        adapter = reader_of(f"{self._core.name}: {name}", array, expected)
+    def _read_array(self, name: str, position: int, array: Array, expected: str) -> Operand:
+        framework = checked_framework(f"{self._core.name}: {name}", array, expected)
         with self._naming_errors(name):
-            source = read(array, adapter, self._work)
+            source = read(array, framework, self._scope)
         use = self._contract.use(position)
-        self._operands.append(Operand(name, position, array, adapter, source, use, source.dtype))
+        self._operands.append(Operand(array, framework, source, name, position, use, source.dtype))
         return self._operands[-1]
 
     def _choose_device(self) -> Device:
@@ -136,21 +139,20 @@ class Call:
             return placed[0].source.device
         return CPU if self._trees and self._operands else self._core.default_device
 
-    def _choose_target(self, to: Any) -> Target:
+    def _choose_target(self, to: FrameworkLike) -> Target:
         if to is not None:
             return resolve_target(to)
         present = [operand for operand in self._operands if operand.source.device == self._device]
-        first = max(present, key=lambda operand: operand.adapter._precedence, default=None)
+        first = max(present, key=lambda operand: operand.framework.precedence, default=None)
         if first is None and self._device == CPU:
-            return Target(adapter_named("numpy"))
-        if first is None or first.adapter.name == "dlpack":
-            return Target(adapter_named("tvm"))
-        return Target.like(first.adapter, first.array)
+            return Target(framework_named("numpy"))
+        if first is None or not first.framework.has_arrays:
+            return Target(framework_named("tvm"))
+        return Target.like(first.framework, first.array)
 
     def _plan_output(self, position: int, type_: ArrayType) -> Output:
         parameter, build = self._contract.parameter(position), self._build
-        # A stranger's reduction may write nothing when there is nothing to reduce.
-        reduces_nothing = any(0 in operand.source.shape for operand in self._operands)
+        shapes = (operand.source.shape for operand in self._operands)
         with self._naming_errors(parameter.name):
             return Output(
                 parameter.name,
@@ -158,16 +160,18 @@ class Call:
                 CPU if parameter.on_host else self._device,
                 self._contract.needs(position, build),
                 self._target,
-                zeroed=self._contract.is_zeroed(position, build) or reduces_nothing,
+                zeroed=self._contract.is_zeroed(position, build, shapes),
             )
 
     def _plan_operands(self) -> None:
         for operand in self._operands:
             position = operand.position
-            operand.is_replaced = position in self._contract.returned and operand.adapter._immutable
+            operand.is_replaced = (
+                position in self._contract.returned and operand.framework.reader.immutable
+            )
             operand.is_filled = position in self._build.filled
             with self._naming_errors(operand.name):
-                operand.plan(self._contract.needs(position, self._build))
+                operand.make_plan(self._contract.needs(position, self._build))
         written = [
             operand
             for operand in self._operands
@@ -180,27 +184,24 @@ class Call:
                     "overlap in memory. Give each its own"
                 )
         for operand in self._operands:
-            if operand.use is Use.READ and not operand.is_staged:
+            if operand.use is Use.READ and not operand.plan.copies:
                 # A staged output is written only after the kernel has read its inputs.
-                operand.passage.reasons += [
-                    Reason(
-                        f"it overlaps the output {output.name}", "give the output its own memory"
-                    )
-                    for output in written
-                    if not output.is_staged and operand.overlaps(output)
-                ]
-            if operand.is_staged and self._copy is False:
+                for output in written:
+                    if not output.plan.copies and operand.overlaps(output):
+                        cause = f"it overlaps the output {output.name}"
+                        operand.plan.copy_because(Reason(cause, "give the output its own memory"))
+            if operand.plan.copies and self._copy is False:
                 with self._naming_errors(operand.name):
-                    raise operand.passage.refusal()
+                    raise operand.plan.refusal()
 
     def _check_extents(self) -> bool:
-        shapes = {operand.position: operand.passage.shape for operand in self._operands}
+        shapes = {operand.position: operand.plan.shape for operand in self._operands}
         shapes |= {position: output.type.shape for position, output in self._outputs.items()}
         spans = {}
         for operand in self._operands:
-            if isinstance(operand.source, View) and not operand.is_staged:
-                low, high = operand.source._span
-                spans[operand.position] = (high - low) * 8 // operand.source._item_bits
+            if isinstance(operand.source, View) and not operand.plan.copies:
+                low, high = byte_span(operand.source)
+                spans[operand.position] = (high - low) * 8 // item_bits(operand.source)
         written = [i for i in shapes if self._contract.use(i) is not Use.READ]
         return check_extents(self._build, self._core.subject, shapes, spans, written)
 
@@ -209,95 +210,98 @@ class Call:
         steps |= {(position, 0): output.step() for position, output in self._outputs.items()}
         return Plan(tuple(steps[key] for key in sorted(steps)))
 
-    def run(self) -> Any:
+    def run(self) -> Result:
         self._warn_of_large_copies()
-        with self._work as work:
+        with self._scope as scope:
             made = {}
             for position, output in self._outputs.items():
                 with self._naming_errors(output.name):
-                    made[position] = output.allocate(work)
+                    made[position] = output.allocate(scope)
             arguments = self._stage([made.get(i, value) for i, value in enumerate(self._values)])
             try:
                 result = self._launch(arguments)
                 self._write_back()
             finally:
                 for operand in self._operands:
-                    operand.mark_written()
+                    if operand.use in (Use.WRITTEN, Use.UPDATED):
+                        operand.mark_written()
             return self._results(arguments, result)
 
     def _warn_of_large_copies(self) -> None:
         for operand in self._operands if self._copy is None else ():
             size = operand.source.nbytes
             if (
-                operand.is_staged
+                operand.plan.copies
                 and size > _QUIET_STAGING_BYTES
                 and operand.position not in self._core.warned
             ):
                 self._core.warned.add(operand.position)
                 warnings.warn(
                     f"{self._core.name}: {operand.name} is staged through a copy of "
-                    f"{byte_size(size)}, since {operand.passage.causes}. To avoid it, "
-                    f"{operand.passage.remedies}. To accept it, pass copy=True",
+                    f"{byte_size(size)}, since {operand.plan.causes}. To avoid it, "
+                    f"{operand.plan.remedies}. To accept it, pass copy=True",
                     CopyWarning,
                     stacklevel=4,
                 )
 
-    def _stage(self, arguments: list[Any]) -> list[Any]:
+    def _stage(self, arguments: list[Argument]) -> list[Argument]:
         views: dict[int, list[View]] = {}
         for operand in self._operands:
             with self._naming_errors(operand.name):
                 if isinstance(operand.source, View):
-                    operand.source._claim()
-                views.setdefault(operand.position, []).append(operand.stage(self._work))
+                    claim(operand.source)
+                views.setdefault(operand.position, []).append(operand.stage(self._scope))
         for position in range(len(arguments)):
             tree = self._trees.get(position)
             if tree is not None and not tree.is_bare:
-                tensors = map(adapter_named("tvm").wrap, views.get(position, ()))
+                tensors = map(framework_named("tvm").adapter.wrap, views.get(position, ()))
                 arguments[position] = tree.rebuild(
                     next(tensors) if is_loose_array(leaf) else leaf for leaf in tree.leaves
                 )
             elif position in views:
                 arguments[position] = views[position][0]
             elif self._contract.parameter(position).kind is Kind.STREAM:
-                handle = 0 if self._device == CPU else self._work.stream(self._device).handle
+                handle = 0 if self._device == CPU else self._scope.stream(self._device).handle
                 arguments[position] = ctypes.c_void_p(handle)
         return arguments
 
-    def _launch(self, arguments: list[Any]) -> Any:
+    def _launch(self, arguments: list[Argument]) -> Result:
         if not self._has_work:
             return None
         build, device = self._build, self._device
         with contextlib.ExitStack() as stack:
             if device != CPU:
-                pooled = build.pooled and not self._work.is_capturing(device)
-                stack.enter_context(launching(self._work.stream(device), pooled=pooled))
+                pooled = build.pooled and not self._scope.is_capturing(device)
+                stack.enter_context(launching(self._scope.stream(device), pooled=pooled))
             return _native.launch(build.function, tuple(arguments), build.generated, self._allocate)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType, device: Device) -> View:
         """Device memory that the kernel asks its environment for."""
-        return allocate(shape, dtype, device, Needs(), self._work, self._target.adapter)
+        return allocate(shape, dtype, device, Needs(), self._scope, self._target.framework)
 
     def _write_back(self) -> None:
         changed = []
         for operand in self._operands:
             with self._naming_errors(operand.name):
-                if operand.must_write_back():
+                if operand.must_write_back(self._scope):
                     changed.append(operand)
         for operand in changed:
             with self._naming_errors(operand.name):
-                operand.write_back(self._work)
+                operand.unstage(self._scope)
 
-    def _results(self, arguments: list[Any], result: Any) -> Any:
+    def _results(self, arguments: list[Argument], result: Result) -> Result:
         name, replaced = self._core.name, {o.position for o in self._operands if o.is_replaced}
         results = []
         for position in filter(self._contract.is_returned, range(len(arguments))):
             if position in self._outputs:
                 with self._naming_errors(self._outputs[position].name):
-                    results.append(self._outputs[position].deliver(arguments[position], self._work))
+                    results.append(
+                        self._outputs[position].deliver(arguments[position], self._scope)
+                    )
             elif position in replaced:
-                results.append(convert_result(name, arguments[position], self._target, self._work))
+                results.append(convert_result(name, arguments[position], self._target, self._scope))
             else:
                 results.append(self._values[position])
         if not results:
-            return convert_result(name, result, self._target, self._work)
+            return convert_result(name, result, self._target, self._scope)
         return results[0] if len(results) == 1 else tuple(results)

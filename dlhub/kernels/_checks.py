@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from dlhub._arrays.layouts import regrouped
+from dlhub._base.aliases import Extent
 from dlhub._base.dtypes import INT, UINT, DType
 from dlhub._base.errors import ArgumentError
 from dlhub._base.limits import MAX_RANK
@@ -15,8 +15,10 @@ from dlhub.kernels._sizes import Arithmetic, Size, evaluate, is_linear, variable
 
 @dataclass(frozen=True)
 class ArrayType:
+    """An array's dtype and shape, without its memory."""
+
     dtype: DType
-    shape: tuple[Any, ...]
+    shape: tuple[Extent, ...]
 
     def __str__(self) -> str:
         return array_text(self.dtype, self.shape)
@@ -27,11 +29,11 @@ class Bindings:
 
     def __init__(self, kernel: str) -> None:
         self._kernel = kernel
-        self._values: dict[str, Any] = {}
+        self._values: dict[str, Extent] = {}
         self._origins: dict[str, str] = {}
-        self._arithmetic: list[tuple[Parameter, ArrayType, Arithmetic, Any]] = []
+        self._arithmetic: list[tuple[Parameter, ArrayType, Arithmetic, Extent]] = []
 
-    def bind_scalar(self, parameter: Parameter, value: Any) -> None:
+    def bind_scalar(self, parameter: Parameter, value: Extent) -> None:
         """Scalars go first, so that there is nothing yet to contradict."""
         if isinstance(parameter.dtype, DType) and parameter.dtype.code in (INT, UINT):
             self._values[parameter.name] = value
@@ -88,7 +90,7 @@ class Bindings:
                 f"{self._kernel}: {parameter.name} must be {self._expected(parameter)}, and no "
                 f"input fixes {', '.join(names)}. Allocate it and pass it as out="
             )
-        shape: list[Any] = []
+        shape: list[Extent] = []
         for dimension in parameter.shape:
             if isinstance(dimension, Axes):
                 shape += self._values[dimension.name]
@@ -105,8 +107,8 @@ class Bindings:
         )
 
     def _match_axes(
-        self, parameter: Parameter, given: ArrayType, shape: tuple[Any, ...]
-    ) -> Iterator[tuple[Any, Any]]:
+        self, parameter: Parameter, given: ArrayType, shape: tuple[Extent, ...]
+    ) -> Iterator[tuple[Extent, Extent]]:
         spare = len(shape) - len(parameter.shape)
         has_run = any(isinstance(dimension, Axes) for dimension in parameter.shape)
         if spare < -1 if has_run else spare != 0:
@@ -122,7 +124,7 @@ class Bindings:
             axis += width
 
     def _bind(
-        self, name: str, value: Any, parameter: Parameter, given: ArrayType, remedy: str = ""
+        self, name: str, value: Extent, parameter: Parameter, given: ArrayType, remedy: str = ""
     ) -> None:
         if name == ANY_SIZE:
             return
@@ -132,7 +134,7 @@ class Bindings:
             raise self._mismatch(parameter, given, remedy)
 
     def _settle(
-        self, parameter: Parameter, given: ArrayType, size: Arithmetic, actual: Any
+        self, parameter: Parameter, given: ArrayType, size: Arithmetic, actual: Extent
     ) -> bool:
         unknowns = self._unknowns(size)
         if len(unknowns) == 1 and is_linear(size, name := unknowns[0]):
@@ -154,7 +156,7 @@ class Bindings:
     def _unknowns(self, size: Size) -> list[str]:
         return [name for name in variables(size) if name not in self._values]
 
-    def _evaluate(self, size: Size, /, **trial: Any) -> Any:
+    def _evaluate(self, size: Size, /, **trial: Extent) -> Extent:
         try:
             return evaluate(size, self._values | trial)
         except ZeroDivisionError:

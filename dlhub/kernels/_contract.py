@@ -1,6 +1,7 @@
 """What a kernel does to each argument and needs of it. Both call paths read this one record."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dlhub._arrays.needs import Layout, Needs
@@ -15,7 +16,7 @@ _LAYOUTS = {
 
 
 class Use(enum.IntEnum):
-    """The native launcher uses the same numbers."""
+    """What a kernel does to an array. The native launcher uses the same numbers."""
 
     READ = 0
     WRITTEN = 1
@@ -28,6 +29,8 @@ _USES = {Access.IN: Use.READ, Access.OUT: Use.WRITTEN, Access.INOUT: Use.UPDATED
 
 @dataclass(frozen=True)
 class Contract:
+    """A kernel's signature and options, as answers about the argument at each position."""
+
     signature: Signature | None
     returned: tuple[int, ...]  # the `inout` parameters that a call returns too
     written: frozenset[int] | None  # with no signature, the positions that `outputs=` named
@@ -56,8 +59,13 @@ class Contract:
         align = build.align if self.align is None else self.align
         return Needs(layout, align, writable=self.use(position) is not Use.READ)
 
-    def is_zeroed(self, position: int, build: Build) -> bool:
-        """Whether it is an output that TIR may leave partly unwritten."""
-        return (
-            self.use(position) is Use.WRITTEN and build.generated and position not in build.filled
-        )
+    def is_zeroed(
+        self, position: int, build: Build, shapes: Iterable[tuple[int, ...]] = ()
+    ) -> bool:
+        """Whether it is an output that may be left partly unwritten, so must start as zeros.
+
+        `shapes` are the call's arrays': a stranger's reduction may write nothing if one is empty.
+        """
+        if self.use(position) is not Use.WRITTEN:
+            return False
+        return (build.generated and position not in build.filled) or any(0 in s for s in shapes)

@@ -3,9 +3,10 @@
 import threading
 import uuid
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from dlhub._arrays.stream_scope import StreamScope
+from dlhub._base.aliases import Argument, Gradient, Result
 from dlhub._base.devices import CPU, Device
 from dlhub._base.errors import ExchangeError, naming_errors
 from dlhub._cuda import driver
@@ -13,8 +14,8 @@ from dlhub.kernels._contract import Contract
 from dlhub.kernels._launcher import make_launcher
 from dlhub.kernels._program import Build, Program
 
-GradientRule: TypeAlias = Callable[..., Any]
-CallShortcut: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+GradientRule: TypeAlias = Callable[..., Gradient]
+CallShortcut: TypeAlias = Callable[[tuple[Argument, ...], dict[str, Argument]], Result]
 """An adapter's quick way through a common call that the native one declines. None declines too."""
 
 
@@ -40,16 +41,16 @@ class KernelCore:
         """How a message names a parameter."""
         return f"{self.name}: {self.contract.parameter(position).name}"
 
-    def build_for(self, device: Device, work: StreamScope | None = None) -> Build:
+    def build_for(self, device: Device, scope: StreamScope | None = None) -> Build:
         """The code for `device`, which is compiled or loaded the first time."""
         if device not in self._builds:
-            self._check_device(device, work)
+            self._check_device(device, scope)
             with self._lock:
                 if device not in self._builds:
                     self._add_build(device)
         return self._builds[device]
 
-    def _check_device(self, device: Device, work: StreamScope | None) -> None:
+    def _check_device(self, device: Device, scope: StreamScope | None) -> None:
         devices = self.program.devices or {"cpu", "cuda"}
         if device.type not in devices:
             raise ExchangeError(
@@ -59,7 +60,7 @@ class KernelCore:
         if device != CPU:
             with naming_errors(self.name):
                 driver.primary_context(device.index)
-            if work is not None and work.is_capturing(device):
+            if scope is not None and scope.is_capturing(device):
                 raise ExchangeError(
                     f"{self.name} has not run on {device} yet, and its code can't be loaded "
                     "during a CUDA graph capture. Call it once before the capture"

@@ -5,16 +5,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from dlhub import _native
-from dlhub._arrays.registry import adapter_named
+from dlhub._arrays.framework import Framework
+from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View
-from dlhub._base import html
+from dlhub._base import html, tracers
+from dlhub._base.aliases import Argument, Array, FrameworkLike, Result, StreamLike
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._base.ffi import ffi
 from dlhub._base.options import check_flag
 from dlhub._exchange.report import Plan
 from dlhub._exchange.targets import Target
-from dlhub.adapters._tracing import call_in_python
 from dlhub.kernels._arguments import Invocation, arrays_in, assign
 from dlhub.kernels._call import Call
 from dlhub.kernels._contract import Contract
@@ -24,6 +25,8 @@ from dlhub.kernels._results import convert_result
 from dlhub.kernels._signature import Signature
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+_ROLES = {"": "read", "out": "written", "inout": "updated in place"}
 
 # Compiled graphs name a kernel by its key.
 KERNELS: weakref.WeakValueDictionary[str, "Kernel"] = weakref.WeakValueDictionary()
@@ -56,15 +59,15 @@ class Kernel(_native.NativeKernel):
         """The parameters, or None if they aren't known. `str()` of it parses back."""
         return self._core.signature
 
-    def __call__(self, /, *args: Any, **named: Any) -> Any:
+    def __call__(self, /, *args: Argument, **named: Argument) -> Result:
         """`k(*args, out=None, to=None, copy=None, stream=None)` runs the kernel.
 
         Outputs that aren't given are allocated in the framework `to`, else in the arguments'.
         """
         # A call goes straight to the native slot. Only a tracer, or naming this method, comes here.
-        return call_in_python(self, args, named)
+        return tracers.call_kernel(self, args, named)
 
-    def explain(self, /, *args: Any, **named: Any) -> Plan:
+    def explain(self, /, *args: Argument, **named: Argument) -> Plan:
         """What the same call would share and copy. The kernel is compiled but not run."""
         return Call(self._invocation(*args, **named)).explain()
 
@@ -94,31 +97,32 @@ class Kernel(_native.NativeKernel):
     def _invocation(
         self,
         /,
-        *args: Any,
-        out: Any = None,
-        to: Any = None,
-        copy: Any = None,
-        stream: Any = None,
-        **named: Any,
+        *args: Argument,
+        out: Argument = None,
+        to: FrameworkLike = None,
+        copy: Argument = None,
+        stream: StreamLike = None,
+        **named: Argument,
     ) -> Invocation:
         values = assign(self._core.name, self.signature, args, named, out)
         return Invocation(self._core, values, to, check_flag("copy", copy), stream)
 
-    def _call_planned(self, /, *args: Any, **named: Any) -> Any:
+    def _call_planned(self, /, *args: Argument, **named: Argument) -> Result:
         """Where the native call goes when the arguments don't fit as they lie."""
         if self._core.shortcut and (result := self._core.shortcut(args, named)) is not None:
             return result
         invocation = self._invocation(*args, **named)
-        for array, adapter in arrays_in(invocation):
-            if not isinstance(array, View) and adapter._is_traced(array):
-                return adapter._call_traced(self, invocation)
+        for array, framework in arrays_in(invocation):
+            tracing = framework.tracing
+            if tracing and not isinstance(array, View) and tracing.is_traced(array):
+                return tracing.call_kernel(self, invocation)
         return Call(invocation).run()
 
-    def _convert_result(self, result: Any, adapter: Any, like: Any) -> Any:
+    def _convert_result(self, result: Result, framework: Framework | None, like: Array) -> Result:
         """Where the native call goes with a result that it can't hand over as it lies."""
-        adapter = adapter or adapter_named("numpy")
-        with StreamScope(None, [adapter], launches=True) as work:
-            return convert_result(self._core.name, result, Target.like(adapter, like), work)
+        framework = framework or framework_named("numpy")
+        with StreamScope(None, [framework], launches=True) as scope:
+            return convert_result(self._core.name, result, Target.like(framework, like), scope)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (
@@ -130,7 +134,7 @@ class Kernel(_native.NativeKernel):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._set_rule(state["rule"])
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Kernel":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Kernel":
         return self  # as for a function
 
     @property
@@ -141,7 +145,8 @@ class Kernel(_native.NativeKernel):
         return f"<dlhub.Kernel {self._core.name}{self._call_text}>"
 
     def _repr_html_(self) -> str:
-        return html.kernel(self._core.name, self.signature)
+        rows = [(str(each), _ROLES[each.access]) for each in self.signature or ()]
+        return html.kernel(self._core.name, None if self.signature is None else rows)
 
 
 Kernel._restore_native_call()

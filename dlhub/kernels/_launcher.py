@@ -1,16 +1,18 @@
 """A contract in the form that the native call checks against. native/launcher.cpp reads it."""
 
-from typing import Any
+from types import EllipsisType
+from typing import TypedDict
 
 import numpy as np
 
 from dlhub import _native
+from dlhub._arrays.needs import Needs
 from dlhub._base.devices import Device, encode_device
 from dlhub._base.dtypes import INT, UINT, DType, encode_dtype
-from dlhub.kernels._contract import Contract
+from dlhub.kernels._contract import Contract, Use
 from dlhub.kernels._program import Build
 from dlhub.kernels._scalars import SCALAR_TYPES
-from dlhub.kernels._signature import ANY_SIZE, Axes, Kind
+from dlhub.kernels._signature import ANY_SIZE, Axes, Default, Kind
 from dlhub.kernels._sizes import Arithmetic, Size, is_linear
 
 _CONSTANT, _VARIABLE, _LINEAR_VARIABLE = range(3)
@@ -21,9 +23,31 @@ _REAL_TYPES = frozenset({np.float16, np.float32, np.float64})
 _native.set_number_types(_INTEGER_TYPES, _REAL_TYPES)
 
 
+class NativeParameter(TypedDict):
+    """One parameter, under the names of `Parameter`'s fields in native/launcher.h."""
+
+    kind: Kind
+    access: Use
+    name: str
+    fallback: Default | EllipsisType  # `...` if it may not be omitted
+    on_host: bool
+    optional: bool
+    returned: bool
+    zeroed: bool
+    dtype: tuple[int, int, int]
+    dtype_variable: int
+    size_variable: int
+    range: tuple[float, float]
+    sizes: list[list[tuple[int, int]]]
+    axes_at: int
+    axes_variable: int
+    needs: Needs
+
+
 def make_launcher(
     contract: Contract, build: Build, device: Device, *, stages: bool, is_default: bool
 ) -> object:
+    """What the native call checks the arguments against, and then runs, on one device."""
     variables: dict[str, int] = {}
     # With no signature, one parameter past the last written one serves all further arguments.
     count = (
@@ -33,22 +57,22 @@ def make_launcher(
     )
     parameters = [_parameter(contract, position, build, variables) for position in range(count)]
     return _native.make_launcher(
-        build.function,
-        encode_device(device),
-        parameters,
-        contract.signature is None,
-        build.generated,
-        build.pooled,
-        stages,
-        is_default,
-        len(variables),
-        2 ** (build.index_bits - 1) - 1,
+        function=build.function,
+        device=encode_device(device),
+        parameters=parameters,
+        variadic=contract.signature is None,
+        generated=build.generated,
+        pooled=build.pooled,
+        stages=stages,
+        is_default=is_default,
+        variable_count=len(variables),
+        max_span=2 ** (build.index_bits - 1) - 1,
     )
 
 
 def _parameter(
     contract: Contract, position: int, build: Build, variables: dict[str, int]
-) -> tuple[Any, ...]:
+) -> NativeParameter:
     def number(name: str) -> int:
         return -1 if name == ANY_SIZE else variables.setdefault(name, len(variables))
 
@@ -66,20 +90,22 @@ def _parameter(
     is_size = parameter.kind is Kind.SCALAR and dtype is not None and dtype.code in (INT, UINT)
     shape = (Axes(ANY_SIZE),) if parameter.kind is Kind.ANY else parameter.shape
     runs = [(axis, number(size.name)) for axis, size in enumerate(shape) if isinstance(size, Axes)]
-    return (
-        parameter.kind,
-        contract.use(position),
-        parameter.name,
-        parameter.default if parameter.may_be_omitted else ...,
-        parameter.on_host,
-        parameter.optional,
-        contract.is_returned(position),
-        contract.is_zeroed(position, build),
-        encode_dtype(dtype) if dtype else (0, 0, 0),
-        number(parameter.dtype) if isinstance(parameter.dtype, str) else -1,
-        number(parameter.name) if is_size else -1,
-        SCALAR_TYPES.get(dtype, (0, 0)) if dtype else (0, 0),
-        [postfix(size, size) for size in shape if not isinstance(size, Axes)],
-        *(runs[0] if runs else (-1, -1)),
-        contract.needs(position, build),
+    axes_at, axes_variable = runs[0] if runs else (-1, -1)
+    return NativeParameter(
+        kind=parameter.kind,
+        access=contract.use(position),
+        name=parameter.name,
+        fallback=parameter.default if parameter.may_be_omitted else ...,
+        on_host=parameter.on_host,
+        optional=parameter.optional,
+        returned=contract.is_returned(position),
+        zeroed=contract.is_zeroed(position, build),
+        dtype=encode_dtype(dtype) if dtype else (0, 0, 0),
+        dtype_variable=number(parameter.dtype) if isinstance(parameter.dtype, str) else -1,
+        size_variable=number(parameter.name) if is_size else -1,
+        range=SCALAR_TYPES.get(dtype, (0, 0)) if dtype else (0, 0),
+        sizes=[postfix(size, size) for size in shape if not isinstance(size, Axes)],
+        axes_at=axes_at,
+        axes_variable=axes_variable,
+        needs=contract.needs(position, build),
     )

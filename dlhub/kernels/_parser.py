@@ -55,12 +55,16 @@ def parse_signature(text: str) -> Signature:
 
 
 class _Token(NamedTuple):
+    """A word, number or mark of a signature, and where it starts."""
+
     kind: str | None
     text: str
     start: int
 
 
 class _Parser:
+    """A recursive-descent parser of one signature."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.tokens = [_Token(m.lastgroup, m[0], m.start()) for m in _TOKEN.finditer(text)]

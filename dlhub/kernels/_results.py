@@ -2,18 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
+from dlhub._arrays.framework import mark_origin
 from dlhub._arrays.layouts import regrouped
 from dlhub._arrays.memory import allocate
 from dlhub._arrays.needs import Needs
 from dlhub._arrays.reading import read
-from dlhub._arrays.registry import adapter_named
+from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
-from dlhub._arrays.view import View
+from dlhub._arrays.view import View, mark_ready_on
+from dlhub._base.aliases import Array, Result
 from dlhub._base.devices import Device
 from dlhub._base.errors import ExchangeError
-from dlhub._base.ffi import ffi
 from dlhub._base.options import Options
 from dlhub._exchange.conversion import Conversion, deliver
 from dlhub._exchange.convert import convert_tree
@@ -35,21 +35,21 @@ class Output:
     zeroed: bool
 
     def __post_init__(self) -> None:
-        adapter, dtype = self.target.adapter, self.type.dtype
-        carrier = self.target.carrier(dtype)
-        if regrouped(self.type.shape, dtype, carrier) is None:
+        framework, dtype = self.target.framework, self.type.dtype
+        held_dtype = self.target.held_dtype(dtype)
+        if regrouped(self.type.shape, dtype, held_dtype) is None:
             raise ExchangeError(
-                f"is {self.type}, which doesn't fill {adapter.name}'s {carrier}. Pass to='tvm'"
+                f"is {self.type}, which doesn't fill {framework.name}'s {held_dtype}. Pass to='tvm'"
             )
-        self._is_as_wanted = carrier == dtype
+        self._is_as_wanted = held_dtype == dtype
         self._detour = ""
         if (device := self.target.device_for(self.device)) != self.device:
             self._detour = f"it moves from {self.device} to {device}"
-        elif dtype.bits < 8 and adapter._padded:
-            self._detour = f"{adapter.name} needs {dtype} with one element to a byte"
+        elif dtype.bits < 8 and framework.receiver.padded:
+            self._detour = f"{framework.name} needs {dtype} with one element to a byte"
 
     def step(self) -> Step:
-        dtype, name = self.type.dtype, self.target.adapter.name
+        dtype, name = self.type.dtype, self.target.framework.name
         nbytes = (math.prod(self.type.shape) * dtype.bits * dtype.lanes + 7) // 8
         return Step(
             self.name,
@@ -61,49 +61,42 @@ class Output:
             "pass to='tvm'" if self._detour else "",
         )
 
-    def allocate(self, work: StreamScope) -> View:
-        adapter = self.target.adapter
-        needs = Needs(align=max(self.needs.align, adapter._needs().align))
+    def allocate(self, scope: StreamScope) -> View:
+        framework = self.target.framework
+        needs = Needs(align=max(self.needs.align, framework.receiver.needs().align))
         return allocate(
-            self.type.shape, self.type.dtype, self.device, needs, work, adapter, zeroed=self.zeroed
+            self.type.shape,
+            self.type.dtype,
+            self.device,
+            needs,
+            scope,
+            framework,
+            zeroed=self.zeroed,
         )
 
-    def deliver(self, view: View, work: StreamScope) -> Any:
+    def deliver(self, view: View, scope: StreamScope) -> Array:
         if self._is_as_wanted and not self._detour:
-            return deliver(view, self.target, work, is_fresh=True)
-        return Conversion(view, adapter_named("dlpack"), self.target, Options(), work).run()
+            return deliver(view, self.target, scope, is_fresh=True)
+        return Conversion(view, framework_named("dlpack"), self.target, Options(), scope).run()
 
 
-def convert_result(kernel: str, result: Any, target: Target, work: StreamScope) -> Any:
+def convert_result(kernel: str, result: Result, target: Target, scope: StreamScope) -> Result:
     """A function's result, with its tensors in the target's framework."""
     if result is None:
         return None
-    # A TVM tensor is handed on as it lies; the other frameworks get what they need.
-    options = Options(contiguous=False, align=1) if target.adapter.name == "tvm" else Options()
-    return convert_tree(
-        Tree(f"{kernel}: the result", _unpacked(result, work)), target, options, work
-    )
+    tvm = framework_named("tvm")
+    assert tvm.convention is not None
 
+    def as_made(tensor: Array) -> Array:
+        """On CUDA its values are ready on the call's stream, whichever is TVM's current one."""
+        view = read(tensor, tvm, scope)
+        if not isinstance(view, View) or view.device.type != "cuda":
+            return tensor
+        mark_origin(view, None)
+        mark_ready_on(view, scope.stream(view.device))
+        return view
 
-def _unpacked(value: Any, work: StreamScope) -> Any:
-    """TVM's containers become Python's if they hold tensors; other objects stay opaque."""
-    tvm_ffi = ffi()
-    if isinstance(value, tvm_ffi.core.Tensor):
-        view = read(value, adapter_named("tvm"), work)
-        if isinstance(view, View) and view.device.type == "cuda":
-            view._adapter, view._stream = None, work.stream(view.device)
-            return view
-    elif isinstance(value, tvm_ffi.Array | tvm_ffi.List) and _holds_tensors(value):
-        return tuple(_unpacked(item, work) for item in value)
-    elif isinstance(value, tvm_ffi.Map | tvm_ffi.Dict) and _holds_tensors(value):
-        return {key: _unpacked(item, work) for key, item in value.items()}
-    return value
-
-
-def _holds_tensors(value: Any) -> bool:
-    tvm_ffi = ffi()
-    if isinstance(value, tvm_ffi.Map | tvm_ffi.Dict):
-        return any(map(_holds_tensors, value.values()))
-    if isinstance(value, tvm_ffi.Array | tvm_ffi.List):
-        return any(map(_holds_tensors, value))
-    return isinstance(value, tvm_ffi.core.Tensor)
+    tree = Tree(f"{kernel}: the result", tvm.convention.unpack_result(result, as_made))
+    as_it_lies = target.framework.receiver.takes_results_as_they_lie
+    options = Options(contiguous=False, align=1) if as_it_lies else Options()
+    return convert_tree(tree, target, options, scope)

@@ -23,12 +23,16 @@ class Kind(enum.IntEnum):
 
 
 class Access(enum.StrEnum):
+    """Whether a kernel reads a parameter, writes it, or both. Each value is its keyword."""
+
     IN = ""
     OUT = "out"
     INOUT = "inout"
 
 
 class Strides(enum.StrEnum):
+    """The layouts that a kernel takes for an array. Each value is its keyword."""
+
     PACKED = ""
     PITCHED = "pitched"
     STRIDED = "strided"
@@ -50,6 +54,8 @@ Default: TypeAlias = bool | int | float | str | None
 
 @dataclass(frozen=True)
 class Parameter:
+    """One parameter of a signature: its name, its type, and what the kernel does to it."""
+
     name: str
     kind: Kind
     dtype: DType | str | None = None  # a string is a dtype variable

@@ -3,9 +3,11 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+from dlhub._base.aliases import Extent
+
+OPERATORS: dict[str, Callable[[Extent, Extent], Extent]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -16,6 +18,8 @@ PRECEDENCE = {"+": 1, "-": 1, "*": 2, "//": 2}
 
 @dataclass(frozen=True)
 class Arithmetic:
+    """A size that is computed from two others, such as `2*n`."""
+
     operator: str
     left: "Size"
     right: "Size"
@@ -42,7 +46,7 @@ def variables(size: Size) -> list[str]:
     return [size] if isinstance(size, str) else []
 
 
-def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
+def evaluate(size: Size, values: Mapping[str, Extent]) -> Extent:
     """The value of `size`. The values may be a tracer's symbolic integers."""
     if isinstance(size, Arithmetic):
         return OPERATORS[size.operator](evaluate(size.left, values), evaluate(size.right, values))

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from dlhub._base.aliases import Argument, PackedFunction, RuntimeModule
 from dlhub._base.devices import Device
 from dlhub._base.errors import ArgumentError, suggestion, type_name
 from dlhub._base.ffi import ffi
@@ -39,7 +40,9 @@ def wrap_compiled(
 class _Function(Program):
     """A function that someone else compiled."""
 
-    def __init__(self, name: str, function: Any, devices: frozenset[str] | None = None) -> None:
+    def __init__(
+        self, name: str, function: PackedFunction, devices: frozenset[str] | None = None
+    ) -> None:
         self.name, self._function, self.devices = name, function, devices
 
     def build(self, device: Device) -> Build:
@@ -52,7 +55,7 @@ class _Function(Program):
         )
 
 
-def _compiled(source: Any) -> Program:
+def _compiled(source: Argument) -> Program:
     tvm_ffi, tvm = ffi(), sys.modules.get("tvm")
     if isinstance(source, str):
         return _Function(source.strip(), _global_function(source.strip()))
@@ -80,14 +83,14 @@ def _compiled(source: Any) -> Program:
     return _Function(names[0], source[names[0]], frozenset(devices) if devices else None)
 
 
-def _entry_names(module: Any) -> list[str]:
+def _entry_names(module: RuntimeModule) -> list[str]:
     if module.implements_function("main"):
         return ["main"]
     symbols = module["get_func_names"]() if module.kind == "llvm" else ()
     return [symbol.removeprefix("__tvm_ffi_") for symbol in symbols]
 
 
-def _global_function(name: str) -> Any:
+def _global_function(name: str) -> PackedFunction:
     if (function := ffi().get_global_func(name, allow_missing=True)) is None:
         hint = suggestion(name, ffi().registry.list_global_func_names())
         raise ArgumentError(
@@ -108,7 +111,7 @@ def checked_signature(signature: object) -> Signature | None:
     return parse_signature(signature)
 
 
-def checked_outputs(outputs: Any) -> tuple[str | int, ...] | None:
+def checked_outputs(outputs: Argument) -> tuple[str | int, ...] | None:
     if outputs is None:
         return None
     if isinstance(outputs, str):
@@ -137,7 +140,7 @@ def _check_agreement(base: KernelCore, signature: Signature) -> None:
 
 def _declare_outputs(
     name: str, signature: Signature | None, named: tuple[str | int, ...]
-) -> dict[str, Any]:
+) -> dict[str, Argument]:
     if signature is None:
         for item in named:
             if isinstance(item, str) or not 0 <= item < MAX_PARAMETERS:

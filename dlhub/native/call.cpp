@@ -46,7 +46,7 @@ class Call {
       Argument& argument = arguments_[i];
       if (succeeded && staged_.has(i)) copy_elements(argument.given, argument.extras->staged);
       const Descriptor* view = as_descriptor(argument.object);
-      PyObject* array = view ? view->source : argument.object;
+      PyObject* array = view ? view->write_alias : argument.object;
       if (argument.parameter.access != Parameter::kUnknown && array != Py_None) {
         argument.route->mark_written(array);
       }
@@ -275,7 +275,7 @@ class Call {
       return target_->wrap(tensor, owner.get(), like_);
     }
     return PyObject_CallMethod(kernel, "_convert_result", "OOO", value.get(),
-                               target_ ? target_->adapter : Py_None, like_ ? like_ : Py_None);
+                               target_ ? target_->framework : Py_None, like_ ? like_ : Py_None);
   }
 
   const Launcher& launcher_;

@@ -45,7 +45,7 @@ auto& gpus = *new std::unordered_map<int, Gpu>;
 auto& holds = *new std::map<std::pair<int, void*>, std::deque<Hold>>;
 PyObject* backlog;         // a list of the leases that dlhub/_cuda has yet to see to
 PyObject* failure;         // (name, status) -> the exception
-PyObject* cuda_allocator;  // (adapter, shape, dtype, device) -> View
+PyObject* cuda_allocator;  // (framework, shape, dtype, device) -> View
 thread_local std::unordered_map<int, void*> pool_streams;
 
 bool succeeded(const char* name, int status) {
@@ -309,13 +309,12 @@ bool CudaCall::finish() {
 
 PyObject* CudaCall::adopt(Route* route, const Reading& output) const {
   Ref view(make_view(output, output.owner.get()));
-  return view ? PyObject_CallMethod(route->adapter, "_adopt", "ON", view.get(),
-                                    PyLong_FromVoidPtr(stream_))
+  return view ? PyObject_CallFunction(route->adopt, "ON", view.get(), PyLong_FromVoidPtr(stream_))
               : nullptr;
 }
 
 PyObject* CudaCall::allocator(Route* target) {
-  return PyMethod_New(cuda_allocator, target->adapter);
+  return PyMethod_New(cuda_allocator, target->framework);
 }
 
 bool add_cuda_functions(PyObject* module) {

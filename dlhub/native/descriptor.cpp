@@ -17,7 +17,8 @@ const Tensor& tensor_of(PyObject* self) { return self_of(self)->tensor; }
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   Py_VISIT(self_of(self)->owner);
-  Py_VISIT(self_of(self)->source);
+  Py_VISIT(self_of(self)->write_alias);
+  Py_VISIT(self_of(self)->pool_array);
   return 0;
 }
 
@@ -25,9 +26,10 @@ void dealloc(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   PyObject_GC_UnTrack(self);
   Py_XDECREF(self_of(self)->owner);
-  Py_XDECREF(self_of(self)->adapter);
+  Py_XDECREF(self_of(self)->framework);
   Py_XDECREF(self_of(self)->stream);
-  Py_XDECREF(self_of(self)->source);
+  Py_XDECREF(self_of(self)->write_alias);
+  Py_XDECREF(self_of(self)->pool_array);
   type->tp_free(self);
   Py_DECREF(type);
 }
@@ -97,9 +99,10 @@ PyGetSetDef properties[] = {
 
 PyMemberDef members[] = {
     {"_owner", T_OBJECT, offsetof(Descriptor, owner), READONLY, nullptr},
-    {"_adapter", T_OBJECT, offsetof(Descriptor, adapter), 0, nullptr},
+    {"_framework", T_OBJECT, offsetof(Descriptor, framework), 0, nullptr},
     {"_stream", T_OBJECT, offsetof(Descriptor, stream), 0, nullptr},
-    {"_source", T_OBJECT, offsetof(Descriptor, source), 0, nullptr},
+    {"_write_alias", T_OBJECT, offsetof(Descriptor, write_alias), 0, nullptr},
+    {"_pool_array", T_OBJECT, offsetof(Descriptor, pool_array), 0, nullptr},
     {"_unclaimed", T_BOOL, offsetof(Descriptor, unclaimed), READONLY, nullptr},
     {},
 };
@@ -134,9 +137,10 @@ PyObject* make_view(const Tensor& tensor, PyObject* owner) {
   if (!view) return nullptr;
   view->tensor.assign(tensor, reinterpret_cast<int64_t*>(view + 1));
   view->owner = Py_NewRef(owner);
-  view->adapter = Py_NewRef(Py_None);
+  view->framework = Py_NewRef(Py_None);
   view->stream = Py_NewRef(Py_None);
-  view->source = Py_NewRef(Py_None);
+  view->write_alias = Py_NewRef(Py_None);
+  view->pool_array = nullptr;
   view->unclaimed = false;
   if (PyType_IS_GC(Py_TYPE(owner))) PyObject_GC_Track(view);  // it may hold its own view
   return reinterpret_cast<PyObject*>(view);

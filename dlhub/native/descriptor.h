@@ -10,10 +10,11 @@ struct Descriptor {
   PyVarObject head;
   Tensor tensor;
   PyObject* owner;
-  PyObject* adapter;  // of the framework that it came from, or None
-  PyObject* stream;   // on CUDA, where its values are ready; else None
-  PyObject* source;   // an array of that framework over the same elements, or None
-  bool unclaimed;     // `owner` is a capsule that has only been looked at
+  PyObject* framework;    // that it came from, or None
+  PyObject* stream;       // on CUDA, where its values are ready; else None
+  PyObject* write_alias;  // the array through which that framework is told of a write, or None
+  PyObject* pool_array;   // the array that dlhub took from that framework's pool for it, or null
+  bool unclaimed;         // `owner` is a capsule that has only been looked at
 
   // Consumes the capsule, if there is one. False with an error.
   bool claim();

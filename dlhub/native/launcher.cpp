@@ -19,9 +19,18 @@ int parse_list(PyObject* list, void* out) {
   return count >= 0;
 }
 
-int parse_flag(PyObject* object, void* flag) {
-  *static_cast<bool*>(flag) = object == Py_True;
-  return 1;
+// Reads a dict's item as PyArg_Parse would. False with an error.
+template <typename... Out>
+bool field(PyObject* record, const char* name, const char* format, Out... out) {
+  const Ref value(PyMapping_GetItemString(record, name));
+  return value && PyArg_Parse(value.get(), format, out...);
+}
+
+bool flag(PyObject* record, const char* name, bool* out) {
+  int value = 0;
+  const bool parsed = field(record, name, "p", &value);
+  *out = value;
+  return parsed;
 }
 
 int parse_ref(PyObject* object, void* ref) {
@@ -37,13 +46,21 @@ int parse_expression(PyObject* object, Expression* expression) {
   return parse_list<Term, parse_term>(object, expression);
 }
 
-int parse_parameter(PyObject* object, Parameter* p) {
-  const int parsed = PyArg_Parse(
-      object, "(iiO&O&O&O&O&O&O&ii(dd)O&iiO&)", &p->kind, &p->access, parse_ref, &p->name,
-      parse_ref, &p->fallback, parse_flag, &p->on_host, parse_flag, &p->optional, parse_flag,
-      &p->returned, parse_flag, &p->zeroed, parse_dtype, &p->dtype, &p->dtype_variable,
-      &p->size_variable, &p->lowest, &p->highest, parse_list<Expression, parse_expression>,
-      &p->sizes, &p->axes_at, &p->axes_variable, parse_needs, &p->needs);
+int parse_parameter(PyObject* record, Parameter* p) {
+  const bool parsed =
+      field(record, "kind", "i", &p->kind) && field(record, "access", "i", &p->access) &&
+      field(record, "name", "O&", parse_ref, &p->name) &&
+      field(record, "fallback", "O&", parse_ref, &p->fallback) &&
+      flag(record, "on_host", &p->on_host) && flag(record, "optional", &p->optional) &&
+      flag(record, "returned", &p->returned) && flag(record, "zeroed", &p->zeroed) &&
+      field(record, "dtype", "O&", parse_dtype, &p->dtype) &&
+      field(record, "dtype_variable", "i", &p->dtype_variable) &&
+      field(record, "size_variable", "i", &p->size_variable) &&
+      field(record, "range", "(dd)", &p->lowest, &p->highest) &&
+      field(record, "sizes", "O&", parse_list<Expression, parse_expression>, &p->sizes) &&
+      field(record, "axes_at", "i", &p->axes_at) &&
+      field(record, "axes_variable", "i", &p->axes_variable) &&
+      field(record, "needs", "O&", parse_needs, &p->needs);
   for (const Expression& size : p->sizes) {
     if (size.size() == 1) p->simple_sizes.push_back(size[0]);
   }
@@ -51,15 +68,17 @@ int parse_parameter(PyObject* object, Parameter* p) {
   return parsed;
 }
 
-PyObject* make_launcher(PyObject*, PyObject* args) {
+PyObject* make_launcher(PyObject*, PyObject*, PyObject* record) {
   auto l = std::make_unique<Launcher>();
   PyObject* function;
-  if (!PyArg_ParseTuple(args, "O(ii)O&O&O&O&O&O&iL", &function, &l->device.device_type,
-                        &l->device.device_id, parse_list<Parameter, parse_parameter>,
-                        &l->parameters, parse_flag, &l->variadic, parse_flag, &l->generated,
-                        parse_flag, &l->pooled, parse_flag, &l->stages, parse_flag, &l->is_default,
-                        &l->variable_count, &l->max_span) ||
-      !unbox(function, &l->function)) {
+  if (!field(record, "function", "O", &function) ||
+      !field(record, "device", "(ii)", &l->device.device_type, &l->device.device_id) ||
+      !field(record, "parameters", "O&", parse_list<Parameter, parse_parameter>, &l->parameters) ||
+      !flag(record, "variadic", &l->variadic) || !flag(record, "generated", &l->generated) ||
+      !flag(record, "pooled", &l->pooled) || !flag(record, "stages", &l->stages) ||
+      !flag(record, "is_default", &l->is_default) ||
+      !field(record, "variable_count", "i", &l->variable_count) ||
+      !field(record, "max_span", "L", &l->max_span) || !unbox(function, &l->function)) {
     return nullptr;
   }
   if (l->function.type_index != kTVMFFIFunction) {
@@ -81,7 +100,7 @@ PyObject* set_number_types(PyObject*, PyObject* args) {
 }
 
 PyMethodDef functions[] = {
-    {"make_launcher", make_launcher, METH_VARARGS, nullptr},
+    {"make_launcher", method(make_launcher), METH_VARARGS | METH_KEYWORDS, nullptr},
     {"set_number_types", set_number_types, METH_VARARGS, nullptr},
     {},
 };

@@ -35,13 +35,19 @@ int parse_route(PyObject* capsule, void* route) {
 
 PyObject* protocol_route(PyObject*, PyObject*) { return route_capsule(new ProtocolRoute); }
 
-PyObject* install_route(PyObject*, PyObject* args) {
+PyObject* install_route(PyObject*, PyObject* args, PyObject* named) {
+  static const char* names[] = {"route",        "framework", "name",  "needs",   "precedence",
+                                "holds_host",   "dtypes",    "empty", "deliver", "stream_handle",
+                                "mark_written", "export_on", "adopt", nullptr};
   Route* route;
   Needs needs;
-  int precedence;
-  PyObject *adapter, *name, *dtypes;
-  if (!PyArg_ParseTuple(args, "O&OUO&iO!", parse_route, &route, &adapter, &name, parse_needs,
-                        &needs, &precedence, &PyList_Type, &dtypes)) {
+  int precedence, holds_host;
+  PyObject *framework, *name, *dtypes, *empty, *deliver, *stream_handle, *mark_written, *export_on,
+      *adopt;
+  if (!PyArg_ParseTupleAndKeywords(args, named, "O&OUO&ipO!OOOOOO", const_cast<char**>(names),
+                                   parse_route, &route, &framework, &name, parse_needs, &needs,
+                                   &precedence, &holds_host, &PyList_Type, &dtypes, &empty,
+                                   &deliver, &stream_handle, &mark_written, &export_on, &adopt)) {
     return nullptr;
   }
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(dtypes); ++i) {
@@ -49,13 +55,14 @@ PyObject* install_route(PyObject*, PyObject* args) {
     if (!parse_dtype(PyList_GET_ITEM(dtypes, i), &dtype)) return nullptr;
     route->dtypes.set(Route::slot(dtype));
   }
-  if (!(route->empty = PyObject_GetAttrString(adapter, "empty"))) return nullptr;
-  if (!(route->export_on = PyObject_GetAttrString(adapter, "_export_on"))) return nullptr;
-  Ref devices(PyObject_GetAttrString(adapter, "devices")), cpu(PyUnicode_FromString("cpu"));
-  const int holds_host = devices && cpu ? PySequence_Contains(devices.get(), cpu.get()) : -1;
-  if (holds_host < 0) return nullptr;
+  route->framework = Py_NewRef(framework);
+  route->empty = Py_NewRef(empty);
+  route->deliver = Py_NewRef(deliver);
+  route->stream_handle = Py_NewRef(stream_handle);
+  route->mark_written_in_python = Py_NewRef(mark_written);
+  route->export_on = Py_NewRef(export_on);
+  route->adopt = Py_NewRef(adopt);
   route->holds_host = holds_host;
-  route->adapter = Py_NewRef(adapter);
   route->needs = needs;
   route->precedence = precedence;
   Py_INCREF(name);
@@ -146,7 +153,7 @@ PyObject* convert_plainly(PyObject*, PyObject* const* args, Py_ssize_t count) {
 
 PyMethodDef functions[] = {
     {"protocol_route", protocol_route, METH_NOARGS, nullptr},
-    {"install_route", install_route, METH_VARARGS, nullptr},
+    {"install_route", method(install_route), METH_VARARGS | METH_KEYWORDS, nullptr},
     {"bind_type", bind_type, METH_VARARGS, nullptr},
     {"forget_types", forget_types, METH_NOARGS, nullptr},
     {"read", read, METH_VARARGS, nullptr},
@@ -160,13 +167,12 @@ PyMethodDef functions[] = {
 
 PyObject* Route::wrap(const Tensor& tensor, PyObject* owner, PyObject*) {
   Ref view(make_view(tensor, owner));
-  return view ? PyObject_CallMethod(adapter, "_deliver", "O", view.get()) : nullptr;
+  return view ? PyObject_CallFunction(deliver, "O", view.get()) : nullptr;
 }
 
 bool Route::current_stream(DLDevice device, void** stream) {
-  static PyObject* name = PyUnicode_InternFromString("_stream_handle");
   Ref index(PyLong_FromLong(device.device_id));
-  Ref handle(index ? PyObject_CallMethodOneArg(adapter, name, index.get()) : nullptr);
+  Ref handle(index ? PyObject_CallOneArg(stream_handle, index.get()) : nullptr);
   if (!handle || handle.get() == Py_None) return decline();
   *stream = PyLong_AsVoidPtr(handle.get());
   return !PyErr_Occurred() || decline();
@@ -183,9 +189,9 @@ Route* route_for_name(PyObject* name) {
   return nullptr;
 }
 
-Route* route_for_adapter(PyObject* adapter) {
+Route* route_for_framework(PyObject* framework) {
   for (const RouteEntry& entry : by_name) {
-    if (entry.route->adapter == adapter) return entry.route;
+    if (entry.route->framework == framework) return entry.route;
   }
   return nullptr;
 }
@@ -195,7 +201,7 @@ bool read_view(PyObject* array, Reading* reading, Route** route) {
   if (!view || view->unclaimed) return false;
   reading->assign(view->tensor, reading->dims);
   reading->owner = Ref::borrow(view->owner);
-  *route = route_for_adapter(view->adapter);
+  *route = route_for_framework(view->framework);
   return true;
 }
 

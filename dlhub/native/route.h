@@ -1,4 +1,4 @@
-// A framework's way into and out of the hub that runs no Python. Each adapter may bring one.
+// A framework's native way into and out of the hub. Each built-in adapter may bring one.
 #pragma once
 
 #include <bitset>
@@ -43,9 +43,10 @@ class Route {
   // Known dtypes have 19 codes, and widths that their leading bit tells apart.
   static size_t slot(DLDataType dtype) { return dtype.code * 8 + (31 - __builtin_clz(dtype.bits)); }
 
-  PyObject* adapter = nullptr;
-  PyObject* empty = nullptr;      // the adapter's device allocator
-  PyObject* export_on = nullptr;  // the adapter's `_export_on`, or None
+  PyObject* framework = nullptr;
+  // What it calls in Python. _arrays/registry.py installs them; the last two may be None.
+  PyObject *empty = nullptr, *deliver = nullptr, *stream_handle = nullptr;
+  PyObject *mark_written_in_python = nullptr, *export_on = nullptr, *adopt = nullptr;
   bool holds_host = false;
   bool traces = false;  // whether `is_tracing` and `is_tracked` are worth asking
   Needs needs;          // what a converted array gets by default
@@ -67,7 +68,7 @@ inline Route* route_for_type(PyTypeObject* type) {
   return nullptr;
 }
 Route* route_for_name(PyObject* name);
-Route* route_for_adapter(PyObject* adapter);
+Route* route_for_framework(PyObject* framework);
 
 bool read_view(PyObject* array, Reading* reading, Route** route);
 // Reads a View too. False, with no error, if no route takes it; `*route` may be null for a View.

@@ -8,7 +8,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import dlhub
 from dlhub._arrays import registry
-from dlhub.adapters._jax._adapter import JaxAdapter, find_quick_import
+from dlhub.adapters._jax import jax_framework
+from dlhub.adapters._jax._adapter import find_quick_import
 from support import kernels
 from support.arrays import address, assert_same, filled
 
@@ -16,8 +17,8 @@ from support.arrays import address, assert_same, filled
 @pytest.fixture(autouse=True, params=["quick", "public"])
 def route(request, monkeypatch):
     if request.param == "public":
-        registry.adapter_named("jax")
-        monkeypatch.setitem(registry._by_name, "jax", JaxAdapter(None))
+        registry.framework_named("jax")
+        monkeypatch.setitem(registry._by_name, "jax", jax_framework(None))
         monkeypatch.setattr("dlhub._exchange.convert.convert_plainly", lambda *_: None)
     registry._forget_types()
     yield

@@ -12,7 +12,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import dlhub
 from dlhub._arrays import registry
-from dlhub.adapters._torch._adapter import TorchAdapter
+from dlhub.adapters._torch import torch_framework
 from dlhub.adapters._torch._probe import find_probe
 from support import kernels
 from support.arrays import FRAMEWORKS, LAYOUTS, assert_same, can_make, make
@@ -21,8 +21,8 @@ from support.arrays import FRAMEWORKS, LAYOUTS, assert_same, can_make, make
 @pytest.fixture(autouse=True, params=["probed", "public"])
 def route(request, monkeypatch):
     if request.param == "public":
-        registry.adapter_named("torch")
-        monkeypatch.setitem(registry._by_name, "torch", TorchAdapter(None))
+        registry.framework_named("torch")
+        monkeypatch.setitem(registry._by_name, "torch", torch_framework(None))
     registry._forget_types()
     yield
     registry._forget_types()

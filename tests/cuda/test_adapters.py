@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dlhub
-from dlhub._arrays.registry import adapter_named
+from dlhub._arrays.registry import framework_named
 from dlhub.adapters._jax import _adapter
 
 LAYOUTS = [np.s_[:3, :4], np.s_[::-2, ::2], np.s_[1:4, :3:-1], np.s_[4:1:-1, ::-2]]
@@ -21,7 +21,7 @@ def test_torch_copies_between_any_strides(to, of):
     source, destination = np.arange(48).reshape(6, 8), np.zeros((6, 8), np.int64)
     expected = destination.copy()
     expected[to] = source[of]
-    adapter_named("torch").copy(dlhub.view(destination[to]), dlhub.view(source[of]))
+    framework_named("torch").adapter.copy(dlhub.view(destination[to]), dlhub.view(source[of]))
     np.testing.assert_array_equal(destination, expected)
 
 
@@ -32,7 +32,7 @@ def test_only_torchs_own_streams_are_used_after_a_call(identity, lasts, monkeypa
     stream = SimpleNamespace(stream_id=identity, cuda_stream=1 << 40)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: stream)
-    assert adapter_named("torch")._stream(dlhub.Device("cuda")).is_lasting == lasts
+    assert framework_named("torch").streams.current(dlhub.Device("cuda")).is_lasting == lasts
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (4, 3)])
@@ -42,7 +42,11 @@ def test_each_jax_output_has_a_buffer_of_its_own(shape, monkeypatch):
     monkeypatch.setattr(_adapter, "_gpus", lambda: {0: place})
 
     def allocate(x):
-        made.append(adapter_named("jax").empty(shape, dlhub.DType("float32"), dlhub.Device("cuda")))
+        made.append(
+            framework_named("jax").adapter.empty(
+                shape, dlhub.DType("float32"), dlhub.Device("cuda")
+            )
+        )
         return x
 
     jax.jit(allocate)(jnp.ones(1)), allocate(None)
@@ -53,7 +57,7 @@ def test_each_jax_output_has_a_buffer_of_its_own(shape, monkeypatch):
 
 
 def test_jaxs_quick_export_agrees_with_the_public_one(monkeypatch):
-    places, export = jax.local_devices(backend="cpu"), adapter_named("jax")._export_on
+    places, export = jax.local_devices(backend="cpu"), framework_named("jax").route.export_on
     monkeypatch.setattr(_adapter, "_gpus", lambda: dict(enumerate(places)))
     array = jax.device_put(np.ones((4, 3), np.float32), places[1])
     quick, public = dlhub.view(export(array, 1, None)), dlhub.view(array.__dlpack__())

@@ -68,7 +68,7 @@ def test_another_framework_repacks_for_one_that_cannot():
 
 
 def test_with_nothing_to_repack_a_call_is_refused_before_it_runs(monkeypatch):
-    monkeypatch.setattr(memory, "loaded_adapters", list)
+    monkeypatch.setattr(memory, "loaded_frameworks", list)
     for name in ("cupy", "torch"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     x, z = jaxlike.array(X[:4]), Unknown(cupylike.array(X)[::2])

@@ -9,6 +9,10 @@ import numpy as np
 
 import dlhub
 from dlhub import _native
+from dlhub._arrays import framework as hub
+from dlhub._arrays.capabilities import NativeRoute, Reader, Streams
+from dlhub._arrays.registry import register_framework
+from dlhub._arrays.view import redescribe, to_capsule
 from dlhub._base.dtypes import encode_dtype
 from stand_in import gpu
 
@@ -82,7 +86,7 @@ class Array:
         strides = [stride // array.itemsize for stride in array.strides]
         encodings = encode_dtype(dlhub.DType(array.dtype)), (self.code, self.device)
         view = _native.describe(self.address, array.shape, strides, *encodings, 0, self.owner)
-        return view._capsule(versioned)
+        return to_capsule(view, versioned=versioned)
 
     def stream(self):
         return self.framework.stream(self.device)
@@ -141,12 +145,8 @@ class Framework(dlhub.Adapter):
         self.stream(source.device.index).queue("stand_in_scatter", *pointers, to.size, to.itemsize)
 
 
-class Routed(Framework):
-    """With the native route that CuPy has."""
-
-    def __init__(self, name, *, pools_per_graph):
-        super().__init__(name)
-        self._route, self._pools_per_graph = _native.protocol_route(), pools_per_graph
+class GraphPools(Streams):
+    pools_per_graph = True
 
 
 class EventfulArray(Array):
@@ -178,12 +178,11 @@ class EventfulArray(Array):
 class Hidden(Framework):
     """Like JAX: read-only arrays, and a stream that can't be reached."""
 
-    layout, keeps_readonly, _immutable = "contiguous", True, True
+    layout, keeps_readonly = "contiguous", True
     copy = dlhub.Adapter.copy
 
     def __init__(self, name):
         super().__init__(name, EventfulArray)
-        self._route = _native.protocol_route()
         self.streams = {index: gpu.Stream(index) for index in range(2)}
         self.entries = {index: gpu.Stream(index) for index in range(2)}
 
@@ -192,7 +191,7 @@ class Hidden(Framework):
 
     def view(self, array, stream):
         view = super().view(array, stream)
-        return dlhub._arrays.layouts.redescribe(view, flags=1)
+        return redescribe(view, flags=1)
 
     def empty(self, shape, dtype, device):
         array = super().empty(shape, dtype, device)
@@ -207,19 +206,25 @@ class Hidden(Framework):
         array.ready = entry.record()
         return array
 
-    def _export_on(self, array, index, stream):
+    def export_on(self, array, index, stream):
         return array.__dlpack__(stream=stream) if array.device == index else None
 
-    def _adopt(self, view, stream):
+    def adopt(self, view, stream):
         entry = self.entries[view.device.index]
         entry.wait(gpu.Stream(entry.device, handle=stream).record())
         array = super().wrap(view)
         array.ready = entry.record()
         return array
 
-    def _last_stream(self, device):
-        entry = self.entries[device.index]
-        entry.wait(self.stream(device.index).record())
+
+class Immutable(Reader):
+    immutable = True
+
+
+class HiddenStreams(Streams):
+    def last(self, device):
+        entry = self.adapter.entries[device.index]
+        entry.wait(self.adapter.stream(device.index).record())
         return dlhub._cuda.streams.Stream.of(entry, device)
 
 
@@ -255,10 +260,21 @@ class Pinned:
         weakref.finalize(self, gpu.call, "stand_in_host_access", self.address, 1).atexit = False
 
 
-torchlike, cupylike = (
-    Routed("torchlike", pools_per_graph=True),
-    Routed("cupylike", pools_per_graph=False),
+def register_routed(adapter, *, export_on=None, adopt=None, **capabilities):
+    """With the native route that CuPy has."""
+    route = NativeRoute(_native.protocol_route(), export_on=export_on, adopt=adopt)
+    register_framework(hub.Framework(adapter, route=route, **capabilities))
+
+
+torchlike, cupylike, plain = map(Framework, ("torchlike", "cupylike", "plain"))
+jaxlike = Hidden("jaxlike")
+register_routed(torchlike, streams=GraphPools(torchlike))
+register_routed(cupylike)
+dlhub.register_adapter(plain)
+register_routed(
+    jaxlike,
+    export_on=jaxlike.export_on,
+    adopt=jaxlike.adopt,
+    reader=Immutable(jaxlike),
+    streams=HiddenStreams(jaxlike),
 )
-plain, jaxlike = Framework("plain"), Hidden("jaxlike")
-for adapter in (torchlike, cupylike, plain, jaxlike):
-    dlhub.register_adapter(adapter)

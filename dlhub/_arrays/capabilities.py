@@ -1,0 +1,199 @@
+"""What a built-in adapter may add to the public `Adapter`, as one small object for each concern.
+
+`Reader`, `Receiver` and `Streams` have defaults that need only the adapter. A framework that lacks
+one of the others has None in its place.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from dlhub._arrays.adapter import Adapter, StreamSource
+from dlhub._arrays.copy_only import CopyOnlyArray, Reason
+from dlhub._arrays.needs import Flag, Layout, Needs
+from dlhub._arrays.view import View, without_flag
+from dlhub._base.aliases import Argument, Array, Place, Result
+from dlhub._base.devices import CUDA, Device, decode_device
+from dlhub._base.dtypes import DType
+from dlhub._base.errors import ExchangeError
+from dlhub._cuda.streams import Stream
+
+ArrayFunction: TypeAlias = Callable[[list[Array]], list[Array]]
+
+_LAYOUTS = {"any": Layout.ANY, "forward": Layout.FORWARD, "contiguous": Layout.ROW_MAJOR}
+
+
+class Reader:
+    """The way out of a framework: describing its arrays, and telling it what became of them."""
+
+    immutable = False
+    """Whether its arrays never change."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+
+    def read(self, array: Array, stream: StreamSource) -> View | CopyOnlyArray:
+        return self.adapter.view(array, stream)
+
+    def is_borrowed(self, array: Array) -> bool:
+        """Whether the array's memory goes when the callback that received it returns."""
+        return False
+
+    def pin(self, array: Array) -> None:
+        """Forbid the framework to move memory that is being shared."""
+
+    def write_alias(self, array: Array) -> Array:
+        """What a View keeps to give `mark_written` later, or None."""
+        return None
+
+    def mark_written(self, array: Array) -> None:
+        """Tell the framework that something else wrote `array`."""
+
+
+class Receiver:
+    """The way into a framework: what it needs of an array, and making one of its own."""
+
+    padded = False
+    """Whether types of under 8 bits take a byte each."""
+    takes_results_as_they_lie = False
+    """Whether a function's own result is handed on in any layout, whatever `needs` prefers."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+
+    def needs(self, contiguous: bool | None = None, align: int | None = None) -> Needs:
+        adapter = self.adapter
+        return Needs(
+            Layout.ROW_MAJOR if contiguous else _LAYOUTS[adapter.layout],
+            max(align or 0, adapter.alignment or 0),
+            writable=not adapter.keeps_readonly,
+            padded=self.padded,
+        )
+
+    def deliver(self, view: View, place: Place = None) -> Array:
+        """`Adapter.wrap`, on `place` if there is one."""
+        if not self.adapter.keeps_readonly:
+            # Whoever asked has promised not to write; with the flag, a legacy export would copy.
+            view = without_flag(view, Flag.READ_ONLY)
+        return self.adapter.wrap(view)
+
+    def is_finished(self, array: Array, place: Place) -> bool:
+        """Whether one of the framework's own arrays can be handed back as a conversion's result."""
+        return self.adapter.owns(type(array))
+
+    def locate(self, thing: object) -> tuple[str, Place] | None:
+        """The device name and the place of one of the framework's arrays or device objects."""
+        return None
+
+    def lacks(self, dtype: DType) -> ExchangeError:
+        """The refusal of a dtype that the framework doesn't support."""
+        return ExchangeError(
+            f"must have a dtype that {self.adapter.name} has, got {dtype}. "
+            "Cast it, or view it as an integer type, in its own framework first"
+        )
+
+    def narrowed(self, dtype: DType) -> DType | None:
+        """What `narrow=True` may turn an unsupported dtype into."""
+        return None
+
+    def import_cost(self, dtype: DType) -> Reason | None:
+        """Why the framework can't share this dtype, although it has it."""
+        return None
+
+
+class Streams:
+    """A framework's CUDA streams, and how its memory pool treats them."""
+
+    names_the_stream = True
+    """Whether its current stream may become a call's."""
+    pools_per_graph = False
+    """Whether memory that is freed during a capture stays the graph's."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+
+    def current(self, device: Device) -> Stream | None:
+        """The stream that it works on, or None if that can't be reached."""
+        current = self.adapter.current_stream(device)
+        return None if current is None else Stream.of(current, device, lasting=True)
+
+    def current_handle(self, index: int) -> int | None:
+        """`current`, for the native path."""
+        stream = self.current(decode_device(CUDA, index))
+        return None if stream is None else stream.handle
+
+    def last(self, device: Device) -> Stream | None:
+        """A stream that follows what the framework has queued so far."""
+        return self.current(device)
+
+
+@dataclass(frozen=True)
+class NativeRoute:
+    """A framework's way through the native path: a C++ `Route`, and where it applies."""
+
+    handle: object
+    reads: Callable[[type], bool] = lambda cls: True
+    """Whether it may read one of the framework's array types."""
+    makes: Callable[[DType], bool] | None = None
+    """Whether it may make arrays of a dtype. By default, any that the framework shares."""
+    export_on: Callable[[Array, int, int], object] | None = None
+    """With no stream to give: `(array, index, stream)` gives a capsule that is ready, or None."""
+    adopt: Callable[[View, int], Array] | None = None
+    """With `export_on`: an array from `Adapter.empty` anew, so that it waits for a stream."""
+
+
+class Tracing(Protocol):
+    """How a framework that traces or differentiates takes over a call with its arrays.
+
+    The kernel, its `Invocation` and the `FlatFunction` are of later layers, and only pass through.
+    """
+
+    def is_traced(self, array: Array) -> bool:
+        """Whether a call with this array is being differentiated or traced."""
+
+    def call_kernel(self, kernel: Any, invocation: Any) -> Result:
+        """Make a kernel call of which some arrays are traced."""
+
+    def call_bridged(self, function: Any, arrays: list[Array]) -> list[Array]:
+        """Call another framework's function on arrays of which some are traced."""
+
+
+class Differentiation(Protocol):
+    """How a framework differentiates one of its own functions for another."""
+
+    def differentiate(
+        self, function: ArrayFunction, arrays: list[Array], wanted: list[bool]
+    ) -> tuple[list[Array], ArrayFunction]:
+        """The function's results, and its pullback.
+
+        That takes a gradient or None for each result, and gives those of the `wanted` arrays.
+        """
+
+
+class HiddenState(Protocol):
+    """What a framework's functions read and change besides their arguments, such as a seed."""
+
+    def recording(self, arrays: list[Array]) -> AbstractContextManager[list[Array]]:
+        """Around a function of `arrays`: gives the state that it starts from, as arrays."""
+
+    def replaying(
+        self, function: object, arrays: list[Array], state: list[Array]
+    ) -> AbstractContextManager[None]:
+        """Around an extra run of `function`, from a recorded state if any, that leaves no trace."""
+
+
+class CallingConvention(Protocol):
+    """How values and errors cross between Python and a framework's compiled functions."""
+
+    def unpack_argument(self, value: Argument) -> Argument:
+        """A callback's argument, with the framework's containers as Python's."""
+
+    def unpack_result(self, value: Result, tensor: Callable[[Array], Array]) -> Result:
+        """A function's result, with `tensor` applied to its arrays in Python's containers."""
+
+    def send_error(self, error: BaseException) -> None:
+        """Have an error that leaves a callback raised, as itself, in the compiled code's caller."""
+
+    def forget_error(self) -> None:
+        """Let go of the last error that this thread sent."""
