@@ -52,10 +52,12 @@ def _decomposed(function: tirx.PrimFunc) -> tirx.PrimFunc:
             continue
         realized = find(schedule.mod["main"].body, s_tir.SBlockRealize)
         values = next(r.iter_values for r in realized if r.block.same_as(node))
-        bindings = zip(node.iter_vars, values, strict=True)
+        bindings = list(zip(node.iter_vars, values, strict=True))
         reducing = set(find([value for axis, value in bindings if is_reduced(axis)], ir.Var))
+        spatial = set(find([value for axis, value in bindings if not is_reduced(axis)], ir.Var))
         loops = [x for x in schedule.get_loops(block) if schedule.get(x).loop_var in reducing]
-        if loops:
+        # A loop that is fused from both kinds is as empty for the initial values as for the rest.
+        if loops and not any(schedule.get(loop).loop_var in spatial for loop in loops):
             schedule.decompose_reduction(block, loops[0])
     return schedule.mod["main"]
 

@@ -1,6 +1,6 @@
 """Changes to a PrimFunc that let it take more arrays, with the same results."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import tvm_ffi
 from tvm import ir, s_tir, tirx
@@ -58,6 +58,11 @@ def refusal(condition: Expr, message: str) -> Stmt:
     """A statement that raises an ArgumentError unless `condition` holds."""
     # The constructor's first two parameters are named the wrong way round.
     return tirx.AssertStmt(condition, ir.StringImm(REFUSAL), [ir.StringImm(message)])
+
+
+def starting_with(checks: Sequence[Stmt], function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """The checks go outside the root block, so that a refusal leaves nothing allocated."""
+    return function.with_body(tirx.stmt_seq(*checks, function.body)) if checks else function
 
 
 def with_statements(

@@ -119,8 +119,12 @@ def cpu_extensions(target: TvmTarget) -> tuple[str, ...]:
 def compiling(name: str, target: TvmTarget) -> Iterator[None]:
     """Use the compiler, one thread at a time, and turn its failures into dlhub's errors."""
     ffi()
+    # LLVM and nvcc find common subexpressions too. TVM's pass makes bindings that its code
+    # generator fails on, and may move a division ahead of the check of its divisor.
+    outer = tvm.transform.PassContext.current()
+    config = {**outer.config, "tirx.disable_cse_tir": True}
     try:
-        with _compiler_lock, target:
+        with _compiler_lock, target, tvm.transform.PassContext(outer.opt_level, config=config):
             yield
     except Error:
         raise

@@ -12,7 +12,7 @@ from tvm.backend.cuda import export_cuda_host
 from dlhub._base.aliases import RuntimeModule
 from dlhub._base.devices import Device
 from dlhub._base.errors import Error
-from dlhub._compiler import reductions, rewrites
+from dlhub._compiler import checks, reductions, rewrites
 from dlhub._compiler.analysis.aliases import Buffer, IrNode, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.analysis.nodes import dtype_of, find, is_buffer, operation
@@ -61,7 +61,9 @@ class TirProgram(Compilable):
 
     def _prepare(self, target: TvmTarget) -> tuple[tirx.PrimFunc, Build]:
         """The function to compile, and what it will need of its arguments."""
-        function, effects = self._function, Effects(self._function)
+        check = checks.checked_on_host if target.kind.name == "cuda" else checks.checked
+        function, first = check(self.name, self._function)
+        effects = Effects(self._function)
         align = self._align or ELEMENT_ALIGNMENT
         if target.kind.name == "cuda":
             function = gpu.scheduled(self.name, function, target)
@@ -78,8 +80,9 @@ class TirProgram(Compilable):
             align = max(align, TVM_ALIGNMENT, *(buffer.ty.data_alignment for buffer in buffers))
         if align or views.retyped:
             align = max(align, *map(rewrites.element_size, views.buffers))
-        function = rewrites.redeclared(function, views.buffers, align, self._strides)
         function, nonempty = self._refusing_empty_reductions(function, effects)
+        function = rewrites.starting_with(first, function)
+        function = rewrites.redeclared(function, views.buffers, align, self._strides)
         return function, Build(
             None,
             align=align,

@@ -184,6 +184,11 @@ def poly(value: Operand) -> Poly:
 _quotient: Callable[[Poly, Poly], Quotient] = functools.lru_cache(maxsize=4096)(Quotient)
 
 
+def _factors(value: Poly) -> list[Atom]:
+    """The sizes that a product is made of. None of them is 0 unless it is."""
+    return value.atoms if len(value.terms) == 1 else []
+
+
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     left = list(monomial)
     for atom in factors:
@@ -213,6 +218,14 @@ class Facts:
         """Whether `claim >= 0` is certain. It is an integer, so above -1 will do."""
         related = (fact for fact in self._known if not fact.mentions.isdisjoint(claim.mentions))
         return self._lowest(claim) > -1 or any(self._lowest(claim - f) > -1 for f in related)
+
+    def quotient(self, numerator: Poly, divisor: Poly) -> Poly:
+        """`numerator // divisor`, without the part that is certainly less than the divisor."""
+        whole, rest = numerator.divide(divisor)
+        positive = self.given([divisor - 1, *(poly(atom) - 1 for atom in _factors(divisor))])
+        if rest.has(Loop) and positive.imply(rest) and positive.imply(divisor - rest - 1):
+            return whole
+        return numerator // divisor
 
     def _lowest(self, value: Poly) -> Number | float:
         """A lower bound, found by moving the newest atom to the end of its range."""

@@ -13,6 +13,7 @@ from tvm import ir, s_tir, tirx
 from dlhub._compiler.analysis.algebra import Facts, Loaded, Loop, Poly, Symbol, Unknown, poly
 from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
 from dlhub._compiler.analysis.nodes import (
+    assigned_once,
     buffers_in,
     dtype_of,
     find,
@@ -24,12 +25,7 @@ from dlhub._compiler.analysis.nodes import (
 from dlhub._compiler.analysis.regions import Region
 
 _ARITHMETIC = {tirx.Add: operator.add, tirx.Sub: operator.sub, tirx.Mul: operator.mul}
-_DIVISIONS = {
-    tirx.FloorDiv: operator.floordiv,
-    tirx.FloorMod: operator.mod,
-    tirx.Div: operator.floordiv,
-    tirx.Mod: operator.mod,
-}
+_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 # A comparison holds where `sign*(a - b) + offset` is not negative.
 _COMPARISONS = {tirx.LT: (-1, -1), tirx.LE: (-1, 0), tirx.GT: (1, -1), tirx.GE: (1, 0)}
 _INDEX_TYPES = ("int32", "int64")
@@ -92,7 +88,7 @@ class Effects:
         self._params = list(function.params)
         self._aliases = {p: _Alias(i, tuple) for i, p in enumerate(self._params) if is_buffer(p)}
         self._symbols: dict[object, Symbol] = collections.defaultdict(Symbol)
-        self._assigned_once = _assigned_once(function.body)
+        self._assigned_once = assigned_once(function.body)
         variables = [var for var in find(function.params, ir.Var) if not is_buffer(var)]
         self._top = _Scope({var: poly(self._symbols[var]) for var in variables})
         self.facts = Facts()
@@ -160,7 +156,8 @@ class Effects:
         self, node: IrNode, var: ir.Var, start: Expr, extent: Expr, step: Poly, scope: _Scope
     ) -> list[Effect]:
         # `min(8, n - i)` is a loop of 8 with a guard, as a split would write it.
-        limits = [extent.a, extent.b] if isinstance(extent, tirx.Min) else [extent]
+        is_cut = isinstance(extent, tirx.Min) and self._value(extent, scope).has(Unknown)
+        limits = [extent.a, extent.b] if is_cut else [extent]
         count, *others = sorted((self._value(e, scope) for e in limits), key=lambda p: len(p.atoms))
         thread = thread_of(node)
         # A thread axis inside itself is one variable, not two.
@@ -309,7 +306,8 @@ class Effects:
             return poly(_ARITHMETIC[kind](a, b))
         truncates = kind in (tirx.Div, tirx.Mod)
         if kind in _DIVISIONS and self.facts.imply(b) and (not truncates or self.facts.imply(a)):
-            return poly(_DIVISIONS[kind](a, b))
+            quotient = self.facts.quotient(a, b)
+            return quotient if kind in (tirx.Div, tirx.FloorDiv) else a - quotient * b
         if a.has((Loop, Unknown)) or b.has((Loop, Unknown)):
             return poly(Loaded() if a.has(Loaded) or b.has(Loaded) else Unknown())
         return poly(self._symbols[kind, a, b])
@@ -381,18 +379,3 @@ def _may_stop_early(body: Stmt) -> bool:
         last = last.seq[-1] if isinstance(last, tirx.SeqStmt) else last.block.body
     calls = [call for call in find(body, ir.Call) if operation(call) in ("ret", "thread_return")]
     return bool(calls) or any(not node.same_as(last) for node in find(body, tirx.stmt.Return))
-
-
-def _assigned_once(body: Stmt) -> set[IrNode]:
-    """TVMScript makes `j = i + 1` a buffer of one element. These are the ones that never change."""
-    stores = collections.Counter(store.buffer for store in find(body, tirx.BufferStore))
-    exposing = ("address_of", "buffer_data")
-    exposed = buffers_in([call for call in find(body, ir.Call) if operation(call) in exposing])
-    exposed += buffers_in(find(body, s_tir.MatchBufferRegion, tirx.TilePrimitiveCall))
-    return {
-        buffer
-        for buffer in (node.buffer for node in find(body, tirx.AllocBuffer))
-        if stores[buffer] == 1
-        and buffer.ty.storage_scope == "local"
-        and all(_constant(size) == 1 for size in buffer.ty.shape)
-    } - set(exposed)

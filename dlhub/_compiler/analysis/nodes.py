@@ -1,9 +1,13 @@
 """Small questions about TIR nodes."""
 
+import collections
+
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 
 from dlhub._compiler.analysis.aliases import IrNode
+
+_HARMLESS = (tirx.CallEffectKind.ExprAnnotation, tirx.CallEffectKind.Pure)
 
 
 def find(root: IrNode, *kinds: type) -> list[IrNode]:
@@ -49,3 +53,26 @@ def thread_of(node: IrNode) -> str:
 def is_gpu_scheduled(function: tirx.PrimFunc) -> bool:
     nests = find(function.body, tirx.For, tirx.AttrStmt)
     return any(map(thread_of, nests)) or bool(find(function.body, tirx.stmt.ScopeIdDefStmt))
+
+
+def is_pure(root: IrNode) -> bool:
+    """Whether evaluating it a second time does no harm."""
+    return all(
+        isinstance(call.op, ir.Op) and call.op.get_attr("TCallEffectKind") in _HARMLESS
+        for call in find(root, ir.Call)
+    )
+
+
+def assigned_once(body: IrNode) -> set[IrNode]:
+    """TVMScript makes `j = i + 1` a buffer of one element. These are the ones that never change."""
+    stores = collections.Counter(store.buffer for store in find(body, tirx.BufferStore))
+    exposing = ("address_of", "buffer_data")
+    exposed = buffers_in([call for call in find(body, ir.Call) if operation(call) in exposing])
+    exposed += buffers_in(find(body, s_tir.MatchBufferRegion, tirx.TilePrimitiveCall))
+    return {
+        buffer
+        for buffer in (node.buffer for node in find(body, tirx.AllocBuffer))
+        if stores[buffer] == 1
+        and buffer.ty.storage_scope == "local"
+        and all(isinstance(size, tirx.IntImm) and size.value == 1 for size in buffer.ty.shape)
+    } - set(exposed)

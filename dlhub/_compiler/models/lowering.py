@@ -1,6 +1,6 @@
 """From Relax operators to a VM executable: TVM's pipeline, with what makes its results safe."""
 
-import functools
+import math
 import re
 
 import tvm
@@ -11,12 +11,12 @@ from tvm.relax.backend import cpu_generic, cuda
 
 from dlhub._base.aliases import RuntimeModule
 from dlhub._base.errors import Error
-from dlhub._compiler import reductions
-from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt, TvmTarget
+from dlhub._compiler import checks, reductions
+from dlhub._compiler.analysis.aliases import Expr, IrNode, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
-from dlhub._compiler.analysis.nodes import operation
+from dlhub._compiler.analysis.nodes import is_gpu_scheduled, operation
 from dlhub._compiler.models.progress import Progress
-from dlhub._compiler.rewrites import refusal
+from dlhub._compiler.rewrites import starting_with
 from dlhub._compiler.schedule import gpu
 from dlhub._compiler.targets import compiling
 
@@ -29,14 +29,13 @@ def compile_executable(
     """`prefix` keeps its kernels' symbols apart from the others in a library."""
     is_cuda = target.kind.name == "cuda"
     backend = cuda if is_cuda else cpu_generic
-    legalizers = {"relax.take": functools.partial(_take, name, checked=not is_cuda)}
     task = f"compiling {name} for {'cuda' if is_cuda else 'cpu'}"
     with Progress(task) as progress, compiling(name, target):
         progress.stage = "lowering operators"
         dispatch = backend.library_dispatch_passes(target)
-        module = _apply(module, *dispatch, transform.LegalizeOps(legalizers))
+        module = _apply(module, *dispatch, transform.LegalizeOps({"relax.take": _take}))
         progress.stage = "folding constants and fusing"
-        module = _apply(module, transform.AnnotateTIROpPattern(), transform.FoldConstant())
+        module = _folded(name, _apply(module, transform.AnnotateTIROpPattern()), is_cuda=is_cuda)
         module = _apply(module, transform.FuseOps(), transform.FuseTIR())
         module = _apply(module, transform.RewriteDataflowReshape(), transform.DeadCodeElimination())
         module = _with_fresh_results(module, entry)
@@ -64,50 +63,58 @@ def _apply(module: tvm.IRModule, *passes: tvm.transform.Pass) -> tvm.IRModule:
     return tvm.transform.Sequential(list(passes))(module)
 
 
+def _folded(name: str, module: tvm.IRModule, *, is_cuda: bool) -> tvm.IRModule:
+    """Folding runs kernels here, so those whose data needs checks have them meanwhile."""
+    unchecked = {}
+    for variable, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc) and not is_gpu_scheduled(function):
+            safe, first = checks.checked(name, function, sizes=False)
+            if first or not safe.same_as(function):
+                module[variable] = starting_with(first, safe)
+                # Alone, it has its indices as arguments, and checks them before it allocates.
+                unchecked[variable] = function if is_cuda else function.with_attrs(_UNFUSED)
+    module = transform.FoldConstant()(module)
+    for variable, function in unchecked.items():
+        module[variable] = function
+    return module
+
+
 def _scheduled(name: str, function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc:
     if function.attrs.get("tirx.is_host_func"):
         return function
     effects = Effects(function)
+    check = checks.checked_on_host if target.kind.name == "cuda" else checks.checked
+    function, first = check(name, function)
     if target.kind.name == "cuda":
         function = gpu.scheduled(name, function, target)
     else:
         function, effects = reductions.allowing_empty(function, effects, ())
     for length in reductions.required_lengths(effects).values():
         function = reductions.refusing_empty(name, function, length)
-    return function
+    return starting_with(first, function)
 
 
-def _take(name: str, builder: relax.BlockBuilder, call: ir.Call, *, checked: bool) -> Expr:
-    """TVM's lookups check no index, so one bad token would crash the process."""
+def _take(builder: relax.BlockBuilder, call: ir.Call) -> Expr:
+    """A lookup whose index can be seen, and so checked. TVM's own may wrap it around."""
     (source, indices), axis, mode = call.args, call.attrs.axis, call.attrs.mode
-    if mode == "fast" and isinstance(indices, ir.GenericConst):
-        mode = "wrap"  # x[-1] arrives as it was written
-    elif (
-        mode == "fast" and checked and axis is not None and isinstance(indices.ty, relax.TensorType)
-    ):
-        count = source.ty.shape.values[int(axis)]
-        indices = builder.emit_te(_checked_indices, indices, count, name, primfunc_attrs=_UNFUSED)
-        mode = "clip"  # the same now, without TVM's warning
-    return builder.call_te(topi.take, source, indices, axis, mode=mode)
+    if mode != "fast" or not isinstance(indices.ty, relax.TensorType):
+        return builder.call_te(topi.take, source, indices, axis, mode=mode)
+    if axis is None:
+        source = builder.emit_te(topi.reshape, source, [math.prod(source.ty.shape.values)])
+    first = int(axis or 0) % source.ty.ndim
+    counts_back = isinstance(indices, ir.GenericConst)  # x[-1] arrives as it was written
 
+    def take(table: IrNode, places: IrNode) -> IrNode:
+        shape, last = list(table.shape), first + places.ndim
 
-def _checked_indices(indices: IrNode, count: Expr, name: str) -> Expr:
-    message = (
-        f"{name}: an index must be from 0 to one less than the length of the table that it looks "
-        "up, got one outside that range. Check the token ids or indices"
-    )
+        def element(*i: Expr) -> Expr:
+            place = places(*i[first:last]).astype("int64")
+            place = tirx.Select(place < 0, place + shape[first], place) if counts_back else place
+            return table(*i[:first], place, *i[last:])
 
-    def copy(sources: list[Buffer], results: list[Buffer]) -> Stmt:
-        axes = [ir.Var("i", size.ty) for size in indices.shape]
-        index = sources[0][tuple(axes)]
-        wide = index.astype("int64")
-        check = refusal(tirx.all(wide >= 0, wide < count), message)
-        body = tirx.SeqStmt([check, tirx.BufferStore(results[0], index, axes)])
-        for axis, size in reversed(list(zip(axes, indices.shape, strict=True))):
-            body = tirx.For(axis, tirx.const(0, size.ty.dtype), size, tirx.ForKind.SERIAL, body)
-        return body
+        return te.compute([*shape[:first], *places.shape, *shape[first + 1 :]], element, "take")
 
-    return te.extern([list(indices.shape)], [indices], copy, name="checked", dtype=[indices.dtype])
+    return builder.call_te(take, source, indices)
 
 
 def _with_fresh_results(module: tvm.IRModule, entry: str) -> tvm.IRModule:

@@ -1,0 +1,38 @@
+"""Makes a PrimFunc refuse the calls in which it would reach outside an array or divide by zero.
+
+Each access and each integer division makes a claim about one integer. Intervals prove most claims,
+and turn most others into one comparison of sizes. Only where that comparison fails, or the integer
+comes from an array, do loops look at each of its values. They run apart from the computation, and
+as early as they can.
+"""
+
+from tvm import tirx
+
+from dlhub._compiler.analysis.aliases import Stmt
+from dlhub._compiler.checks.claims import Claims
+from dlhub._compiler.checks.placing import first_on_host, with_checks
+from dlhub._compiler.checks.repairs import repaired, with_plain_whiles
+
+
+def checked(
+    name: str, function: tirx.PrimFunc, *, data: bool = True, sizes: bool = True
+) -> tuple[tirx.PrimFunc, list[Stmt]]:
+    """`function` for a CPU, and the checks to put before it once it is scheduled.
+
+    `data` covers the indices and divisors that come from arrays, and `sizes` all others. The
+    function itself gains a check only for an index that it has computed into a buffer.
+    """
+    claims = _repaired_claims(with_plain_whiles(function), data=data, sizes=sizes)
+    return with_checks(name, claims)
+
+
+def checked_on_host(name: str, function: tirx.PrimFunc) -> tuple[tirx.PrimFunc, list[Stmt]]:
+    """The same for a GPU, whose host can see only the sizes."""
+    claims = _repaired_claims(function, data=False, sizes=True)
+    return claims.function, first_on_host(name, claims)
+
+
+def _repaired_claims(function: tirx.PrimFunc, **kinds: bool) -> Claims:
+    claims = Claims(function, **kinds)
+    safer = repaired(claims)
+    return claims if safer.same_as(function) else Claims(safer, **kinds)

@@ -1,0 +1,77 @@
+"""The statement that raises when a claim is false, and what it says."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from tvm import ir, tirx
+
+from dlhub._base.ffi import REFUSAL
+from dlhub._compiler.analysis.aliases import Expr, Stmt
+from dlhub._compiler.analysis.nodes import is_buffer
+from dlhub._compiler.checks.claims import Claim, Kind
+from dlhub._compiler.checks.integers import int64, is_integer
+from dlhub._compiler.rewrites import refusal
+
+Refuse: TypeAlias = Callable[[Claim, Expr, Expr, Expr | None], Stmt]
+"""Takes a claim, the condition that it holds, its value and its length."""
+
+_MESSAGE_BYTES = 1024
+_NUMBERS = 10  # TVM gives a C function one type, so each call of snprintf passes as many
+_PROBLEMS = {
+    Kind.INDEX: "an index must be from 0 to below {length}, the length of {subject}, got {value}",
+    Kind.DIVISOR: "an integer divisor must not be 0, got 0",
+    Kind.INT32: "{subject} must fit in an int32, got {value}",
+}
+_REMEDIES = {
+    Kind.INDEX: "Pass sizes and indices that fit the arrays",
+    Kind.DIVISOR: "Pass other divisors, or divide floats",
+    Kind.INT32: "Declare the kernel's sizes as int64",
+}
+
+
+def plain(name: str) -> Refuse:
+    """A fixed message, which any host code can give."""
+
+    def refuse(claim: Claim, holds: Expr, value: Expr, length: Expr | None) -> Stmt:
+        problem = _PROBLEMS[claim.kind].format(
+            subject=claim.subject, length=_text(length), value=f"{_text(value)} out of range"
+        )
+        return refusal(holds, f"{name}: {problem}. {_REMEDIES[claim.kind]}")
+
+    return refuse
+
+
+def with_numbers(name: str, parameters: Sequence[ir.Var]) -> Refuse:
+    """A message that holds the value and the call's sizes. The C library formats it."""
+    named = [var for var in parameters if not is_buffer(var) and is_integer(var)]
+    sizes = [var for var in named if not var.name.endswith("elem_offset")][: _NUMBERS - 2]
+
+    def refuse(claim: Claim, holds: Expr, value: Expr, length: Expr | None) -> Stmt:
+        problem = _PROBLEMS[claim.kind].format(
+            subject=_escaped(_text(claim.subject)), length="%lld", value="%lld"
+        )
+        where = ", ".join(f"{_escaped(size.name)}=%lld" for size in sizes)
+        pattern = f"{_escaped(name)}: {problem}{where and f' ({where})'}. {_REMEDIES[claim.kind]}"
+        shown = {Kind.INDEX: [length, value], Kind.INT32: [value], Kind.DIVISOR: []}[claim.kind]
+        numbers = [*shown, *sizes, *[0] * _NUMBERS][:_NUMBERS]
+        space = tirx.tvm_stack_alloca("shape", _MESSAGE_BYTES // 8)
+        message = ir.Var("message", space.ty)
+        arguments = [message, int64(_MESSAGE_BYTES), ir.StringImm(pattern), *map(int64, numbers)]
+        calls = [
+            tirx.call_extern("int32", "snprintf", *arguments),
+            tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", ir.StringImm(REFUSAL), message),
+            tirx.tvm_throw_last_error(),
+        ]
+        raising = tirx.SeqStmt([tirx.Bind(message, space), *map(tirx.Evaluate, calls)])
+        return tirx.IfThenElse(tirx.Not(holds), raising, None)
+
+    return refuse
+
+
+def _text(expression: object) -> str:
+    return re.sub(r"T\.(?:int64\((-?\w+)\)|Cast\(\"int64\", (\w+)\)|)", r"\1\2", str(expression))
+
+
+def _escaped(text: str) -> str:
+    return text.replace("%", "%%")
