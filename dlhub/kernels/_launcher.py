@@ -16,7 +16,7 @@ from dlhub.kernels._signature import ANY_SIZE, Axes, Default, Kind
 from dlhub.kernels._sizes import Arithmetic, Size, is_linear
 
 _CONSTANT, _VARIABLE, _LINEAR_VARIABLE = range(3)
-_OPERATIONS = {"+": 3, "-": 4, "*": 5, "//": 6}
+_OPERATIONS = {"+": 3, "-": 4, "*": 5, "//": 6, "min": 7, "max": 8}
 _INTEGER_TYPES = frozenset(np.dtype(code).type for code in "bhilqBHILQ")
 _REAL_TYPES = frozenset({np.float16, np.float32, np.float64})
 

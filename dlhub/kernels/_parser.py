@@ -20,7 +20,7 @@ from dlhub.kernels._signature import (
     Signature,
     Strides,
 )
-from dlhub.kernels._sizes import PRECEDENCE, Arithmetic, Size, variables
+from dlhub.kernels._sizes import EXTREMES, PRECEDENCE, Arithmetic, Size, variables
 
 _TOKEN = re.compile(
     r"""(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)
@@ -207,7 +207,14 @@ class _Parser:
             if len(self.next.text) > _MAX_DIGITS or int(self.next.text) >= 2**63:
                 self.fail("a size must be below 2**63", self.next)
             return int(self.take().text)
-        return self.word("a size: a whole number, a name, '_' or '*name', with + - * //").text
+        name = self.word("a size: a whole number, a name, '_' or '*name', with + - * //").text
+        if name.lower() not in EXTREMES or not self.accept("("):
+            return name
+        left = self.size(level=1)
+        self.expect(",", f"',' and a second size in {name}(...)")
+        right = self.size(level=1)
+        self.expect(")", "')'")
+        return Arithmetic(name.lower(), left, right)
 
     def with_default(self, parameter: Parameter) -> Parameter:
         start = self.next

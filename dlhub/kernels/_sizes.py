@@ -12,7 +12,10 @@ OPERATORS: dict[str, Callable[[Extent, Extent], Extent]] = {
     "-": operator.sub,
     "*": operator.mul,
     "//": operator.floordiv,
+    "min": min,
+    "max": max,
 }
+EXTREMES = ("min", "max")  # written as calls
 PRECEDENCE = {"+": 1, "-": 1, "*": 2, "//": 2}
 
 
@@ -25,6 +28,8 @@ class Arithmetic:
     right: "Size"
 
     def __str__(self) -> str:
+        if self.operator in EXTREMES:
+            return f"{self.operator}({self.left}, {self.right})"
         level = PRECEDENCE[self.operator]
         joint = f" {self.operator} " if level == 1 else self.operator
         return _operand(self.left, level) + joint + _operand(self.right, level + 1)
@@ -35,7 +40,7 @@ Size: TypeAlias = int | str | Arithmetic
 
 
 def _operand(size: Size, level: int) -> str:
-    looser = isinstance(size, Arithmetic) and PRECEDENCE[size.operator] < level
+    looser = isinstance(size, Arithmetic) and PRECEDENCE.get(size.operator, level) < level
     return f"({size})" if looser else str(size)
 
 
@@ -44,6 +49,13 @@ def variables(size: Size) -> list[str]:
     if isinstance(size, Arithmetic):
         return list(dict.fromkeys(variables(size.left) + variables(size.right)))
     return [size] if isinstance(size, str) else []
+
+
+def has_extremes(size: Size) -> bool:
+    """Whether it takes a minimum or a maximum anywhere."""
+    if not isinstance(size, Arithmetic):
+        return False
+    return size.operator in EXTREMES or has_extremes(size.left) or has_extremes(size.right)
 
 
 def evaluate(size: Size, values: Mapping[str, Extent]) -> Extent:
@@ -57,7 +69,7 @@ def is_linear(size: Size, name: str) -> bool:
     """Whether `size` is `a*name + b`, so that one value of it fixes `name`."""
     if not isinstance(size, Arithmetic) or name not in variables(size):
         return True
-    if size.operator == "//":
+    if size.operator in ("//", *EXTREMES):
         return False
     if size.operator == "*" and name in variables(size.left) and name in variables(size.right):
         return False

@@ -20,6 +20,12 @@ bool apply(Term::Operation operation, int64_t right, int64_t* left) {
       return !__builtin_sub_overflow(*left, right, left);
     case Term::kMultiply:
       return !__builtin_mul_overflow(*left, right, left);
+    case Term::kMinimum:
+      *left = std::min(*left, right);
+      return true;
+    case Term::kMaximum:
+      *left = std::max(*left, right);
+      return true;
     default:
       if (right <= 0) return false;
       *left = *left / right - (*left % right < 0);

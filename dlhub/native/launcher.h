@@ -13,7 +13,17 @@ namespace dlhub {
 // One step of a size expression in postfix order.
 struct Term {
   // The expression is linear in a kLinearVariable, so can be solved for it.
-  enum Operation { kConstant, kVariable, kLinearVariable, kAdd, kSubtract, kMultiply, kDivide };
+  enum Operation {
+    kConstant,
+    kVariable,
+    kLinearVariable,
+    kAdd,
+    kSubtract,
+    kMultiply,
+    kDivide,
+    kMinimum,
+    kMaximum
+  };
   Operation operation;
   int64_t operand;
 };

@@ -7,7 +7,7 @@ from typing import NoReturn
 from dlhub._base.errors import ArgumentError
 from dlhub._compiler.analysis.algebra import Poly, Symbol, poly
 from dlhub.kernels._signature import ANY_SIZE, Axes, Kind, Parameter, Signature
-from dlhub.kernels._sizes import Size, evaluate, variables
+from dlhub.kernels._sizes import Size, evaluate, has_extremes, variables
 
 
 def check_agreement(kernel: str, given: Signature, declared: Sequence[Parameter]) -> None:
@@ -26,6 +26,8 @@ def check_agreement(kernel: str, given: Signature, declared: Sequence[Parameter]
     symbols: dict[str, Poly] = collections.defaultdict(lambda: poly(Symbol()))
 
     def value(size: Size) -> Poly:
+        if has_extremes(size):
+            return symbols[str(size)]
         return poly(Symbol() if size == ANY_SIZE else evaluate(size, symbols))
 
     renamed: dict[str, Poly] = {}  # each of the TIR's sizes in the signature's terms
@@ -38,7 +40,8 @@ def check_agreement(kernel: str, given: Signature, declared: Sequence[Parameter]
         for size, wanted_size in zip(parameter.shape, wanted.shape, strict=True):
             if isinstance(size, Axes) or isinstance(wanted_size, Axes):
                 refuse(parameter, wanted)
-            if wanted_size != ANY_SIZE:
+            # Polynomials can't compare a minimum. The compiled function checks those sizes.
+            if wanted_size != ANY_SIZE and not has_extremes(wanted_size):
                 sizes.append((parameter, wanted, size, wanted_size))
     # A size that stands alone says what its variable is now called, so those go first.
     for parameter, wanted, size, wanted_size in sorted(sizes, key=lambda s: type(s[3]) is not str):

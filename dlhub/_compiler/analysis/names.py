@@ -10,7 +10,17 @@ from dlhub._compiler.analysis.aliases import Expr, IrNode
 from dlhub.kernels._signature import ANY_SIZE
 from dlhub.kernels._sizes import Arithmetic, Size
 
-_OPERATORS = {tirx.Add: "+", tirx.Sub: "-", tirx.Mul: "*", tirx.FloorDiv: "//", tirx.FloorMod: "%"}
+_OPERATORS = {
+    tirx.Add: "+",
+    tirx.Sub: "-",
+    tirx.Mul: "*",
+    tirx.FloorDiv: "//",
+    tirx.FloorMod: "%",
+    tirx.Div: "/",
+    tirx.Mod: "%",
+    tirx.Min: "min",
+    tirx.Max: "max",
+}
 
 
 class Names:
@@ -50,8 +60,17 @@ class Names:
         operator, left, right = _OPERATORS[type(node)], self._size(node.a), self._size(node.b)
         if left is None or right is None:
             return None
-        if operator == "%":
-            return Arithmetic("-", left, Arithmetic("*", Arithmetic("//", left, right), right))
+        if operator in ("/", "%"):
+            truncates = isinstance(node, tirx.Div | tirx.Mod)
+            quotient = _truncated(left, right) if truncates else Arithmetic("//", left, right)
+            whole = Arithmetic("*", quotient, right)
+            return quotient if operator == "/" else Arithmetic("-", left, whole)
         if operator == "+" and isinstance(node.b, tirx.IntImm) and node.b.value < 0:
             return Arithmetic("-", left, -int(node.b.value))
         return Arithmetic(operator, left, right)
+
+
+def _truncated(numerator: Size, divisor: Size) -> Size:
+    """The quotient, rounded towards zero."""
+    above, below = (Arithmetic("max", n, 0) for n in (numerator, Arithmetic("-", 0, numerator)))
+    return Arithmetic("-", Arithmetic("//", above, divisor), Arithmetic("//", below, divisor))

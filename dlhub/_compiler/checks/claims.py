@@ -93,7 +93,9 @@ class Claims:
         """The buffers that it may write or that it declares, and all that share their memory."""
         calls = [call for call in find(statement, ir.Call) if operation(call) == "address_of"]
         passed = [a for call in find(statement, ir.Call) for a in call.args if is_buffer(a)]
-        viewed = [node.data.args[0] for node in find(statement, tirx.DeclBuffer) if self._is_view(node)]
+        viewed = [
+            node.data.args[0] for node in find(statement, tirx.DeclBuffer) if self._is_view(node)
+        ]
         for source in viewed:  # to be viewed is not to be written
             del passed[next(i for i, each in enumerate(passed) if each.same_as(source))]
         changed = [store.buffer for store in find(statement, tirx.BufferStore)]
@@ -132,7 +134,9 @@ class Claims:
                 self._expression(node.value, context)
                 return outer.within(self._let(node.var, node.value, context))
             case tirx.For():
-                self._loop(Loop(node.loop_var, node.min, node.extent, node.step), node.body, context)
+                self._loop(
+                    Loop(node.loop_var, node.min, node.extent, node.step), node.body, context
+                )
             case tirx.AttrStmt() if thread_of(node):
                 start = tirx.const(0, dtype_of(node.value))
                 self._loop(Loop(node.node.var, start, node.value), node.body, context)
@@ -256,7 +260,9 @@ class Claims:
             padded = [int64(0)] * (len(source.region) - len(indices)) + list(indices)
             for last in _lanes(padded[-1]) if padded else ():
                 pairs = zip(source.region, [*padded[:-1], last], strict=True)
-                self._access(source.source, [widened(s.min) + widened(i) for s, i in pairs], context)
+                self._access(
+                    source.source, [widened(s.min) + widened(i) for s, i in pairs], context
+                )
         elif buffer in self._views:
             self._access_through_view(buffer, indices, context)
         else:

@@ -75,7 +75,9 @@ class Intervals:
         if isinstance(node, tirx.FloorDiv | tirx.FloorMod | tirx.Div | tirx.Mod):
             return self._division(node, self(node.a), self(node.b))
         if isinstance(node, tirx.RShift) and _is_natural(node.b) and node.b.value < 63:
-            return Interval(*(_both(operator.floordiv, end, 2**node.b.value) for end in self(node.a)))
+            return Interval(
+                *(_both(operator.floordiv, end, 2**node.b.value) for end in self(node.a))
+            )
         if isinstance(node, tirx.BitwiseAnd) and _is_natural(node.b):
             return Interval(int64(0), int64(node.b))
         return _of_type(node)

@@ -80,7 +80,9 @@ def _without_lets(claim: Claim, frames: Sequence[Frame]) -> tuple[Expr, Expr, li
     def written_out(root: IrNode) -> IrNode:
         def value(node: IrNode) -> IrNode:
             is_element = isinstance(node, ir.TensorLoad)
-            return node if is_buffer(node) else values.get(node.source if is_element else node, node)
+            return (
+                node if is_buffer(node) else values.get(node.source if is_element else node, node)
+            )
 
         return tvm_ffi.structural_map(root, ((ir.Var, ir.TensorLoad), value))
 
@@ -109,7 +111,9 @@ def _inside(frame: Frame, body: Stmt) -> Stmt:
 def _as_block(checks: Stmt) -> Stmt:
     """A block that declares what it reads, so that a schedule keeps it after the writer."""
     reads = [
-        tirx.BufferRegion(buffer, [ir.Range(tirx.const(0, dtype_of(n)), n) for n in buffer.ty.shape])
+        tirx.BufferRegion(
+            buffer, [ir.Range(tirx.const(0, dtype_of(n)), n) for n in buffer.ty.shape]
+        )
         for buffer in buffers_in(checks)
     ]
     return s_tir.SBlockRealize([], True, s_tir.SBlock([], reads, [], "check", checks))

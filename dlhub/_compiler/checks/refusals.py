@@ -60,7 +60,9 @@ def with_numbers(name: str, parameters: Sequence[ir.Var]) -> Refuse:
         arguments = [message, int64(_MESSAGE_BYTES), ir.StringImm(pattern), *map(int64, numbers)]
         calls = [
             tirx.call_extern("int32", "snprintf", *arguments),
-            tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", ir.StringImm(REFUSAL), message),
+            tirx.call_extern(
+                "void", "TVMFFIErrorSetRaisedFromCStr", ir.StringImm(REFUSAL), message
+            ),
             tirx.tvm_throw_last_error(),
         ]
         raising = tirx.SeqStmt([tirx.Bind(message, space), *map(tirx.Evaluate, calls)])

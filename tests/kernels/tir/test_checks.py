@@ -51,32 +51,101 @@ def test_a_shorter_array_is_refused_with_the_sizes():
 # The body; then x and y that it takes, and z; then x and y that it must refuse.
 # fmt: off
 CASES = {
-    "fixed slice": ("for i in range(2):\n  z[i] = y[i + 1]", [0, 0], [1, 2, 3], [2, 3], [0, 0], [1, 2]),
-    "last of none": ("z[0] = y[m - 1]", [0], [4, 5], [5], [0], []),
-    "store": ("for i in range(m):\n  z[i] = y[i]", [0, 0], [4], [4, -7], [0], [1, 2]),
-    "guarded": ("for i in range(n):\n  if i % 2 == 0:\n    z[i] = y[i]", [0, 0], [4], [4, -7], [0] * 3, [4, 5]),
-    "guarded by data": ("for i in range(n):\n  if x[i] > 0:\n    z[i] = y[i]", [1, 0], [4], [4, -7], [0, 1], [4]),
-    "triangle": ("for i in range(n):\n  for j in range(i):\n    z[i] = y[j]", [0, 0], [4], [-7, 4], [0] * 3, [4]),
-    "stepped": ("for i in T.serial(0, n, step=2):\n  z[i] = y[i]", [0, 0], [4], [4, -7], [0] * 3, [4, 5]),
-    "named": ("for i in range(n):\n  k = 2 * i\n  z[i] = y[k]", [0, 0], [4, 5, 6], [4, 6], [0, 0], [4, 5]),
-    "vector": ("z[T.ramp(0, 1, 4)] = y[T.ramp(0, 1, 4)]", [0] * 4, [1] * 4, [1] * 4, [0] * 4, [1] * 3),
-    "view": ("v = T.decl_buffer((n, 2), 'int32', data=y.data)\nfor i in range(n):\n  z[i] = v[i, 1]", [0], [4, 5], [5], [0, 0], [4, 5, 6]),
-    "matched": ("with T.sblock('b'):\n  r = T.match_buffer(y[1:3], (2,), 'int32', offset_factor=1)\n  z[0] = r[1]", [0], [4, 5, 6], [6], [0], [4, 5]),
-    "scratch": ("t = T.alloc_buffer((2,), 'int32')\nfor i in range(n):\n  t[i] = 3\nfor i in range(n):\n  z[i] = t[i]", [0, 0], [], [3, 3], [0] * 3, []),
-    "break": ("for i in range(n):\n  if x[i] == 0:\n    break\n  z[i] = y[i]", [1, 0, 1], [4], [4, -7, -7], [1, 1], [4]),
-    "size as divisor": ("for i in range(n):\n  z[i] = i % m", [0] * 3, [0, 0], [0, 1, 0], [0], []),
-    "gather": ("for i in range(n):\n  z[i] = y[x[i]]", [1, 0], [4, 5], [5, 4], [0, 2], [4, 5]),
-    "negative": ("for i in T.parallel(n):\n  z[i] = y[x[i]]", [1], [4, 5], [5], [-1], [4, 5]),
-    "nested": ("for i in range(n):\n  z[i] = y[y[x[i]]]", [0], [1, 5], [5], [10**9], [1, 5]),
-    "scatter": ("for i in range(m):\n  z[y[i]] = i", [0, 0], [1], [-7, 0], [0, 0], [2]),
-    "segments": ("for i in range(n):\n  for j in range(x[i]):\n    z[i] = y[j]", [2, 0], [4, 5], [5, -7], [3], [4, 5]),
-    "own index": ("for i in range(n):\n  z[i] = x[i] + 1\n  z[i] = y[z[i]]", [0], [4, 5], [5], [1], [4, 5]),
-    "earlier index": ("for i in range(n):\n  z[i] = x[i] + 1\nfor i in range(n):\n  z[i] = y[z[i]]", [0], [4, 5], [5], [1], [4, 5]),
-    "search": ("k = 0\nwhile y[k] != 0:\n  k = k + 1\nz[0] = k", [0], [3, 0], [1], [0], [3, 3]),
-    "and": ("k = 0\nwhile k < m and y[k] != 0:\n  k = k + 1\nz[0] = y[k - 1]", [0], [3, 4], [4], [0], []),
-    "divisor": ("for i in range(n):\n  z[i] = x[i] // y[i]", [7, -(2**31)], [2, -1], [3, -(2**31)], [1], [0]),
-    "remainder": ("for i in range(n):\n  z[i] = x[i] % y[i]", [7, -(2**31)], [2, -1], [1, 0], [1], [0]),
-    "selected": ("for i in range(n):\n  z[i] = T.Select(y[i] != 0, x[i] // y[i], 9)", [6, 6], [0, 3], [9, 2], [1], []),
+    "fixed slice": ("""
+for i in range(2):
+  z[i] = y[i + 1]""", [0, 0], [1, 2, 3], [2, 3], [0, 0], [1, 2]),
+    "last of none": ("""
+z[0] = y[m - 1]""", [0], [4, 5], [5], [0], []),
+    "store": ("""
+for i in range(m):
+  z[i] = y[i]""", [0, 0], [4], [4, -7], [0], [1, 2]),
+    "guarded": ("""
+for i in range(n):
+  if i % 2 == 0:
+    z[i] = y[i]""", [0, 0], [4], [4, -7], [0] * 3, [4, 5]),
+    "guarded by data": ("""
+for i in range(n):
+  if x[i] > 0:
+    z[i] = y[i]""", [1, 0], [4], [4, -7], [0, 1], [4]),
+    "triangle": ("""
+for i in range(n):
+  for j in range(i):
+    z[i] = y[j]""", [0, 0], [4], [-7, 4], [0] * 3, [4]),
+    "stepped": ("""
+for i in T.serial(0, n, step=2):
+  z[i] = y[i]""", [0, 0], [4], [4, -7], [0] * 3, [4, 5]),
+    "named": ("""
+for i in range(n):
+  k = 2 * i
+  z[i] = y[k]""", [0, 0], [4, 5, 6], [4, 6], [0, 0], [4, 5]),
+    "vector": ("""
+z[T.ramp(0, 1, 4)] = y[T.ramp(0, 1, 4)]""", [0] * 4, [1] * 4, [1] * 4, [0] * 4, [1] * 3),
+    "view": ("""
+v = T.decl_buffer((n, 2), 'int32', data=y.data)
+for i in range(n):
+  z[i] = v[i, 1]""", [0], [4, 5], [5], [0, 0], [4, 5, 6]),
+    "matched": ("""
+with T.sblock('b'):
+  r = T.match_buffer(y[1:3], (2,), 'int32', offset_factor=1)
+  z[0] = r[1]""", [0], [4, 5, 6], [6], [0], [4, 5]),
+    "scratch": ("""
+t = T.alloc_buffer((2,), 'int32')
+for i in range(n):
+  t[i] = 3
+for i in range(n):
+  z[i] = t[i]""", [0, 0], [], [3, 3], [0] * 3, []),
+    "break": ("""
+for i in range(n):
+  if x[i] == 0:
+    break
+  z[i] = y[i]""", [1, 0, 1], [4], [4, -7, -7], [1, 1], [4]),
+    "size as divisor": ("""
+for i in range(n):
+  z[i] = i % m""", [0] * 3, [0, 0], [0, 1, 0], [0], []),
+    "gather": ("""
+for i in range(n):
+  z[i] = y[x[i]]""", [1, 0], [4, 5], [5, 4], [0, 2], [4, 5]),
+    "negative": ("""
+for i in T.parallel(n):
+  z[i] = y[x[i]]""", [1], [4, 5], [5], [-1], [4, 5]),
+    "nested": ("""
+for i in range(n):
+  z[i] = y[y[x[i]]]""", [0], [1, 5], [5], [10**9], [1, 5]),
+    "scatter": ("""
+for i in range(m):
+  z[y[i]] = i""", [0, 0], [1], [-7, 0], [0, 0], [2]),
+    "segments": ("""
+for i in range(n):
+  for j in range(x[i]):
+    z[i] = y[j]""", [2, 0], [4, 5], [5, -7], [3], [4, 5]),
+    "own index": ("""
+for i in range(n):
+  z[i] = x[i] + 1
+  z[i] = y[z[i]]""", [0], [4, 5], [5], [1], [4, 5]),
+    "earlier index": ("""
+for i in range(n):
+  z[i] = x[i] + 1
+for i in range(n):
+  z[i] = y[z[i]]""", [0], [4, 5], [5], [1], [4, 5]),
+    "search": ("""
+k = 0
+while y[k] != 0:
+  k = k + 1
+z[0] = k""", [0], [3, 0], [1], [0], [3, 3]),
+    "and": ("""
+k = 0
+while k < m and y[k] != 0:
+  k = k + 1
+z[0] = y[k - 1]""", [0], [3, 4], [4], [0], []),
+    "divisor": ("""
+for i in range(n):
+  z[i] = x[i] // y[i]""", [7, -(2**31)], [2, -1], [3, -(2**31)], [1], [0]),
+    "remainder": ("""
+for i in range(n):
+  z[i] = x[i] % y[i]""", [7, -(2**31)], [2, -1], [1, 0], [1], [0]),
+    "selected": ("""
+for i in range(n):
+  z[i] = T.Select(y[i] != 0, x[i] // y[i], 9)""", [6, 6], [0, 3], [9, 2], [1], []),
 }
 # fmt: on
 
@@ -169,9 +238,12 @@ def test_what_does_not_fit_in_int32_is_refused():
     pairs = te.compute((x.shape[0],) * 2, lambda i, j: x[i] * x[j], "pairs")
     kernel = dlhub.kernel(te.create_prim_func([x, topi.sum(pairs, 1)]))
     assert kernel(np.ones(3, "f")).tolist() == [3, 3, 3]
-    with pytest.raises(dlhub.ArgumentError, match="size of pairs must fit in an int32.*n=65536"):
+    with pytest.raises(dlhub.ArgumentError, match=r"size of pairs must fit in an int32.*n=65536"):
         kernel(np.ones(65_536, "f"))
-    for body in ("for i in range(n * m):\n  z[0] = i", "for i in range(n):\n  k = i * m\n  z[i] = y[k // n]"):
+    for body in (
+        "for i in range(n * m):\n  z[0] = i",
+        "for i in range(n):\n  k = i * m\n  z[i] = y[k // n]",
+    ):
         with pytest.raises(dlhub.ArgumentError, match="must fit in an int32"):
             run(dlhub.kernel(script(body)), *[np.zeros(65_536)] * 2)
 
@@ -205,7 +277,7 @@ def test_a_call_is_refused_just_where_python_would_raise(data):
     body = (
         f"for i in range({pick('n', '1, n', 'n - 1', 'n // 2')}):\n"
         f"  for j in range({pick('2', 'm', 'i', 'i, m', 'x[i]')}):\n"
-        f"    if {pick('j >= 0', 'i < m', 'i + j < m', 'j <= i', 'i != j', 'x[i] > 1 or j == 0')}:\n"
+        f"    if {pick('j < 9', 'i < m', 'i + j < m', 'j <= i', 'i != j', 'x[i] > j or j < 1')}:\n"
         f"      z[i] = y[{index}]\n"
     )
     kernel = dlhub.kernel(script(body))

@@ -232,6 +232,35 @@ def test_te_operators_are_out(name):
     assert survives_poison(function, n=(1, 5, 2), m=(3, 8, 0 if name != "softmax" else 1))
 
 
+@pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.parametrize("axis", [0, 1, 2, None])
+def test_a_running_sum_is_allocated(axis, exclusive):
+    x = te.placeholder([te.var(name) for name in "nmk"])
+    kernel = dlhub.kernel(te.create_prim_func([x, topi.cumsum(x, axis, exclusive=exclusive)]))
+    for shape in ((2, 3, 4), (2, 0, 4)):
+        ones = np.ones(shape, np.float32)
+        np.testing.assert_array_equal(kernel(ones), ones.cumsum(axis) - exclusive)
+
+
+@pytest.mark.parametrize(
+    ("size", "lengths"),
+    [
+        (lambda n: n % 4, [3, 2]),
+        (lambda n: T.min(n, 4), [3, 4]),
+        (lambda n: T.min(n, 4) // 2 + T.max(n - 5, 0), [1, 3]),
+        (lambda n: T.truncmod(n, 4), [3, 2]),
+        (lambda n: T.truncdiv(n - 4, 2) + 1, [1, 2]),
+    ],
+)
+def test_an_output_of_any_arithmetic_size_is_allocated(size, lengths):
+    x = te.placeholder((te.var("n"),), name="x")
+    function = te.create_prim_func([x, te.compute((size(x.shape[0]),), lambda i: x[i])])
+    kernel = dlhub.kernel(function)
+    for each in (kernel, dlhub.kernel(function, str(kernel.signature))):
+        for n, length in 2 * [*zip((3, 6), lengths, strict=True)]:
+            assert each(np.arange(n, dtype="f")).tolist() == list(range(length))
+
+
 def matmul(n, m):
     schedule = s_tir.Schedule(te.create_prim_func(operators(n, m)["matmul"]))
     return schedule, schedule.get_child_blocks(schedule.get_sblock("root"))[-1]

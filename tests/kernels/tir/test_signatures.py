@@ -63,7 +63,8 @@ def test_names_are_made_distinct_identifiers():
     ("buffers", "expected"),
     [
         (["(n, n % 4, n - 2), 'int8'"], "A: int8[n, n - n//4*4, n - 2]"),
-        (["(n, T.max(n, 3)), 'bfloat16'"], "A: bfloat16[n, _]"),
+        (["(n, T.max(n, 3)), 'bfloat16'"], "A: bfloat16[n, max(n, 3)]"),
+        (["(n, T.Select(n > 3, n, 2 * n)), 'bool'"], "A: bool[n, _]"),
         (["(), 'float32x4'"], "A: float32x4[]"),
         (["(n, m), strides=(s, t)"], "strided A: float32[n, m]"),
         (["(n, m), strides=(s, 1), offset_factor=1"], "pitched A: float32[n, m]"),
