@@ -17,6 +17,11 @@ def find(root: IrNode, *kinds: type) -> list[IrNode]:
     return found
 
 
+def structural_key(root: IrNode) -> object:
+    """A dictionary key that is equal for expressions of the same form and variables."""
+    return tvm_ffi.StructuralKey(root)  # type: ignore[call-arg]  # its stub is wrong
+
+
 def buffers_in(root: IrNode) -> list[IrNode]:
     return [var for var in dict.fromkeys(find(root, ir.Var)) if is_buffer(var)]
 

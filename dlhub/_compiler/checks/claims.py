@@ -4,7 +4,7 @@ import enum
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm
 import tvm_ffi
@@ -18,6 +18,7 @@ from dlhub._compiler.analysis.nodes import (
     find,
     is_buffer,
     operation,
+    structural_key,
     thread_of,
 )
 from dlhub._compiler.checks.context import Context, Guard, Let, Loop
@@ -70,6 +71,7 @@ class Claims:
     def __init__(self, function: tirx.PrimFunc, *, data: bool, sizes: bool) -> None:
         self.function, self._wanted = function, {True: data, False: sizes}
         self.doubtful: list[Claim] = []
+        self.distinct: list[Claim] = []  # those that no earlier one implies
         buffers = [p for p in function.params if is_buffer(p)]
         self.sizes = {n for b in buffers for n in b.ty.shape if isinstance(n, ir.Var)}
         self.parameters = list(dict.fromkeys(find(function.params, ir.Var)))
@@ -85,7 +87,7 @@ class Claims:
             if operation(node.data) == "buffer_data"
         }
         self._written = self.changed_by(function.body)
-        self._seen: dict[tvm_ffi.StructuralKey, list[Context]] = {}
+        self._seen: dict[object, list[Context]] = {}
         self._not_in_an_index: dict[Let, Context] = {}
         self._statement(function.body, Context())
 
@@ -303,21 +305,22 @@ class Claims:
         subject: str = "",
         user: Expr | None = None,
     ) -> None:
-        key = tvm_ffi.StructuralKey([kind.name, value, length])
+        key = structural_key([kind.name, value, length])
         earlier = self._seen.setdefault(key, [])
-        if user is None and any(self._covers(each, context, value) for each in earlier):
+        is_new = not any(self._covers(each, context, value) for each in earlier)
+        if not (is_new or user is not None) or not self._wanted[self.is_loaded(value, context)]:
             return
         earlier.append(context)
-        if not self._wanted[self.is_loaded(value, context)]:
-            return
         sufficient = self._sufficient(kind, value, length, context)
+        claim = Claim(kind, value, context, sufficient, length, subject, user)
         if not _is_true(sufficient):
-            self.doubtful.append(Claim(kind, value, context, sufficient, length, subject, user))
+            self.doubtful.append(claim)
+            self.distinct += [claim] * is_new
         elif any(isinstance(frame, Guard) and frame.eager is not None for frame in context.frames):
             # If it rests on a condition that is evaluated alongside it, that must be repaired.
             frames = tuple(f for f in context.frames if getattr(f, "eager", None) is None)
             if not _is_true(self._sufficient(kind, value, length, Context(frames))):
-                self.doubtful.append(Claim(kind, value, context, sufficient))
+                self.doubtful.append(replace(claim, user=None))
 
     def _covers(self, earlier: Context, context: Context, value: Expr) -> bool:
         """Whether the same claim, made earlier, has been checked whenever `context` is reached."""
@@ -328,16 +331,16 @@ class Claims:
 
     def _sufficient(self, kind: Kind, value: Expr, length: Expr, context: Context) -> Expr:
         intervals = Intervals(context, self.sizes, self._scalars, self._written)
-        low, high = intervals(value)
-        if kind is Kind.DIVISOR:
-            least, most = 1, None
-        else:
-            least, most = limits("int32") if kind is Kind.INT32 else (0, intervals(length - 1).low)
-        if low is None or (kind is not Kind.DIVISOR and (high is None or most is None)):
+        (low, high), (least, most) = intervals(value), limits("int32")
+        orders: list[tuple[Expr, Expr]]
+        orders = [(1, low)] if kind is Kind.DIVISOR else [(least, low), (high, most)]
+        if kind is Kind.INDEX:
+            orders = [(0, low), (high, intervals(length - 1).low)]
+        if any(end is None for order in orders for end in order):
             return tirx.const(False, "bool")
-        ends = [low >= least] if most is None else [low >= least, high <= most]
+        ends = [tirx.LE(int64(lesser), int64(greater)) for lesser, greater in orders]
         parts = [self._analyzer.simplify(part) for part in (*intervals.assumptions, *ends)]
-        doubts = {tvm_ffi.StructuralKey(part): part for part in parts if not _is_true(part)}
+        doubts = {structural_key(part): part for part in parts if not _is_true(part)}
         return tirx.all(tirx.const(True, "bool"), *doubts.values())
 
     def is_loaded(self, value: Expr, context: Context) -> bool:

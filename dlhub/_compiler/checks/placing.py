@@ -16,7 +16,7 @@ from dlhub._compiler.checks.integers import DIVISIONS, int64, limits, widened, w
 def with_checks(name: str, claims: Claims) -> tuple[tirx.PrimFunc, list[Stmt]]:
     """The function with the checks that must be inside it, and the checks that can precede it."""
     function, before = claims.function, dict[Stmt, list[Stmt]]()
-    for claim in claims.doubtful:
+    for claim in claims.distinct:
         if placed := _placed(claims, claim, refusals.with_numbers(name, claims.parameters)):
             before.setdefault(placed[0], []).append(placed[1])
     first = before.pop(function.body, [])
@@ -35,15 +35,13 @@ def with_checks(name: str, claims: Claims) -> tuple[tirx.PrimFunc, list[Stmt]]:
 
 def first_on_host(name: str, claims: Claims) -> list[Stmt]:
     """The checks that can precede the function and read no array."""
-    placed = filter(None, (_placed(claims, c, refusals.plain(name)) for c in claims.doubtful))
+    placed = filter(None, (_placed(claims, c, refusals.plain(name)) for c in claims.distinct))
     body = claims.function.body
     return [check for anchor, check in placed if anchor.same_as(body) and not buffers_in(check)]
 
 
 def _placed(claims: Claims, claim: Claim, refuse: refusals.Refuse) -> tuple[Stmt, Stmt] | None:
     """The statement to precede, and the check. None if the value can't be evaluated twice."""
-    if isinstance(claim.sufficient, tirx.IntImm) and claim.sufficient.value:
-        return None
     frames, anchors = claim.context.frames, claim.context.anchors
     for anchor, depth in anchors:
         value, length, around = _without_lets(claim, frames[depth:])

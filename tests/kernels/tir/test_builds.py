@@ -183,6 +183,14 @@ def test_cuda_lists_the_axes_that_must_not_be_empty():
     assert for_cuda(applying(topi.nn.softmax))[1].nonempty == ()
 
 
+def test_cuda_checks_sizes_on_the_host():
+    head = applying(lambda a: te.compute((4,), lambda i: a[i * 2]), (te.var("n"),))
+    program, target = program_of(head), CompileTarget("cuda").for_gpu("sm_80", host="cuda_host")
+    with compiling(program.name, target):
+        host = program._compile(program._prepare(target)[0], "k", target).inspect_source()
+    assert "an index must be from 0 to below n, the length of A" in host
+
+
 def test_cuda_scratch_memory_is_pooled():
     assert for_cuda(
         applying(lambda a: topi.transpose(topi.sum(a, 1, keepdims=True) * a + topi.sum(a)))
