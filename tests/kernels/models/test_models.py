@@ -237,8 +237,8 @@ def test_what_cannot_be_a_model(network):
 
     with pytest.raises(dlhub.ArgumentError, match=r"got Sequential.*torch.export.export"):
         dlhub.model(network)
-    with pytest.raises(dlhub.Error, match=r"Relax has no operator for aten.lgamma"):
-        dlhub.model(exported(lambda self, x: x.lgamma(), torch.ones(2)))
+    with pytest.raises(dlhub.Error, match=r"Relax has no operator for aten.linalg_matrix_exp"):
+        dlhub.model(exported(lambda self, x: x.matrix_exp(), torch.ones(2, 2)))
     with pytest.raises(dlhub.ArgumentError, match="also changes calls"):
         dlhub.model(exported(counting, torch.ones(2), calls=torch.zeros(2)))
     x = relax.Var("x", relax.TensorType(ndim=2, dtype="float32"))

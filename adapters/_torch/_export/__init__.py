@@ -1,0 +1,27 @@
+"""From a torch.export program to Relax.
+
+An operator is translated by a rule in `operators/`, or decomposed by torch into operators that have
+one, or refused by name. `tests/operators` compares every rule with torch.
+"""
+
+from typing import Any
+
+import tvm
+
+from dlhub._compiler.models.progress import Progress
+from dlhub._compiler.targets import compiling
+from dlhub.adapters._torch._export._decompositions import decomposed
+from dlhub.adapters._torch._export._interface import describe_inputs, describe_outputs
+from dlhub.adapters._torch._export._translation import translate
+from dlhub.kernels._models._structure import Node
+
+
+def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:
+    """The module, whose entry is flat, and the structures of its inputs and its results."""
+    with Progress("importing a torch program") as progress:
+        progress.stage = "decomposing operators"
+        program = decomposed(source)
+        structure = describe_inputs(source), describe_outputs(program)
+        progress.stage = "translating to Relax"
+        with compiling("model", tvm.target.Target("llvm")):
+            return translate(program), structure

@@ -1,0 +1,165 @@
+"""A Relax function under construction, whose values are handed out as te tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import ir, relax, s_tir, te, tirx
+
+from dlhub._compiler.analysis.nodes import find
+from dlhub._compiler.rewrites import refusal
+from dlhub._exchange.convert import convert
+from dlhub.adapters._torch._export._scalars import Scalar, dtype_of
+from dlhub.adapters._torch._export._shapes import Tensor
+from dlhub.adapters._torch._export._sizes import Sizes
+
+
+class Builder:
+    """Emits bindings, each a Relax operator or a kernel made of the computes that a rule wrote."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self._blocks = relax.BlockBuilder()
+        self._values: dict[Any, Any] = {}  # by each placeholder's operation
+        self._weights: dict[Any, Any] = {}  # torch's tensors, likewise
+        self._constants: dict[object, Any] = {}  # by the memory that each was copied from
+        self._read_sizes: list[Scalar] = []  # the variables that were read from tensors
+        self._first_checks: dict[str, Any] = {}
+        self._depth = 0  # of the blocks that are open
+
+    def tensor(self, value: Any) -> Tensor:
+        """The placeholder for a Relax expression."""
+        if not isinstance(value, ir.Var):
+            value = self._blocks.emit(value)
+        tensor = te.placeholder(list(value.ty.shape.values), str(value.ty.dtype), name="x")
+        self._values[tensor.op] = value
+        return tensor
+
+    def weight(self, data: Any) -> Tensor:
+        """The placeholder for one of torch's tensors, which is copied only if it is used."""
+        shape = [self.sizes(length) for length in data.shape]
+        tensor = te.placeholder(shape, str(data.dtype).removeprefix("torch."), name="weight")
+        self._weights[tensor.op] = data.detach().to_dense()
+        return tensor
+
+    def data(self, tensor: Tensor) -> Any:
+        """torch's tensor behind a weight; else None."""
+        return self._weights.get(tensor.op)
+
+    def value(self, tensor: Tensor) -> Any:
+        """The Relax expression for a tensor."""
+        (tensor,) = self.stored("compute", [tensor])
+        if (data := self.data(tensor)) is None:
+            return self._values[tensor.op]
+        # Tied weights are one constant. The copy is aligned, and safe from further training.
+        memory = (data.device, data.data_ptr(), data.dtype, data.shape, data.stride())
+        if memory not in self._constants:
+            copy = convert(data, "tvm", device="cpu", copy=True)
+            ty = relax.TensorType(list(tensor.shape), dtype_of(tensor))
+            self._constants[memory] = ir.GenericConst(copy, ty)
+        return self._constants[memory]
+
+    def stored(self, name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Placeholders for `tensors`. Those that are computes are emitted, as one kernel."""
+        pending = {_key(t): t for t in tensors if not isinstance(t.op, te.PlaceholderOp)}
+        if not pending:
+            return list(tensors)
+        outputs = list(pending.values())
+        inputs = _placeholders(outputs)
+        kernel = te.create_prim_func([*inputs, *outputs], "int64").without_attr("global_symbol")
+        # A size that is no buffer's whole axis has to be passed.
+        axes = {length for tensor in (*inputs, *outputs) for length in tensor.shape}
+        passed = [variable for variable in self._variables_in(kernel) if variable not in axes]
+        params = list(kernel.params)
+        params[len(inputs) : len(inputs)] = passed
+        kernel = tirx.PrimFunc(params, kernel.body, kernel.ret_type, kernel.attrs)
+        types = [relax.TensorType(list(output.shape), dtype_of(output)) for output in outputs]
+        call = relax.call_tir(self._add(name, kernel), [*map(self.value, inputs), *passed], types)
+        result = self._blocks.emit(call)
+        parts = [result] if len(outputs) == 1 else [result[i] for i in range(len(outputs))]
+        emitted = dict(zip(pending, map(self.tensor, parts), strict=True))
+        return [emitted.get(_key(tensor), tensor) for tensor in tensors]
+
+    def read(self, tensor: Tensor) -> Scalar:
+        """The element of an int64 tensor of shape (1,), as a variable that sizes may depend on."""
+        variable = ir.Var(f"read{len(self._read_sizes)}", "int64")
+        shape = self._blocks.emit(relax.op.tensor_to_shape(self.value(tensor)))
+        self._blocks.match_cast(shape, relax.ShapeType([variable]))
+        self._read_sizes.append(variable)
+        return variable
+
+    def require(self, condition: Scalar, message: str) -> None:
+        """Refuse each call in which `condition`, on sizes, is false."""
+        if self.sizes.proves(condition):
+            return
+        check = refusal(condition, message)
+        if self._depth <= 1 and set(self._read_sizes).isdisjoint(self._variables_in(condition)):
+            # Checks amid the operators would keep them from being fused.
+            self._first_checks.setdefault(str(condition), check)
+        else:
+            self._blocks.emit(self._checking([check]))
+
+    def choice(self, condition: Tensor, *branches: Callable[[], list[Tensor]]) -> Any:
+        """The tuple that one of two branches gives, by a 0-d bool."""
+        return self._blocks.emit(relax.If(self.value(condition), *map(self._block, branches)))
+
+    def with_shape(self, value: Any, shape: Sequence[Scalar | None]) -> Tensor:
+        """The placeholder for an expression whose shape TVM has lost. None is any size."""
+        lengths = [ir.Var("size", "int64") if length is None else length for length in shape]
+        self._read_sizes += [new for new, old in zip(lengths, shape, strict=True) if old is None]
+        value = self._blocks.emit(value)
+        return self.tensor(
+            self._blocks.match_cast(value, relax.TensorType(lengths, value.ty.dtype))
+        )
+
+    def module(self, params: list[Any], body: Callable[[], list[Tensor]]) -> Any:
+        """The module whose `main` returns the tuple that `body` builds."""
+        self._blocks.begin_scope(params)
+        sequence = self._block(body)
+        blocks = list(sequence.blocks)
+        if self._first_checks:
+            self._blocks._begin_binding_block()
+            self._blocks.emit(self._checking(list(self._first_checks.values())))
+            blocks.insert(0, self._blocks._end_block())
+        self._blocks.end_scope()
+        whole = relax.SeqExpr(blocks, sequence.body)
+        main = relax.Function(params, whole, relax.AnyType(), is_pure=False)
+        ends = {"tir_var_lower_bound": self.sizes.lowest, "tir_var_upper_bound": self.sizes.highest}
+        self._blocks.add_func(main.with_attrs({"global_symbol": "main", **ends}), "main")
+        module = relax.transform.Normalize()(self._blocks.get())
+        return relax.transform.ConvertToDataflow(min_size=1)(module)
+
+    def _block(self, body: Callable[[], list[Tensor]]) -> Any:
+        self._depth += 1
+        self._blocks._begin_binding_block()
+        results = self._blocks.emit(relax.Tuple([self.value(tensor) for tensor in body()]))
+        self._depth -= 1
+        return self._blocks.normalize(relax.SeqExpr([self._blocks._end_block()], results))
+
+    def _checking(self, checks: list[Any]) -> Any:
+        body = tirx.stmt_seq(*checks)
+        variables = self._variables_in(body)
+        function = tirx.PrimFunc(variables, body).with_attr("tirx.is_host_func", True)
+        return relax.Call(self._add("check_sizes", function), variables)
+
+    def _add(self, name: str, function: Any) -> Any:
+        """A function must not share its variables with the graph."""
+        return self._blocks.add_func(s_tir.renew_defs(function), name)
+
+    def _variables_in(self, root: Any) -> list[Scalar]:
+        used = set(find(root, ir.Var))
+        return [v for v in (*self.sizes.variables, *self._read_sizes) if v in used]
+
+
+def _key(tensor: Tensor) -> tuple[Any, int]:
+    """A tensor's identity. Its own `==` compares elements."""
+    return tensor.op, tensor.value_index
+
+
+def _placeholders(outputs: Sequence[Tensor]) -> list[Tensor]:
+    seen: dict[Any, Tensor] = {}
+    waiting = list(outputs)
+    for tensor in waiting:
+        if tensor.op not in seen:
+            seen[tensor.op] = tensor
+            waiting.extend(tensor.op.input_tensors)
+    return [tensor for tensor in seen.values() if isinstance(tensor.op, te.PlaceholderOp)]

@@ -1,0 +1,77 @@
+"""Rewrites a program, in torch, until only operators that have a rule should be left."""
+
+import math
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+
+from dlhub._base.errors import Error
+from dlhub._compiler.targets import detail
+from dlhub.adapters._torch._export import operators  # noqa: F401 (it fills RULES)
+from dlhub.adapters._torch._export._operation import RULES, aten
+
+# torch has these decompositions, but an export doesn't apply them by default.
+_FROM_TORCH = (
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+    aten._batch_norm_no_update,
+    aten._batch_norm_with_update_functional,
+    aten.addmv,
+    aten.bucketize,
+    aten.dist,
+    aten.elu,
+    aten.grid_sampler_2d,
+    aten.hardtanh,
+    aten.linalg_vector_norm,
+    aten.narrow_copy,
+    aten.native_batch_norm,
+    aten.native_dropout,
+    aten.tril_indices,
+    aten.triu_indices,
+)
+
+
+def decomposed(program: Any) -> Any:
+    table = torch.export.default_decompositions()
+    table.update(get_decompositions(_FROM_TORCH) | _OWN)
+    for overload in RULES:
+        if overload in table:
+            del table[overload]
+    try:
+        return program.run_decompositions(table)
+    except Exception as error:
+        raise Error(
+            f"model: torch can't decompose the program: {detail(error)}\n"
+            "Write the module without what it objects to"
+        ) from error
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Two products and a softmax. torch's own decomposition adds copies to mimic its layouts."""
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT * (1 / torch.sym_sqrt(q.shape[-1]) if scale is None else scale)
+    if is_causal:
+        rows, columns = (torch.arange(n, device=q.device) for n in scores.shape[-2:])
+        scores = scores.masked_fill(rows[:, None] < columns, -math.inf)
+    if attn_mask is not None:
+        is_bool = attn_mask.dtype == torch.bool
+        scores = scores + (torch.where(attn_mask, 0, -math.inf) if is_bool else attn_mask)
+    weights = torch.dropout(aten._safe_softmax(scores, -1), dropout_p, train=dropout_p > 0)
+    return (weights @ v).to(query.dtype)
+
+
+_OWN = {aten.scaled_dot_product_attention.default: _attention}

@@ -1,0 +1,192 @@
+"""torch's symbolic numbers as TVM's, under the names that they were exported with."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+import tvm
+from tvm import ir, tirx
+
+from dlhub._base.errors import Error
+from dlhub.adapters._torch._export._scalars import (
+    Scalar,
+    at_most,
+    c_function,
+    cast,
+    dtype_of,
+    equal,
+    less,
+    maximum,
+    minimum,
+    subtract,
+)
+from dlhub.adapters._torch._export._shapes import size
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# torch traces as if every dynamic size were at least this, and then allows smaller ones too.
+_TRACED_MINIMUM = 2
+
+
+def _real(value: Scalar) -> Scalar:
+    return cast(value, "float64")
+
+
+def _divisor(value: Scalar) -> Scalar:
+    """Sizes are computed before they are checked, and an empty array must not trap there."""
+    return value if isinstance(value, tirx.IntImm) else tirx.max(value, size(1))
+
+
+def _power(base: Scalar, exponent: Scalar) -> Scalar:
+    if isinstance(exponent, tirx.IntImm) and exponent.value > 0:
+        return functools.reduce(operator.mul, [base] * exponent.value)
+    return cast(c_function("pow", _real(base), _real(exponent)), dtype_of(base))
+
+
+# By the name of sympy's class. Those with more than two operands are folded from the left.
+_FUNCTIONS: dict[str, Callable[..., Scalar]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": maximum,
+    "Min": minimum,
+    "FloorDiv": lambda a, b: a // _divisor(b),
+    "CleanDiv": lambda a, b: a // _divisor(b),
+    "Mod": lambda a, b: a % _divisor(b),
+    "PythonMod": lambda a, b: a % _divisor(b),
+    "Pow": _power,
+    "PowByNatural": _power,
+    "FloatPow": _power,
+    "IntTrueDiv": lambda a, b: _real(a) / _real(b),
+    "FloatTrueDiv": operator.truediv,
+    "ToFloat": _real,
+    "TruncToFloat": tirx.trunc,
+    "TruncToInt": lambda a: cast(a, "int64"),
+    "FloorToInt": lambda a: cast(tirx.floor(a), "int64"),
+    "CeilToInt": lambda a: cast(tirx.ceil(a), "int64"),
+    "RoundToInt": lambda a: cast(tirx.nearbyint(a), "int64"),
+    "OpaqueUnaryFn_sqrt": lambda a: tirx.sqrt(_real(a)),
+    "Abs": lambda a: maximum(a, subtract(cast(0, dtype_of(a)), a)),
+    "Equality": equal,
+    "Unequality": lambda a, b: tirx.Not(equal(a, b)),
+    "StrictLessThan": less,
+    "LessThan": at_most,
+    "StrictGreaterThan": lambda a, b: less(b, a),
+    "GreaterThan": lambda a, b: at_most(b, a),
+    "And": tirx.And,
+    "Or": tirx.Or,
+    "Not": tirx.Not,
+}
+
+
+class Sizes:
+    """The variables that stand for a program's dynamic sizes, and what is known of them."""
+
+    def __init__(self, program: Any) -> None:
+        self._ranges = program.range_constraints
+        examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+        lengths: list[Any] = [n for x in examples if isinstance(x, torch.Tensor) for n in x.shape]
+        self._environment: Any = next(
+            (n.node.shape_env for n in lengths if isinstance(n, torch.SymInt)), None
+        )
+        self._values: dict[Any, Scalar] = {}
+        self._analyzer = tvm.sym.Analyzer()
+        self.variables: list[Scalar] = []  # those that the inputs' shapes define
+        self.lowest: dict[str, int] = {}
+        self.highest: dict[str, int] = {}
+
+    def __call__(self, number: Any) -> Scalar:
+        """The expression for an int or a symbolic number of torch's."""
+        if not isinstance(number, SYMBOLIC):
+            return size(number)
+        return self._translate(number.node.expr)
+
+    def declare(self, inputs: dict[str, Any]) -> dict[str, list[Scalar]]:
+        """The shapes of the inputs, which are given as examples by name."""
+        lengths = {
+            (name, axis): length.node.expr
+            for name, example in inputs.items()
+            for axis, length in enumerate(example.shape)
+            if isinstance(length, torch.SymInt)
+        }
+        own = {}
+        for (name, axis), length in sorted(lengths.items(), key=lambda x: not x[1].is_Symbol):
+            unknown = length.free_symbols - self._values.keys()
+            if length.is_Symbol and unknown:
+                self._values[length] = self._variable(length, f"{name}_size{axis}")
+            elif unknown:  # `2*k + 1`, where no axis is `k` itself
+                own[name, axis] = self._variable(length, f"{name}_size{axis}")
+                (root,) = unknown
+                step, offset = int(length.coeff(root)), self._translate(length.subs(root, 0))
+                self._values[root] = (own[name, axis] - offset) // size(step)
+        self._derived = [tirx.EQ(own[place], self._translate(lengths[place])) for place in own]
+        return {
+            name: [own.get((name, axis), self(length)) for axis, length in enumerate(x.shape)]
+            for name, x in inputs.items()
+        }
+
+    def learn(self, number: Any, value: Scalar) -> None:
+        """Take `value` for a number that torch left open, as it depends on the data."""
+        if isinstance(number, SYMBOLIC):
+            for symbol in number.node.expr.free_symbols - self._values.keys():
+                self._values[symbol] = cast(value, "int64" if symbol.is_integer else "float64")
+
+    def is_known(self, number: Any) -> bool:
+        return not isinstance(number, SYMBOLIC) or number.node.expr.free_symbols <= set(
+            self._values
+        )
+
+    def proves(self, condition: Scalar) -> bool:
+        return bool(self._analyzer.can_prove(condition))
+
+    def simplified(self, value: Scalar) -> Scalar:
+        return self._analyzer.simplify(size(value))
+
+    def assumptions(self) -> Iterator[Scalar]:
+        """What the export took for granted of the sizes, such as the branch that an `if` took."""
+        yield from self._derived
+        for guard in self._environment.guards if self._environment else ():
+            frame = guard.sloc.framework_loc
+            in_torch = Path(getattr(frame, "filename", frame)).is_relative_to(torch.__path__[0])
+            condition = self._environment.replace(guard.expr)
+            # torch's own inequalities choose layouts and kernels, which don't change a value.
+            matters = not in_torch or isinstance(condition, sympy.Eq)
+            if matters and condition.free_symbols <= self._values.keys():
+                yield self._translate(condition)
+
+    def _variable(self, length: Any, fallback: str) -> Scalar:
+        sources = self._environment.var_to_sources.get(length, ())
+        names = (self._environment.source_name_to_debug_name.get(s.name, "") for s in sources)
+        taken = {variable.name for variable in self.variables}
+        name = next((n for n in names if n.isidentifier() and n not in taken), fallback)
+        variable = ir.Var(name, "int64")
+        self.variables.append(variable)
+        ends = self._ranges.get(length)
+        if ends is not None and ends.lower > _TRACED_MINIMUM:
+            self.lowest[name] = int(ends.lower)
+        if ends is not None and ends.upper.is_Integer:
+            self.highest[name] = int(ends.upper)
+        bound = tvm.sym.ConstIntBound
+        self._analyzer.update(
+            variable, bound(self.lowest.get(name, 0), self.highest.get(name, bound.POS_INF))
+        )
+        return variable
+
+    def _translate(self, number: Any) -> Scalar:
+        if number in self._values:
+            return self._values[number]
+        if number in (sympy.true, sympy.false):
+            return tirx.const(bool(number), "bool")
+        if number.is_Number:
+            return size(int(number)) if number.is_Integer else cast(float(number), "float64")
+        if (function := _FUNCTIONS.get(type(number).__name__)) is None:
+            raise Error(
+                f"model: its sizes must follow from those of its inputs by plain arithmetic, got "
+                f"{number}. Export it with static sizes"
+            )
+        operands = [self._translate(operand) for operand in number.args]
+        if "float64" in map(dtype_of, operands):
+            operands = list(map(_real, operands))
+        return functools.reduce(function, operands) if len(operands) > 1 else function(*operands)

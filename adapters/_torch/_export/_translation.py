@@ -1,0 +1,205 @@
+"""Walks a decomposed program, and applies each operator's rule."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+from tvm import relax, te
+
+from dlhub._base.errors import Error
+from dlhub._compiler.targets import detail
+from dlhub.adapters._torch._dtypes import FROM_TORCH
+from dlhub.adapters._torch._export import operators  # noqa: F401 (it fills RULES)
+from dlhub.adapters._torch._export._builder import Builder
+from dlhub.adapters._torch._export._operation import RULES, Operation, compute, condition_text
+from dlhub.adapters._torch._export._scalars import cast, dtype_of
+from dlhub.adapters._torch._export._shapes import Tensor, static
+from dlhub.adapters._torch._export._sizes import SYMBOLIC, Sizes
+
+# Arguments that the result's type already reflects, or that don't change a value.
+_INERT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
+_COND = torch.ops.higher_order.cond
+
+
+def translate(program: Any) -> Any:
+    """A Relax module whose `main` takes the program's input tensors and returns its results."""
+    _check_operators(program.graph_module)
+    sizes = Sizes(program)
+    builder = Builder(sizes)
+    nodes = program.graph.find_nodes(op="placeholder")
+    specs = dict(zip(nodes, program.graph_signature.input_specs, strict=True))
+    examples = {
+        node.name: node.meta["val"]
+        for node, spec in specs.items()
+        if spec.kind is InputKind.USER_INPUT and isinstance(node.meta["val"], torch.Tensor)
+    }
+    params = {
+        name: relax.Var(name, relax.TensorType(shape, _dtype(examples[name])))
+        for name, shape in sizes.declare(examples).items()
+    }
+    weights = program.state_dict | program.constants
+
+    def argument(node: Any, spec: Any) -> Any:
+        if node.name in params:
+            return builder.tensor(params[node.name])
+        is_weight = spec.kind is not InputKind.USER_INPUT and node.users
+        return builder.weight(weights[spec.target]) if is_weight else node.meta["val"]
+
+    def body() -> list[Tensor]:
+        for condition in sizes.assumptions():
+            builder.require(
+                condition,
+                f"model: it was exported for sizes with {condition_text(condition)}, got others. "
+                "Pad the inputs, or export it again with an example of such sizes",
+            )
+        arguments = [argument(node, spec) for node, spec in specs.items()]
+        results = _run(builder, program.graph_module, arguments)
+        return [result for result in results if isinstance(result, te.Tensor)]
+
+    return builder.module(list(params.values()), body)
+
+
+def _check_operators(root: Any) -> None:
+    graphs = [m.graph for m in root.modules() if isinstance(m, torch.fx.GraphModule)]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    lacking = [
+        node.target
+        for node in nodes
+        if node.op == "call_function"
+        and node.target not in (*RULES, _COND, operator.getitem)
+        and not _is_arithmetic(node)
+    ]
+    if random := [
+        t for t in lacking if torch.Tag.nondeterministic_seeded in getattr(t, "tags", ())
+    ]:
+        raise Error(
+            f"model: it must be deterministic, got {_listed(random)}, which draws random numbers. "
+            "Export the module after .eval(), or pass the random numbers as an input"
+        )
+    if lacking:
+        raise Error(
+            f"model: Relax has no operator for {_listed(lacking)}. Write the module with other "
+            "operators, or leave that part in torch"
+        )
+    for node in nodes:
+        for example in torch.utils._pytree.tree_leaves(node.meta.get("val")):
+            is_used = isinstance(example, torch.Tensor) and node.users
+            if is_used and (example.is_complex() or example.dtype not in FROM_TORCH):
+                raise Error(
+                    f"model: its tensors must hold real numbers, got {_dtype(example)} from "
+                    f"{node.target}. Keep the parts in real tensors, or leave that step in torch"
+                )
+
+
+def _listed(targets: Sequence[Any]) -> str:
+    return ", ".join(sorted(set(map(str, targets))))
+
+
+def _dtype(example: Any) -> str:
+    return str(example.dtype).removeprefix("torch.")
+
+
+def _is_arithmetic(node: Any) -> bool:
+    """Whether it computes a number from sizes, for which torch then has the formula."""
+    is_number = isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+    return is_number and node.target not in (*RULES, operator.getitem)
+
+
+def _run(builder: Builder, module: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Emit a graph, and give its results."""
+    values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+
+    def value(node: Any) -> Any:
+        if node in values:
+            return values[node]
+        number = node.meta["val"]
+        return builder.sizes(number) if isinstance(number, SYMBOLIC) else number
+
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            values[node] = getattr(module, node.target)
+        elif node.op == "call_function" and not _is_arithmetic(node):
+            args, named = torch.fx.node.map_arg((node.args, node.kwargs), value)
+            if node.target is operator.getitem:
+                values[node] = args[0][args[1]]
+            elif node.target is _COND:
+                values[node] = _choose(Operation(builder, node), *args)
+            else:
+                values[node] = _apply(Operation(builder, node), args, named)
+    return list(torch.fx.node.map_arg(module.graph.output_node().args[0], value))
+
+
+def _choose(op: Operation, condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    """`torch.cond`."""
+    builder = op.builder
+    if isinstance(condition, te.Tensor):
+        condition = condition(*[0] * condition.ndim)
+    chosen = builder.choice(
+        compute((), lambda: cast(condition, "bool"), "condition"),
+        lambda: _run(builder, if_true, operands),
+        lambda: _run(builder, if_false, operands),
+    )
+    results = []
+    for position, example in enumerate(op.examples):
+        shape = [builder.sizes(n) if builder.sizes.is_known(n) else None for n in example.shape]
+        results.append(builder.with_shape(chosen[position], shape))
+        _learn_sizes(op, position, results[-1])
+    return results
+
+
+def _apply(op: Operation, args: Sequence[Any], named: dict[str, Any]) -> Any:
+    """The value of the node: a tensor, a list of them, a number or nothing."""
+    is_list = isinstance(op.node.meta.get("val"), tuple | list)
+    used = [user.args[1] for user in op.node.users] if is_list else [0]
+    empty = {position: _empty(op, position) for position in used}
+    if any(tensor is None for tensor in empty.values()):
+        returned = _call_rule(op, args, named)
+        if not is_list and not isinstance(returned, te.Tensor):
+            op.builder.sizes.learn(op.examples[0], returned)
+            return returned
+        parts = returned if is_list else [returned]
+        empty = {i: parts[i] if tensor is None else tensor for i, tensor in empty.items()}
+    results = dict(zip(empty, op.builder.stored(op.name, list(empty.values())), strict=True))
+    for position, tensor in results.items():
+        _learn_sizes(op, position, tensor)
+        if dtype_of(tensor) != op.dtype_of(position):
+            op.refuse(f"for a result of {op.dtype_of(position)}", "Cast its operands first")
+        for length in op.shape_of(position):  # torch's formula may hold only from 2 up
+            op.require(length >= 0, "longer axes")
+        results[position] = op.reshape(tensor, op.shape_of(position))
+    return results if is_list else results[0]
+
+
+def _call_rule(op: Operation, args: Sequence[Any], named: dict[str, Any]) -> Any:
+    """A rule is given every argument that can change a value, so it can't overlook one."""
+    arguments = [
+        args[position] if position < len(args) else named.get(each.name, each.default_value)
+        for position, each in enumerate(op.node.target._schema.arguments)
+        if each.name not in _INERT
+    ]
+    try:
+        return RULES[op.node.target](op, *arguments)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(
+            f"model: Relax can't translate {op.node.target} as it is used here ({detail(error)}). "
+            "Write the module with other operators, or leave that part in torch"
+        ) from error
+
+
+def _empty(op: Operation, position: int) -> Tensor | None:
+    """A result that never has an element, so that no rule needs to handle that."""
+    example = op.examples[position]
+    if not isinstance(example, torch.Tensor) or not all(
+        map(op.builder.sizes.is_known, example.shape)
+    ):
+        return None
+    return op.compute(lambda *_: 0, position) if 0 in map(static, op.shape_of(position)) else None
+
+
+def _learn_sizes(op: Operation, position: int, tensor: Tensor) -> None:
+    for length, value in zip(op.examples[position].shape, tensor.shape, strict=False):
+        op.builder.sizes.learn(length, value)

@@ -1,0 +1,18 @@
+"""The rules, one module for each family of operators. Importing a module registers its rules."""
+
+from dlhub.adapters._torch._export.operators import (  # noqa: F401
+    _arithmetic,
+    _creation,
+    _data_dependent,
+    _functions,
+    _indexing,
+    _normalization,
+    _ordering,
+    _pooling,
+    _products,
+    _reductions,
+    _resampling,
+    _scans,
+    _scatters,
+    _views,
+)

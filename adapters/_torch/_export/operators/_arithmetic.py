@@ -1,0 +1,249 @@
+"""Arithmetic, comparisons and logic."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tvm import ir, te, tirx
+
+from dlhub.adapters._torch._export import _scalars as scalars
+from dlhub.adapters._torch._export._operation import Operation, aten, translates
+from dlhub.adapters._torch._export._scalars import Scalar, cast, dtype_of, is_float, less, like
+from dlhub.adapters._torch._export._shapes import Tensor, broadcast
+from dlhub.adapters._torch._export.operators._elementwise import (
+    common_dtype,
+    elementwise,
+    overloads,
+    translate_each,
+)
+
+# torch computes these powers without `pow`, which differs at zeros and infinities.
+_POWERS: dict[float, Callable[[Scalar], Scalar]] = {
+    0.5: tirx.sqrt,
+    -0.5: lambda x: like(x, 1) / tirx.sqrt(x),
+    -1: lambda x: like(x, 1) / x,
+    -2: lambda x: like(x, 1) / (x * x),
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+}
+
+
+@translates(aten.add.Tensor, aten.add.Scalar)
+def add(op: Operation, x: Any, other: Any, alpha: Scalar) -> Tensor:
+    return elementwise(op, lambda a, b, scale: a + b * scale, x, other, alpha)
+
+
+@translates(aten.sub.Tensor, aten.sub.Scalar)
+def sub(op: Operation, x: Any, other: Any, alpha: Scalar) -> Tensor:
+    return elementwise(op, lambda a, b, scale: scalars.subtract(a, b * scale), x, other, alpha)
+
+
+@translates(aten.mul.Tensor, aten.mul.Scalar)
+def mul(op: Operation, x: Any, other: Any) -> Tensor:
+    return _scaled(op, operator.mul, x, other)
+
+
+@translates(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+def div(op: Operation, x: Any, other: Any, rounding: str | None = None) -> Tensor:
+    quotients = {None: operator.truediv, "trunc": _truncated_quotient, "floor": _floored_quotient}
+    return _scaled(op, quotients[rounding], x, other)
+
+
+def _scaled(op: Operation, function: Callable[..., Scalar], x: Any, factor: Any) -> Tensor:
+    """torch doesn't round a single factor to half precision, where it might overflow."""
+    if not is_float(op.dtype) or (isinstance(factor, te.Tensor) and factor.ndim):
+        return elementwise(op, function, x, factor)
+    return elementwise(op, lambda a: function(a, cast(broadcast(factor, ()), dtype_of(a))), x)
+
+
+def _dividing(
+    function: Callable[..., Scalar], a: Scalar, b: Scalar, by_minus_one: Scalar
+) -> Scalar:
+    """An integer division. The CPU traps on the lowest integer over -1, which torch wraps."""
+    if isinstance(b, tirx.IntImm) and b.value == 0:
+        raise ZeroDivisionError("it divides integers by 0")
+    if dtype_of(a).startswith("uint") or (isinstance(b, tirx.IntImm) and b.value != -1):
+        return function(a, b)
+    is_minus_one = tirx.EQ(b, like(b, -1))
+    return tirx.Select(is_minus_one, by_minus_one, function(a, tirx.Select(is_minus_one, -b, b)))
+
+
+def _truncated_quotient(a: Scalar, b: Scalar) -> Scalar:
+    return (
+        tirx.trunc(a / b) if is_float(dtype_of(a)) else _dividing(tirx.truncdiv, a, b, _negated(a))
+    )
+
+
+def _floored_quotient(a: Scalar, b: Scalar) -> Scalar:
+    if not is_float(dtype_of(a)):
+        return _dividing(tirx.floordiv, a, b, _negated(a))
+    # As in Python, from the exact remainder: `a / b` may round up to a whole number.
+    rest, zero = _fmod(a, b), like(a, 0)
+    whole = scalars.subtract(a, rest) / b + tirx.Select(_is_opposed(rest, b), like(a, -1), zero)
+    floor = tirx.floor(whole)
+    nearest = tirx.Select(less(like(a, 0.5), scalars.subtract(whole, floor)), floor + 1, floor)
+    signed = tirx.Select(scalars.equal(whole, zero), _copysign(zero, a / b), nearest)
+    return tirx.Select(scalars.equal(b, zero), a / b, signed)
+
+
+def _fmod(a: Scalar, b: Scalar) -> Scalar:
+    if is_float(dtype_of(a)):
+        return scalars.c_function("fmod", a, b)
+    return _dividing(tirx.truncmod, a, b, like(a, 0))
+
+
+def _remainder(a: Scalar, b: Scalar) -> Scalar:
+    if not is_float(dtype_of(a)):
+        return _dividing(tirx.floormod, a, b, like(a, 0))
+    rest = _fmod(a, b)
+    return tirx.Select(_is_opposed(rest, b), rest + b, rest)
+
+
+def _is_opposed(a: Scalar, b: Scalar) -> Scalar:
+    zero = like(a, 0)
+    return tirx.any(tirx.all(less(a, zero), less(zero, b)), tirx.all(less(zero, a), less(b, zero)))
+
+
+def _copysign(a: Scalar, b: Scalar) -> Scalar:
+    return scalars.c_function("copysign", a, b)
+
+
+def _negated(a: Scalar) -> Scalar:
+    return -a if is_float(dtype_of(a)) else like(a, 0) - a
+
+
+@translates(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)
+def pow_(op: Operation, base: Any, exponent: Any) -> Tensor:
+    if (
+        isinstance(exponent, int | float)
+        and exponent in _POWERS
+        and (is_float(op.dtype) or exponent > 1)
+    ):
+        return elementwise(op, _POWERS[exponent], base)
+    return elementwise(op, tirx.pow if is_float(op.dtype) else _integer_power, base, exponent)
+
+
+def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
+    """By squaring, once for each bit that the exponent may have."""
+    dtype, one = dtype_of(base), like(base, 1)
+    is_static = isinstance(exponent, tirx.IntImm)
+    steps = max(exponent.value.bit_length(), 1) if is_static else scalars.bits(dtype)
+    squares = [ir.Var("square", dtype) for _ in range(steps)]
+    factors = [
+        tirx.Select(tirx.EQ((exponent >> like(base, bit)) & one, one), square, one)
+        for bit, square in enumerate(squares)
+    ]
+    power = functools.reduce(operator.mul, factors)
+    for square, value in reversed(
+        list(zip(squares, [base, *(s * s for s in squares)], strict=False))
+    ):
+        power = tirx.Let(square, value, power)
+    is_fraction = tirx.all(exponent < like(base, 0), tirx.NE(_absolute(base), one))
+    return tirx.Select(is_fraction, like(base, 0), power)
+
+
+def _absolute(a: Scalar) -> Scalar:
+    return tirx.abs(a) if is_float(dtype_of(a)) else tirx.Select(a < like(a, 0), _negated(a), a)
+
+
+def _sign(a: Scalar) -> Scalar:
+    dtype, zero = dtype_of(a), like(a, 0)
+    return scalars.subtract(cast(less(zero, a), dtype), cast(less(a, zero), dtype))
+
+
+def _is_shift(amount: Scalar) -> Scalar:
+    """Whether it is within the width, beyond which C leaves a shift undefined."""
+    return tirx.all(
+        amount >= like(amount, 0), amount < like(amount, scalars.bits(dtype_of(amount)))
+    )
+
+
+def _shifted_left(a: Scalar, amount: Scalar) -> Scalar:
+    safe = amount & like(a, scalars.bits(dtype_of(a)) - 1)
+    return tirx.Select(_is_shift(amount), a << safe, like(a, 0))
+
+
+def _shifted_right(a: Scalar, amount: Scalar) -> Scalar:
+    last = like(a, scalars.bits(dtype_of(a)) - 1)
+    return tirx.Select(_is_shift(amount), a >> (amount & last), a >> last >> like(a, 1))
+
+
+@translates(aten.bitwise_not.default)
+def bitwise_not(op: Operation, x: Tensor) -> Tensor:
+    return elementwise(op, (lambda a: 1 - a) if op.dtype == "bool" else tirx.bitwise_not, x)
+
+
+@translates(*overloads(aten.clamp))
+def clamp(op: Operation, x: Tensor, low: Any, high: Any) -> Tensor:
+    ends = [(scalars.maximum, low), (scalars.minimum, high)]
+    given = [(function, end) for function, end in ends if end is not None]
+
+    def clamped(value: Scalar, *limits: Scalar) -> Scalar:
+        for (function, _), limit in zip(given, limits, strict=True):
+            value = function(value, limit)
+        return value
+
+    return elementwise(op, clamped, x, *(end for _, end in given))
+
+
+@translates(aten.where.self)
+def where(op: Operation, condition: Tensor, x: Tensor, other: Tensor) -> Tensor:
+    return op.compute(
+        lambda *i: tirx.Select(
+            cast(broadcast(condition, i), "bool"),
+            *(scalars.widened(cast(broadcast(each, i), op.dtype)) for each in (x, other)),
+        )
+    )
+
+
+translate_each(
+    {
+        aten.neg: _negated,
+        aten.abs: _absolute,
+        aten.sign: _sign,
+        aten.fmod: _fmod,
+        aten.remainder: _remainder,
+        aten.copysign: _copysign,
+        aten.maximum: scalars.maximum,
+        aten.minimum: scalars.minimum,
+        aten.fmax: lambda a, b: tirx.Select(tirx.any(less(b, a), scalars.is_nan(b)), a, b),
+        aten.fmin: lambda a, b: tirx.Select(tirx.any(less(a, b), scalars.is_nan(b)), a, b),
+        aten.bitwise_and: operator.and_,
+        aten.bitwise_or: operator.or_,
+        aten.bitwise_xor: operator.xor,
+        aten.bitwise_left_shift: _shifted_left,
+        aten.bitwise_right_shift: _shifted_right,
+        aten.__lshift__: _shifted_left,
+        aten.__rshift__: _shifted_right,
+    }
+)
+translate_each(
+    {
+        aten.eq: scalars.equal,
+        aten.ne: lambda a, b: tirx.Not(scalars.equal(a, b)),
+        aten.lt: less,
+        aten.le: scalars.at_most,
+        aten.gt: lambda a, b: less(b, a),
+        aten.ge: lambda a, b: scalars.at_most(b, a),
+    },
+    common_dtype,
+)
+translate_each(
+    {
+        aten.logical_not: lambda a: 1 - a,
+        aten.logical_and: operator.and_,
+        aten.logical_or: operator.or_,
+        aten.logical_xor: operator.xor,
+    }
+)
+translate_each(
+    {
+        aten.isnan: scalars.is_nan,
+        aten.isinf: lambda a: (
+            is_float(dtype_of(a)) and scalars.equal(tirx.abs(a), like(a, float("inf")))
+        ),
+        aten.signbit: lambda a: (scalars.integer_bits(a) if is_float(dtype_of(a)) else a) < 0,
+    },
+    dtype_of,
+)
