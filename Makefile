@@ -45,7 +45,8 @@ SANITIZERS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno
 sanitize: build/venv-test/ready
 	mkdir -p build/sanitize
 	$(CXX) -std=c++17 -pthread $(SANITIZERS) -I dlhub/native tests/native/repack_check.cpp \
-	    dlhub/native/repack/*.cpp -o build/sanitize/repack_check
+	    dlhub/native/repack/*.cpp dlhub/native/threads/*.cpp dlhub/native/runtime/scratch.cpp \
+	    -o build/sanitize/repack_check
 	build/sanitize/repack_check
 	CXXFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" $(TEST)/python setup.py -q build \
 	    --build-base build/sanitize --build-lib build/sanitize/lib

@@ -20,6 +20,7 @@ from dlhub._arrays.view import View
 from dlhub._base.devices import Device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, CopyWarning, Error, ExchangeError
+from dlhub._base.threads import get_num_threads, set_num_threads
 from dlhub._exchange.convert import convert, explain
 from dlhub._exchange.report import Plan
 from dlhub._transforms.bridge import bridge
@@ -44,10 +45,12 @@ __all__ = [
     "bridge",
     "convert",
     "explain",
+    "get_num_threads",
     "kernel",
     "load",
     "model",
     "register_adapter",
     "save",
+    "set_num_threads",
     "view",
 ]

@@ -25,6 +25,10 @@ class ArgumentError(Error, TypeError):
     __module__ = "dlhub"
 
 
+class OutOfMemoryError(Error, MemoryError):
+    """There is no memory for a kernel's intermediate arrays."""
+
+
 class CopyWarning(UserWarning):
     """A large kernel argument was staged through a copy that the caller didn't ask for."""
 

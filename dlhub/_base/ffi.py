@@ -4,9 +4,10 @@ import functools
 from types import ModuleType
 
 from dlhub import _native
-from dlhub._base.errors import ArgumentError
+from dlhub._base.errors import ArgumentError, OutOfMemoryError
 
 REFUSAL = "dlhub.ArgumentError"  # the kind of error with which generated code refuses a call
+OUT_OF_MEMORY = "dlhub.OutOfMemoryError"
 
 
 @functools.cache
@@ -21,5 +22,6 @@ def ffi() -> ModuleType:
         tvm_ffi.core.CContainerBase,
     )
     tvm_ffi.register_error(REFUSAL, ArgumentError)
+    tvm_ffi.register_error(OUT_OF_MEMORY, OutOfMemoryError)
     module: ModuleType = tvm_ffi
     return module

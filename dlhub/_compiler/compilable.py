@@ -1,12 +1,12 @@
 """A program that dlhub has the source of, so it can compile it for here or for a library."""
 
-import threading
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from dlhub._base.devices import Device
 from dlhub._base.errors import ArgumentError, Error
+from dlhub._base.locks import RenewedLock
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.linking import Compiled, Part, link
 from dlhub._compiler.targets import CompileTarget, cpu_extensions
@@ -29,7 +29,7 @@ class Compilable(Program):
         self.name, self.devices, self._target = name, devices, target
         self._gpu: str | None = None  # the architecture that it first ran on
         self._pickled: dict[str, Archive] = {}
-        self._pickling = threading.Lock()
+        self._pickling = RenewedLock()
 
     @abstractmethod
     def _build(self, target: TvmTarget, device: Device) -> Build:

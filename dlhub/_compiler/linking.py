@@ -17,6 +17,7 @@ from dlhub.kernels._libraries._imports import CUDA, EXECUTABLE, LIBRARY, Module
 from dlhub.kernels._libraries._manifest import Record
 
 _MAX_REPORT = 2000
+_STANDALONE = Path(__file__).absolute().with_name("codegen") / "standalone.c"
 # The linker reads the constant from a file, so no name or signature is ever source code.
 _CONSTANT = """
 .section .rodata
@@ -97,13 +98,10 @@ class _Linker:
             (self._folder / symbol).write_bytes(content)
         assembly = "".join(_CONSTANT.format(symbol=symbol) for symbol in constants)
         (self._folder / "constants.s").write_text(assembly + _NO_EXECUTABLE_STACK)
-        inputs = ["-shared", "-o", "library.so", "constants.s", *self._objects, "-lm"]
-        if self._has_cuda_host:
-            self._run([*_c_compiler(), "-c", "constants.s"])
-            inputs[inputs.index("constants.s")] = "constants.o"
-            self._run([_nvcc(), "-cudart", "static", *inputs])
-        else:
-            self._run([*_c_compiler(), *inputs])
+        self._run([*_c_compiler(), "-c", "-O1", "-fPIC", "constants.s", str(_STANDALONE)])
+        inputs = ["constants.o", "standalone.o", *self._objects, "-lm"]
+        linker = [_nvcc(), "-cudart", "static"] if self._has_cuda_host else _c_compiler()
+        self._run([*linker, "-shared", "-o", "library.so", *inputs])
         return (self._folder / "library.so").read_bytes()
 
     def _import_tree(self, is_lone: bool) -> list[Module]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ from tvm.target import codegen
 
 from dlhub._base.errors import ArgumentError, Error, suggestion, type_name
 from dlhub._base.ffi import ffi
+from dlhub._base.locks import lock_that_delays_fork
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub.kernels._libraries import _cpu
 
@@ -25,9 +25,10 @@ _GPU = re.compile(r"(?:cuda|gpu)(?::\d+)?|(?:cuda[: ])?(?P<arch>sm_\d{2,3}[af]?)
 # dlight needs these, and TVM only fills them in from a GPU. Every supported one has them.
 _GPU_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
 _MAX_DETAIL = 600
+_NARROW = "prefer-256-bit"
 
 # TVM's passes share registries and caches that no lock guards.
-_compiler_lock = threading.RLock()
+_compiler_lock = lock_that_delays_fork()
 
 
 @dataclass(frozen=True)
@@ -142,13 +143,22 @@ def detail(error: Exception) -> str:
 
 
 def _llvm(options: Mapping[str, Any]) -> TvmTarget:
-    if options.get("mcpu") != "native":
-        return tvm.target.Target(dict(options))
+    if options.get("mcpu") == "native":
+        options = _for_this_cpu(options)
+    target, attributes = tvm.target.Target(dict(options)), list(options.get("mattr", ()))
+    # LLVM tunes for Intel's AVX-512 by splitting each vector in two, which halves a matmul's speed.
+    is_split = {"avx512f", _NARROW} <= set(map(str, codegen.llvm_get_cpu_features(target)))
+    if is_split and f"+{_NARROW}" not in attributes:
+        return tvm.target.Target({**options, "mattr": [*attributes, f"-{_NARROW}"]})
+    return target
+
+
+def _for_this_cpu(options: Mapping[str, Any]) -> dict[str, Any]:
     # TVM takes "native" for a generic CPU, and a virtual machine may hide some of its features.
     named = {**options, "mcpu": codegen.llvm_get_system_cpu()}
     hidden = _cpu.missing(codegen.llvm_get_cpu_features(tvm.target.Target(named)))
     attributes = [*options.get("mattr", ()), *(f"-{name}" for name in hidden)]
-    return tvm.target.Target(named | ({"mattr": attributes} if attributes else {}))
+    return named | ({"mattr": attributes} if attributes else {})
 
 
 def _triple(target: TvmTarget) -> str:

@@ -16,6 +16,7 @@ from dlhub._compiler import checks, reductions, rewrites
 from dlhub._compiler.analysis.aliases import Buffer, IrNode, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.analysis.nodes import dtype_of, find, is_buffer, operation
+from dlhub._compiler.codegen.pipeline import generate
 from dlhub._compiler.compilable import Compilable
 from dlhub._compiler.linking import Part
 from dlhub._compiler.schedule import gpu
@@ -110,10 +111,11 @@ class TirProgram(Compilable):
         return function, tuple(nonempty)
 
     def _compile(self, function: tirx.PrimFunc, symbol: str, target: TvmTarget) -> RuntimeModule:
-        if target.kind.name == "cuda":
-            gpu.choose_compiler()
-        has_blocks = function.attrs.get("s_tir") or find(function.body, s_tir.SBlock)
         module = tvm.IRModule({symbol: function.with_attr("global_symbol", symbol)})
+        if target.kind.name != "cuda":
+            return generate(module, target)
+        gpu.choose_compiler()
+        has_blocks = function.attrs.get("s_tir") or find(function.body, s_tir.SBlock)
         return tirx.build(module, target, pipeline="s_tir" if has_blocks else "tirx")
 
 

@@ -1,6 +1,5 @@
 """A kernel as the rest of dlhub sees it. `Kernel` is its public face."""
 
-import threading
 import uuid
 from collections.abc import Callable
 from typing import TypeAlias
@@ -9,6 +8,7 @@ from dlhub._arrays.stream_scope import StreamScope
 from dlhub._base.aliases import Argument, Gradient, Result
 from dlhub._base.devices import CPU, Device
 from dlhub._base.errors import ExchangeError, naming_errors
+from dlhub._base.locks import RenewedLock
 from dlhub._cuda import driver
 from dlhub.kernels._contract import Contract
 from dlhub.kernels._launcher import make_launcher
@@ -30,7 +30,7 @@ class KernelCore:
         self.warned: set[int] = set()  # the positions that have had their CopyWarning
         self.shortcut: CallShortcut | None = None
         self._builds: dict[Device, Build] = {}
-        self._lock = threading.Lock()
+        self._lock = RenewedLock()
         self.set_rule(None)
 
     def set_rule(self, rule: GradientRule | None) -> None:

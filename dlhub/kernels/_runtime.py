@@ -1,4 +1,4 @@
-"""TVM's runtime libraries, loaded without its compiler: nothing here imports `tvm`."""
+"""What compiled code needs at run time: dlhub's pool, and TVM's runtime without its compiler."""
 
 import ctypes
 import functools
@@ -7,15 +7,25 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from dlhub import _native
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
 
+# The variables through which generated code finds dlhub's functions, and runs a parallel loop.
+TABLE_SYMBOL, LAUNCHER_SYMBOL = "__dlhub_runtime", "__TVMBackendParallelLaunch"
 _CUDART = "libcudart.so.13"
 
 
 @functools.cache
+def connect_generated_code() -> None:
+    """Have TVM's loader and its JIT hand dlhub's functions to all code from now on."""
+    table = ctypes.c_void_p(_native.runtime_table())
+    ffi().LIB.TVMFFIEnvModRegisterContextSymbol(TABLE_SYMBOL.encode(), table)
+
+
+@functools.cache
 def load_runtime() -> None:
-    """Load what parallel loops, workspaces and models need."""
+    """Load what models need, and the workspaces of code that TVM compiled alone."""
     path = _tvm_library("libtvm_runtime.so")
     ffi()  # the runtime links against its library
     try:

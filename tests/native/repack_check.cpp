@@ -1,10 +1,12 @@
 // Checks repack against a naive loop, on seeded random layouts and every instruction set that this
-// CPU has. Takes an optional seed, and exits with 1 after printing the first case that fails.
+// CPU has, and stresses the pool. Takes an optional seed, and exits with 1 after printing the first
+// case that fails.
 #include <pthread.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -16,6 +18,8 @@
 
 #include "repack/engine.h"
 #include "repack/repack.h"
+#include "runtime/scratch.h"
+#include "threads/pool.h"
 
 namespace {
 
@@ -221,6 +225,58 @@ void check_threads() {
 #endif
 }
 
+// Every task must run once, and no two ranges at once under one thread's number.
+void check_job(bool nests) {
+  const int threads = between(1, 6);
+  std::vector<int> runs(between(0, 300));
+  std::vector<std::atomic<bool>> is_running(threads);
+  dlhub::share(runs.size(), threads, [&](int64_t first, int64_t last, int thread) {
+    require(!is_running.at(thread).exchange(true), "two threads had one number");
+    const int64_t held = dlhub::scratch::held();
+    void* blocks[] = {dlhub::scratch::allocate(first), dlhub::scratch::allocate(last * 999)};
+    std::memset(blocks[1], 1, last * 999);
+    dlhub::scratch::release(blocks[0]);
+    if (nests && first == 0) check_job(false);
+    if (one_in(200)) usleep(200);  // Long enough for the caller to fall asleep.
+    while (first < last) ++runs[first++];
+    dlhub::scratch::unwind(held);
+    is_running[thread] = false;
+  });
+  require(std::all_of(runs.begin(), runs.end(), [](int n) { return n == 1; }), "a task was lost");
+}
+
+void check_pool() {
+  std::vector<std::thread> callers;
+  for (int i = 0; i < 4; ++i) {
+    callers.emplace_back([i] {
+      generator.seed(seed + i);
+      for (int n = 0; n < 500; ++n) {
+        check_job(one_in(4));
+        if (one_in(10)) usleep(between(0, 150));  // Around when the workers fall asleep.
+      }
+    });
+  }
+  for (std::thread& caller : callers) caller.join();
+
+  // The parent's other threads stay out of malloc, whose locks a sanitizer leaves held in a child.
+  std::atomic<int> entered{0};
+  std::atomic<bool> has_forked{false};
+  std::thread caller([&] {
+    dlhub::share(2, 2, [&](int64_t, int64_t, int) {
+      for (++entered; !has_forked;) usleep(100);
+    });
+  });
+  while (entered < 2) usleep(100);
+  in_forked_child("sharing after a fork in the middle of a job", [] {
+    std::atomic<int> together{0};
+    dlhub::share(2, 2, [&](int64_t, int64_t, int) {
+      for (++together; together < 2;) usleep(100);
+    });
+  });
+  has_forked = true;
+  caller.join();
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -233,5 +289,6 @@ int main(int argc, char** argv) {
   for (int n = 0; n < 150; ++n) check(random_case(int64_t{1} << between(16, 20)), between(1, 5));
   check_concurrent_callers();
   check_threads();
+  check_pool();
   std::printf("ok, on %d instruction sets\n", static_cast<int>(best_isa()) + 1);
 }

@@ -15,6 +15,7 @@ from dlhub._compiler import checks, reductions
 from dlhub._compiler.analysis.aliases import Expr, IrNode, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.analysis.nodes import is_gpu_scheduled, operation
+from dlhub._compiler.codegen.executables import generate_executable
 from dlhub._compiler.models.progress import Progress
 from dlhub._compiler.rewrites import starting_with
 from dlhub._compiler.schedule import gpu
@@ -49,7 +50,7 @@ def compile_executable(
         if is_cuda:
             gpu.choose_compiler()
         try:
-            return relax.build(_prefixed(module, prefix), target, relax_pipeline=None).mod
+            return generate_executable(_prefixed(module, prefix), target)
         except tvm.error.InternalError as error:
             if lacking := re.search(r"Offending call:\s*R\.([\w.]+)", str(error)):
                 raise Error(

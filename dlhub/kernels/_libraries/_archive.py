@@ -5,16 +5,22 @@ import hashlib
 import itertools
 import struct
 import tempfile
-import threading
 from pathlib import Path
 from typing import Any
 
+from dlhub import _native
 from dlhub._base.aliases import RuntimeModule
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
+from dlhub._base.locks import lock_that_delays_fork
 from dlhub.kernels._libraries import _imports, _manifest
 from dlhub.kernels._libraries._elf import Elf
-from dlhub.kernels._runtime import load_cuda_runtime, load_runtime
+from dlhub.kernels._runtime import (
+    LAUNCHER_SYMBOL,
+    connect_generated_code,
+    load_cuda_runtime,
+    load_runtime,
+)
 
 _PREFIX = "__tvm_ffi_"
 _RESERVED = ("_library_", "_metadata_", "_doc_")
@@ -22,7 +28,7 @@ _REGISTRATIONS = ("TVMFFIFunctionSetGlobal", "TVMFFITypeGetOrAllocIndex")
 
 # Code is never unloaded, since a result's deleter may live in it; so each library loads once.
 _archives: dict[tuple[str, str | None], "Archive"] = {}
-_loading = threading.RLock()
+_loading = lock_that_delays_fork()
 _spellings = itertools.count(1)
 
 
@@ -41,8 +47,11 @@ class Archive:
         defined = [text for text, symbol in elf.symbols.items() if symbol.section]
         exported = [text.removeprefix(_PREFIX) for text in defined if text.startswith(_PREFIX)]
         self.functions = sorted(name for name in exported if not name.startswith(_RESERVED))
-        self._needs_runtime = any(kind != _imports.LIBRARY for kind in self.kinds) or any(
-            text.lstrip("_").startswith("TVMBackend") for text in elf.symbols
+        services = {text for text in elf.symbols if text.lstrip("_").startswith("TVMBackend")}
+        # A barrier needs all of a loop's slices to run at once, which only TVM's pool promises.
+        self._shares_pool = LAUNCHER_SYMBOL in defined and not any("Barrier" in s for s in services)
+        self._needs_runtime = bool(
+            services - {LAUNCHER_SYMBOL} or set(self.kinds) - {_imports.LIBRARY}
         )
         # A copy would not find the libraries beside it, or would register its types a second time.
         registers = any(text.startswith(_REGISTRATIONS) for text in elf.symbols)
@@ -90,15 +99,18 @@ class Archive:
             return self._open(str(copy))
 
     def _open(self, path: str) -> RuntimeModule:
-        tvm_ffi = ffi()
+        connect_generated_code()
         try:
-            ctypes.CDLL(path)  # this binds every symbol now; tvm_ffi would exit at the first use
-            return tvm_ffi.load_module(path)
+            library = ctypes.CDLL(path)  # it binds every symbol now; tvm_ffi would exit at a use
+            module = ffi().load_module(path)
         except (OSError, RuntimeError, ValueError) as error:
             raise Error(
                 f"{self.name} can't be loaded: {str(error).replace(f'{path}: ', '')}. Load or "
                 "install what it depends on first, or build it again with this version of TVM"
             ) from error
+        if self._shares_pool:
+            ctypes.c_void_p.in_dll(library, LAUNCHER_SYMBOL).value = _native.parallel_launcher()
+        return module
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Archive.of, (self.name, self._content, self.path, self._digest)

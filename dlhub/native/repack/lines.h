@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "repack/layout.h"
-#include "repack/threads.h"
+#include "threads/pool.h"
 
 namespace dlhub::repacking {
 

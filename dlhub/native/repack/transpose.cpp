@@ -5,8 +5,8 @@
 #include "repack/engine.h"
 #include "repack/items.h"
 #include "repack/repack.h"
-#include "repack/threads.h"
 #include "repack/tiles.h"
+#include "threads/pool.h"
 
 namespace dlhub::repacking {
 namespace {

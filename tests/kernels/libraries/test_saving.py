@@ -106,6 +106,7 @@ def test_the_default_target_needs_no_extensions(path, tmp_path):
 
 def test_loading_needs_no_compiler_and_a_runtime_only_where_it_is_used(path, tmp_path):
     dlhub.save(tmp_path / "parallel.so", {"negate": parallel()})
+    tvm.compile(applying(lambda x: topi.sum(x, 1, True) * x)).export_library(tmp_path / "pooled.so")
     (tmp_path / "pickled").write_bytes(pickle.dumps(adding(5)))
     output = run_python(
         """
@@ -115,18 +116,20 @@ def test_loading_needs_no_compiler_and_a_runtime_only_where_it_is_used(path, tmp
         x, folder = np.ones((1, 1), "f"), os.environ["FOLDER"]
         print(dlhub.load(os.environ["PLAIN"]).items(x))
         print(pickle.load(open(folder + "/pickled", "rb"))(x))
+        print(dlhub.load(folder + "/parallel.so").negate(x))
         try:
-            dlhub.load(folder + "/parallel.so")
+            dlhub.load(folder + "/pooled.so")
         except dlhub.Error as error:
             print("dlhub[tvm]" in str(error))
         del sys.modules["tvm"]
-        print(dlhub.load(folder + "/parallel.so").negate(x), "tvm" in sys.modules)
+        dlhub.load(folder + "/pooled.so").main(x * 3, x)
+        print(x, "tvm" in sys.modules)
         print("libtvm_compiler" in open("/proc/self/maps").read())
         """,
         PLAIN=str(path),
         FOLDER=str(tmp_path),
     )
-    assert output.splitlines() == ["[[2.]]", "[[6.]]", "True", "[[-1.]] False", "False"]
+    assert output.splitlines() == ["[[2.]]", "[[6.]]", "[[-1.]]", "True", "[[9.]] False", "False"]
 
 
 @pytest.mark.parametrize(
@@ -183,9 +186,8 @@ def test_cuda_kernels_are_device_binaries_that_need_no_runtime(tmp_path):
     dlhub.save(tmp_path / "both.so", {"main": adding(1), "two": adding(2)}, target=targets)
     content = (tmp_path / "both.so").read_bytes()
     assert FATBIN in content
-    assert not any(
-        "TVMBackend" in name or "library_bin" in name for name in Elf("", content).symbols
-    )
+    symbols = Elf("", content).symbols.keys() - {"__TVMBackendParallelLaunch"}  # dlhub fills it
+    assert not any("TVMBackend" in name or "library_bin" in name for name in symbols)
     library = dlhub.load(tmp_path / "both.so")
     assert core_of(library.two).program.devices == {"cpu", "cuda"}
     assert (library.main(X)[0, 0], library.two(X)[0, 0]) == (1, 2)

@@ -125,9 +125,8 @@ def test_threads_compile_at_once():
 def test_a_failure_to_compile_is_an_error_of_dlhubs():
     @T.prim_func(s_tir=True)
     def broken(A: T.Buffer((4,), "float32")):
-        for i in T.parallel(2):
-            for j in T.parallel(2):
-                A[i * 2 + j] = 0.0
+        for i in range(4):
+            A[i] = T.call_llvm_pure_intrin("float32", "llvm.bswap", A[i], A[i])
 
     with pytest.raises(dlhub.Error, match="broken: TVM can't compile it for llvm"):
         program_of(broken).build(CPU)

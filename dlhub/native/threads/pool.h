@@ -1,18 +1,23 @@
-// Shares numbered tasks among threads that last for one call, so a fork finds no pool to repair.
+// The one pool of threads that kernels, models and repacking share.
 #pragma once
 
 #include <cstdint>
 
-namespace dlhub::repacking {
+namespace dlhub {
 
-// How many threads are worth starting for a copy of this size, on the CPUs the caller may use.
-int threads_for(int64_t bytes);
+constexpr int kMaxThreads = 1024;
+
+// How many threads a job may use, its caller included.
+int thread_limit();
+void set_thread_limit(int threads);
 
 using RangeFunction = void (*)(const void* context, int64_t first, int64_t last, int thread);
 void run_on_threads(int64_t tasks, int threads, RangeFunction function, const void* context);
 
-// Calls `work(first, last, thread)` on disjoint ranges that cover 0 to `tasks`. No two calls
-// at once have the same `thread`, which is less than `threads`.
+// Calls `work(first, last, thread)` on disjoint ranges that cover 0 to `tasks`. No two calls at
+// once have the same `thread`, which is less than `threads`, and is 0 for the caller's own.
+//
+// The pool runs one job at a time. Any other caller, a nested one too, does all its own work.
 template <class Work>
 void share(int64_t tasks, int threads, const Work& work) {
   if (threads == 1) return work(0, tasks, 0);
@@ -22,4 +27,4 @@ void share(int64_t tasks, int threads, const Work& work) {
   run_on_threads(tasks, threads, call, &work);
 }
 
-}  // namespace dlhub::repacking
+}  // namespace dlhub

@@ -1,0 +1,1 @@
+"""From a scheduled PrimFunc to machine code for a CPU."""
