@@ -27,7 +27,7 @@ struct Slot {
   size_t nbytes, align;
 };
 
-struct Site {
+struct CallSite {
   std::string name;
   std::deque<Slot> arguments, results;
   std::unordered_map<int, Value> functions;  // by device index
@@ -43,7 +43,7 @@ struct Driver {
 
 // Never destroyed: XLA's threads may outlive static destructors.
 auto& sites_lock = *new std::mutex;
-auto& sites = *new std::unordered_map<int64_t, std::shared_ptr<const Site>>;
+auto& sites = *new std::unordered_map<int64_t, std::shared_ptr<const CallSite>>;
 thread_local int calls_in_progress = 0;
 
 bool fail(const std::string& message) {
@@ -77,7 +77,7 @@ struct Argument {
 
 class Execution {
  public:
-  Execution(const Site& site, const TVMFFIAny* buffers, int count)
+  Execution(const CallSite& site, const TVMFFIAny* buffers, int count)
       : site_(site),
         buffers_(buffers),
         device_(buffer(count - 1).device),
@@ -195,7 +195,7 @@ class Execution {
     return !is_kept || refuse("kept an argument, whose memory XLA reuses. Make it keep a copy");
   }
 
-  const Site& site_;
+  const CallSite& site_;
   const TVMFFIAny* buffers_;
   const DLDevice device_;
   void* const stream_;
@@ -205,7 +205,7 @@ class Execution {
 
 // Takes the site's number, the operands and the results.
 int dispatch(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny*) {
-  std::shared_ptr<const Site> site;
+  std::shared_ptr<const CallSite> site;
   {
     std::lock_guard lock(sites_lock);
     if (auto found = sites.find(args[0].v_int64); found != sites.end()) site = found->second;
@@ -214,7 +214,7 @@ int dispatch(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny*) {
   return Execution(*site, args + 1, count - 1).run() ? 0 : -1;
 }
 
-bool read_slot(PyObject* fields, Site* site) {
+bool read_slot(PyObject* fields, CallSite* site) {
   int kind, buffer;
   PyObject *constant, *shape;
   DLDataType dtype;
@@ -240,7 +240,7 @@ bool read_slot(PyObject* fields, Site* site) {
 }
 
 void remove_site(PyObject* capsule) {
-  std::shared_ptr<const Site> site;  // released after the lock, since that may run Python code
+  std::shared_ptr<const CallSite> site;  // released after the lock, since that may run Python code
   std::lock_guard lock(sites_lock);
   auto found = sites.find(reinterpret_cast<int64_t>(PyCapsule_GetPointer(capsule, nullptr)));
   site = std::move(found->second);
@@ -249,7 +249,7 @@ void remove_site(PyObject* capsule) {
 
 // The site lasts as long as the capsule that is returned.
 PyObject* add_xla_site(PyObject*, PyObject* args) {
-  auto site = std::make_shared<Site>();
+  auto site = std::make_shared<CallSite>();
   long long number;
   const char* name;
   PyObject *functions, *slots, *get_item, *index, *function;

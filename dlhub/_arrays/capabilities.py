@@ -20,6 +20,8 @@ from dlhub._base.errors import ExchangeError
 from dlhub._cuda.streams import Stream
 
 ArrayFunction: TypeAlias = Callable[[list[Array]], list[Array]]
+Opaque: TypeAlias = Any
+"""An object of a later layer that only passes through, such as a kernel."""
 
 _LAYOUTS = {"any": Layout.ANY, "forward": Layout.FORWARD, "contiguous": Layout.ROW_MAJOR}
 
@@ -144,19 +146,16 @@ class NativeRoute:
 
 
 class Tracing(Protocol):
-    """How a framework that traces or differentiates takes over a call with its arrays.
-
-    The kernel, its `Invocation` and the `FlatFunction` are of later layers, and only pass through.
-    """
+    """How a framework that traces or differentiates takes over a call with its arrays."""
 
     def is_traced(self, array: Array) -> bool:
         """Whether a call with this array is being differentiated or traced."""
 
-    def call_kernel(self, kernel: Any, invocation: Any) -> Result:
-        """Make a kernel call of which some arrays are traced."""
+    def call_kernel(self, kernel: Opaque, invocation: Opaque) -> Result:
+        """Make a `Kernel`'s `Invocation`, of which some arrays are traced."""
 
-    def call_bridged(self, function: Any, arrays: list[Array]) -> list[Array]:
-        """Call another framework's function on arrays of which some are traced."""
+    def call_bridged(self, function: Opaque, arrays: list[Array]) -> list[Array]:
+        """Call another framework's `FlatFunction` on arrays of which some are traced."""
 
 
 class Differentiation(Protocol):
