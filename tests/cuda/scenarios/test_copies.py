@@ -9,7 +9,7 @@ import pytest
 import tvm
 from numpy.testing import assert_array_equal as equal
 from stand_in import gpu, kernels
-from stand_in.frameworks import Unknown, cupylike, jaxlike, plain, torchlike
+from stand_in.frameworks import Unknown, cupylike, jaxlike, lazy, plain, torchlike
 from stand_in.kernels import add, axpy, copy2d
 
 import dlhub
@@ -52,6 +52,17 @@ def test_an_update_goes_there_and_back():
     y = cupylike.array(X)
     axpy(10.0, torchlike.array(X[:4]), y[::-2])
     equal(y.get(), [0, 31, 2, 23, 4, 15, 6, 7])
+
+
+@pytest.mark.parametrize("writer", ["kernel", "bridge"])
+def test_an_array_with_no_view_is_written_back_in_order(writer):
+    with lazy.on(gpu.Stream()):
+        y = lazy.array(X)
+        if writer == "kernel":
+            axpy(10.0, torchlike.array(X), y)
+        else:
+            dlhub.bridge(lambda copy: copy.set(11 * X) and None, "cupylike")(y)
+        equal(y.get(), 11 * X)
 
 
 def test_an_input_that_overlaps_the_output_is_staged():

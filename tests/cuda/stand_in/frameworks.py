@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import weakref
 from types import SimpleNamespace
 
@@ -11,7 +12,8 @@ import dlhub
 from dlhub import _native
 from dlhub._arrays import framework as hub
 from dlhub._arrays.capabilities import NativeRoute, Reader, Streams
-from dlhub._arrays.registry import register_framework
+from dlhub._arrays.copy_only import CopyOnlyArray, Reason
+from dlhub._arrays.registry import framework_named, register_framework
 from dlhub._arrays.view import redescribe, to_capsule
 from dlhub._base.dtypes import encode_dtype
 from stand_in import gpu
@@ -221,6 +223,25 @@ class Immutable(Reader):
     immutable = True
 
 
+class Lazy(Reader):
+    """Like torch with a conjugated tensor: its own stream copies the values out, and back."""
+
+    def read(self, array, stream):
+        view = super().read(array, stream)
+
+        def fetch():
+            copy = self.adapter.view(
+                self.adapter.empty(view.shape, view.dtype, view.device), stream
+            )
+            hub.mark_origin(copy, framework_named(self.adapter.name))
+            self.adapter.copy(copy, view)
+            return copy
+
+        store = functools.partial(self.adapter.copy, view)
+        facts = view.shape, view.dtype, view.device, self.adapter.name
+        return CopyOnlyArray(*facts, Reason("it is lazy", "resolve it"), fetch, store, view)
+
+
 class HiddenStreams(Streams):
     def last(self, device):
         entry = self.adapter.entries[device.index]
@@ -271,6 +292,8 @@ jaxlike = Hidden("jaxlike")
 register_routed(torchlike, streams=GraphPools(torchlike))
 register_routed(cupylike)
 dlhub.register_adapter(plain)
+lazy = Framework("lazy")
+register_framework(hub.Framework(lazy, reader=Lazy(lazy)))
 register_routed(
     jaxlike,
     export_on=jaxlike.export_on,
