@@ -46,7 +46,9 @@ class Device:
     __module__ = "dlhub"
 
     type: str
+    """Its kind, such as "cpu" or "cuda"."""
     index: int
+    """Which one of its kind it is. The CPU's is always 0."""
 
     def __init__(self, type: "str | Device", index: int | None = None) -> None:
         if not isinstance(type, str | Device):

@@ -55,8 +55,11 @@ class DType:
     __module__ = "dlhub"
 
     code: int
+    """DLPack's number for its kind, such as 2 for floats."""
     bits: int
+    """The width of one lane."""
     lanes: int
+    """The numbers in one element: 1, unless it is a vector."""
 
     def __new__(cls, dtype: object) -> "DType":
         if isinstance(dtype, DType):
