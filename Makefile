@@ -5,7 +5,7 @@ DEMO := build/venv-demo/bin
 NOTEBOOK := build/venv-notebook/bin
 NATIVE := $(shell find dlhub/native adapters -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint bench sanitize soak check-install notebook test-gpu gpu-bundle clean
+.PHONY: demo test test-quick lint api bench sanitize soak check-install notebook test-gpu gpu-bundle clean
 .SECONDARY:
 
 demo: build/venv-demo/ready
@@ -13,6 +13,18 @@ demo: build/venv-demo/ready
 
 test: build/venv-test/ready
 	$(TEST)/pytest
+
+# A little of every layer, in under two minutes and with no download.
+QUICK := tests/test_api_reference.py tests/test_layers.py tests/test_dtypes.py tests/test_view.py \
+    tests/test_convert.py tests/test_display.py tests/test_bridge.py tests/test_callbacks.py \
+    tests/native tests/adapters tests/kernels/test_signatures.py tests/kernels/test_calls.py \
+    tests/kernels/test_staging.py tests/kernels/tir/test_signatures.py \
+    tests/kernels/libraries/test_released.py tests/transforms/test_torch_autograd.py
+test-quick: build/venv-test/ready
+	$(TEST)/pytest -q -m "not slow" $(QUICK)
+
+api: build/venv-test/ready
+	$(TEST)/python scripts/api_reference.py
 
 lint: build/venv-test/ready
 	$(TEST)/ruff check .
@@ -34,7 +46,7 @@ notebook: build/venv-notebook/ready
 	$(NOTEBOOK)/jupyter lab notebooks
 
 test-gpu: build/venv-test/ready
-	$(TEST)/pytest -m gpu tests
+	$(TEST)/pytest -m gpu tests --ignore tests/cuda
 	$(TEST)/python -m benchmarks gpu
 
 gpu-bundle: build/venv-test/ready

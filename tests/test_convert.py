@@ -123,6 +123,7 @@ def test_rank_64(target):
     assert_same(dlhub.convert(dlhub.convert(x, target), "numpy"), x)
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements():
     x = np.zeros(2**31 + 8, np.uint8)
     x[[0, -2, -1]] = 1, 2, 3

@@ -61,6 +61,7 @@ def test_users_text_stays_text():
         assert "<script>" in "".join(parsed(thing).itertext())
 
 
+@pytest.mark.slow
 def test_kernels_libraries_and_models_show_their_parameters(tmp_path):
     add = dlhub.kernel(kernels.add())
     assert repr(add) == "<dlhub.Kernel add(x: float32[n], y: float32[n], out z: float32[n])>"

@@ -94,6 +94,7 @@ def test_a_bad_adapter_is_refused(attributes, message):
         dlhub.register_adapter(type("Bad", (BoxAdapter,), attributes))
 
 
+@pytest.mark.slow
 def test_the_example_package_is_found_through_its_entry_point(tmp_path):
     source = shutil.copytree(TESTS.parent / "examples" / "pyarrow_adapter", tmp_path / "source")
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]

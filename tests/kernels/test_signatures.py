@@ -94,6 +94,7 @@ SEEDS = ["x: f32[2*n, _]", "out y: T[*s]", "a: i8 = -3", "m: str = 'a'", "b: f32
         max_size=3,
     ),
 )
+@pytest.mark.slow
 def test_fuzzed_text_is_refused_or_round_trips(text, edits):
     for at, dropped, piece in edits:
         text = text[:at] + piece + text[at + dropped :]

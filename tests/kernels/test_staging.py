@@ -250,6 +250,7 @@ def test_4_bit_arrays_are_packed_for_the_kernel_and_unpacked_after(dtype):
     assert set(seen) == {b"\xe1\x43"}
 
 
+@pytest.mark.slow
 def test_staging_needs_no_more_memory_than_the_staged_arrays():
     growth = run_python(r"""
         import re, numpy as np, tvm_ffi, dlhub

@@ -118,6 +118,7 @@ def test_what_a_function_keeps_stays_valid():
         assert np.array_equal(dlhub.convert(tensor, "numpy"), np.arange(1e5)), litter
 
 
+@pytest.mark.slow
 def test_exit_with_exports_and_calls_in_flight():
     output = run_python("""
         import functools, os, threading, time
