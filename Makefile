@@ -11,8 +11,10 @@ NATIVE := $(shell find dlhub/native adapters -name '*.cpp' -o -name '*.h')
 demo: build/venv-demo/ready
 	$(DEMO)/python examples/photograph.py $(if $(IMAGE),"$$IMAGE")
 
+# A file's tests stay together, since they share compiled kernels.
+IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 test: build/venv-test/ready
-	$(TEST)/pytest
+	$(TEST)/pytest $(IN_PARALLEL) --durations 20
 
 # A little of every layer, in under two minutes and with no download.
 QUICK := tests/test_api_reference.py tests/test_layers.py tests/test_dtypes.py tests/test_view.py \
