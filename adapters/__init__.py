@@ -5,6 +5,8 @@ Importing this only declares them. Each is imported when its framework is first 
 
 from dlhub._arrays.registry import BuiltIn, declare
 from dlhub._base import tracers
+from dlhub._exchange.containers import add_registry
+from dlhub.adapters._pytrees import open_jax_node, open_torch_node
 from dlhub.adapters._tracing import call_in_python, call_untraced
 
 declare(
@@ -23,3 +25,5 @@ declare(
     BuiltIn("dlpack", f"{__name__}._dlpack"),
 )
 tracers.install(call_untraced, call_in_python)
+add_registry(open_jax_node)
+add_registry(open_torch_node)

@@ -30,4 +30,5 @@ def call_untraced(function: Callable[..., _Result], /, *args: object) -> _Result
 
 
 def _is_dynamo_tracing() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())

@@ -32,7 +32,7 @@ def copy(names: tuple[str, ...], folder: Path) -> None:
 
 def download_wheels(folder: Path) -> None:
     """At this environment's versions, since the kernels are compiled against its tvm-ffi."""
-    pinned = [f"{name}=={version(name)}" for name in ("apache-tvm-ffi", "optree")]
+    pinned = [f"apache-tvm-ffi=={version('apache-tvm-ffi')}"]
     platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "_2_24", "2014")]
     options = ["--quiet", "--only-binary=:all:", "--python-version=3.12", f"--dest={folder}"]
     subprocess.run(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dlhub._arrays.capabilities import ArrayFunction
+from dlhub._arrays.casts import NARROWING_FAILS, cast_copy
 from dlhub._arrays.memory import copy_into
 from dlhub._arrays.needs import Needs
 from dlhub._arrays.reading import is_traced, view
@@ -15,9 +16,9 @@ from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View
 from dlhub._base.aliases import Array, Context, Gradient
+from dlhub._base.devices import CPU
 from dlhub._base.errors import ArgumentError, ExchangeError, naming_errors, type_name
 from dlhub._base.ffi import ffi
-from dlhub._exchange.conversion import narrowed_copy
 from dlhub._exchange.targets import Target, resolve_target
 from dlhub._transforms.flat_function import FlatFunction, scatter
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call
@@ -158,7 +159,9 @@ class _Callback:
         ):
             for destination, result in zip(destinations, map(view, results), strict=True):
                 if flat.options.narrow and _is_narrower(destination, result):
-                    result = narrowed_copy(result, destination.dtype, Needs(), scope)
+                    result = cast_copy(
+                        result, destination.dtype, CPU, Needs(), scope, None, NARROWING_FAILS
+                    )
                 came, expected = (ArrayType(v.dtype, v.shape) for v in (result, destination))
                 if came != expected:
                     raise ExchangeError(

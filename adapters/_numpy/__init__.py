@@ -118,7 +118,7 @@ def _is_routed(cls: type) -> bool:
 
 
 def _is_masked_type(cls: type) -> bool:
-    return "numpy.ma" in sys.modules and issubclass(cls, np.ma.MaskedArray)
+    return sys.modules.get("numpy.ma") is not None and issubclass(cls, np.ma.MaskedArray)
 
 
 _ADAPTER = NumpyAdapter()

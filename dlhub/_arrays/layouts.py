@@ -25,6 +25,11 @@ def unfold_lanes(view: View) -> View:
     )
 
 
+def unfolded_shape(shape: Shape, dtype: DType) -> Shape:
+    """The shape in single numbers. See `regrouped`."""
+    return regrouped(shape, dtype, scalar_of(dtype)) or ()
+
+
 def regrouped(shape: Shape, dtype: DType, wanted: DType) -> Shape | None:
     """The shape of the same elements in `wanted`'s lanes, or None if they can't be so grouped.
 

@@ -38,6 +38,13 @@ def is_producer(value: object) -> bool:
     return isinstance(value, Capsule) or has_device_protocol(value) or has_host_protocol(value)
 
 
+def is_producer_type(cls: type) -> bool:
+    return any(
+        hasattr(cls, name)
+        for name in ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
+    )
+
+
 def has_device_protocol(value: object) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 

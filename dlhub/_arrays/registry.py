@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from dlhub import _native
 from dlhub._arrays.adapter import Adapter
 from dlhub._arrays.framework import Framework, origin_of
-from dlhub._arrays.protocols import is_producer
+from dlhub._arrays.protocols import is_producer, is_producer_type
 from dlhub._arrays.view import View
 from dlhub._base.dtypes import SCALARS, DType, encode_dtype
 from dlhub._base.errors import ArgumentError, Error, require, suggestion, type_name
@@ -99,14 +99,22 @@ def framework_of(value: object) -> Framework | None:
     """The framework behind an array or a View; None for anything else."""
     if isinstance(value, View):
         return origin_of(value) or framework_named("dlpack")
-    cls = type(value)
-    try:
-        framework = _by_type[cls]
-    except KeyError:
-        framework = _classify(cls)
+    framework = _owner_of(type(value))
     if framework is None and is_producer(value):
         return framework_named("dlpack")
     return framework
+
+
+def is_array_type(cls: type) -> bool:
+    """Whether an adapter owns it, or it offers a protocol for all of its instances."""
+    return _owner_of(cls) is not None or is_producer_type(cls)
+
+
+def _owner_of(cls: type) -> Framework | None:
+    try:
+        return _by_type[cls]
+    except KeyError:
+        return _classify(cls)
 
 
 def frameworks_near(cls: type) -> Iterator[Framework]:
@@ -127,7 +135,7 @@ def frameworks_offering(service: Service) -> Iterator[Framework]:
     The one declared last comes first.
     """
     for adapter in reversed(_built_in.values()):
-        if adapter.offers == service and adapter.package in sys.modules:
+        if adapter.offers == service and sys.modules.get(adapter.package or ""):
             yield framework_named(adapter.name)
 
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 Array: TypeAlias = Any
 """An array of any framework, or a DLPack capsule."""
 Nested: TypeAlias = Any
-"""An array, or lists, tuples and dicts that hold arrays among other values."""
+"""An array, or containers that hold arrays among other values."""
 Argument: TypeAlias = Any
 """Whatever a caller passes to a kernel or a bridged function."""
 Result: TypeAlias = Any
@@ -14,6 +14,8 @@ FrameworkLike: TypeAlias = Any
 """A framework's name, its module, or one of its arrays."""
 DeviceLike: TypeAlias = Any
 """A device's name, a `Device`, or a framework's device object."""
+DTypeLike: TypeAlias = Any
+"""A dtype's name, a `DType`, or any framework's dtype."""
 Place: TypeAlias = Any
 """A framework's own device object, where that says more than a `Device`; else None."""
 StreamLike: TypeAlias = Any

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dlhub._base.aliases import Argument
+from dlhub._base.dtypes import DType, scalar_of
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._base.limits import MAX_ALIGNMENT
 
@@ -19,10 +20,17 @@ class Options:
     contiguous: bool | None = None
     align: int | None = None
     narrow: bool = False
+    dtype: DType | None = None
+    in_container: bool = False  # `dtype` is then only for arrays of its own kind
 
 
 def checked_options(
-    copy: Argument, readonly: Argument, contiguous: Argument, align: Argument, narrow: Argument
+    copy: Argument,
+    readonly: Argument,
+    contiguous: Argument,
+    align: Argument,
+    narrow: Argument,
+    dtype: Argument = None,
 ) -> Options:
     return Options(
         check_flag("copy", copy),
@@ -30,7 +38,16 @@ def checked_options(
         check_flag("contiguous", contiguous),
         check_alignment(align),
         bool(check_flag("narrow", narrow, optional=False)),
+        None if dtype is None else _element_type(DType(dtype)),
     )
+
+
+def _element_type(dtype: DType) -> DType:
+    if dtype.lanes > 1 and dtype.bits >= 8:  # lanes of under a byte are only a way of packing
+        raise ArgumentError(
+            f"dtype must be that of one number, got {dtype}. Pass '{scalar_of(dtype)}'"
+        )
+    return scalar_of(dtype)
 
 
 def check_flag(name: str, value: Argument, *, optional: bool = True) -> bool | None:

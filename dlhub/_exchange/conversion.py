@@ -1,21 +1,16 @@
 """One array's conversion: planned when it is made, carried out by `run`."""
 
-import numpy as np
-
-from dlhub import _native
+from dlhub._arrays.casts import CAST_FAILS, NARROWING_FAILS, cast_copy, check_cast, kind_of
 from dlhub._arrays.copy_only import Reason
 from dlhub._arrays.framework import Framework, pool_array
-from dlhub._arrays.layouts import unfold_lanes
 from dlhub._arrays.memory import duplicate
 from dlhub._arrays.needs import Flag, Needs
 from dlhub._arrays.reading import read
-from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, claim, has_flag, redescribe
 from dlhub._base.aliases import Array
 from dlhub._base.devices import CPU
-from dlhub._base.dtypes import DType, encode_dtype, scalar_of
-from dlhub._base.errors import ExchangeError
+from dlhub._base.dtypes import DType, scalar_of
 from dlhub._base.options import Options
 from dlhub._exchange.plan import ArrayPlan
 from dlhub._exchange.staging import CallerArray
@@ -40,38 +35,32 @@ class Conversion:
         self._given = CallerArray(array, origin, source)
 
         at_home = self._at_home = origin is framework and receiver.is_finished(array, target.place)
-        self._narrowed = receiver.narrowed(scalar_of(source.dtype)) if options.narrow else None
-        if self._narrowed:
-            dtype = scalar_of(source.dtype)
-        else:
-            dtype = source.dtype if at_home else target.held_dtype(source.dtype)
+        cast = requested_cast(source.dtype, options)
+        wide = cast or scalar_of(source.dtype)
+        self._narrowed = receiver.narrowed(wide) if options.narrow else None
+        cast = self._narrowed or cast
+        if cast == scalar_of(source.dtype):  # widened, only to be narrowed again
+            cast = self._narrowed = None
+        dtype = source.dtype if at_home and not cast else target.held_dtype(cast or source.dtype)
         self.plan = ArrayPlan(
             source,
             framework.name,
             dtype,
             device,
-            self._needs(dtype, options),
-            self._own_reasons(dtype, options),
+            needs_of(framework, dtype, options, at_home=at_home),
+            self._own_reasons(dtype, cast, options),
+            cast,
             needs_a_view=not at_home or bool(options.contiguous or options.align),
         )
         if self.plan.copies and options.copy is False:
             raise self.plan.refusal()
 
-    def _needs(self, dtype: DType, options: Options) -> Needs:
-        framework = self._target.framework
-        needs = framework.receiver.needs(options.contiguous, options.align)
-        if options.readonly or self._at_home:
-            needs = needs._replace(writable=False)
-        if framework.adapter.alignment is None and options.align:
-            # Asking for less than an element's alignment doesn't lower what the framework needs.
-            needs = needs._replace(align=max(options.align, dtype.bits // 8))
-        return needs
-
-    def _own_reasons(self, dtype: DType, options: Options) -> list[Reason]:
+    def _own_reasons(self, dtype: DType, cast: DType | None, options: Options) -> list[Reason]:
         reasons = []
-        if self._narrowed:
-            cause = f"{dtype} is narrowed to {self._narrowed}"
-            reasons.append(Reason(cause, f"make it {self._narrowed} at its source"))
+        if cast:
+            how = "narrowed" if self._narrowed else "cast"
+            cause = f"{scalar_of(self._given.source.dtype)} is {how} to {cast}"
+            reasons.append(Reason(cause, f"make it {cast} at its source"))
         if not self._at_home and (cost := self._target.framework.receiver.import_cost(dtype)):
             reasons.append(cost)
         if options.copy:
@@ -93,15 +82,15 @@ class Conversion:
             claim(given.source)
         values = given.values(scope)
         view, is_fresh = plan.elements(values), values is not given.source
-        if self._narrowed:
-            view, is_fresh = narrowed_copy(view, self._narrowed, plan.needs, scope), True
-        if plan.must_copy(view, is_fresh=is_fresh):
-            view = duplicate(view, plan.device, plan.needs, scope, self._target.framework)
+        framework = self._target.framework
+        if plan.cast:
+            remedy = NARROWING_FAILS if self._narrowed else CAST_FAILS
+            view = cast_copy(view, plan.cast, plan.device, plan.needs, scope, framework, remedy)
+        elif plan.must_copy(view, is_fresh=is_fresh):
+            view = duplicate(view, plan.device, plan.needs, scope, framework)
         elif not plan.copies and not isinstance(given.array, View):
             given.framework.reader.pin(given.array)
-        if not self._narrowed:
-            view = plan.as_wanted(view)
-        return deliver(view, self._target, scope, is_fresh=plan.copies)
+        return deliver(plan.as_wanted(view), self._target, scope, is_fresh=plan.copies)
 
 
 def deliver(view: View, target: Target, scope: StreamScope, *, is_fresh: bool) -> Array:
@@ -115,19 +104,23 @@ def deliver(view: View, target: Target, scope: StreamScope, *, is_fresh: bool) -
     return framework.receiver.deliver(view, target.place)
 
 
-def narrowed_copy(view: View, dtype: DType, needs: Needs, scope: StreamScope) -> View:
-    """A host copy of 64-bit values as `dtype`. An integer that doesn't fit is refused."""
-    numpy = framework_named("numpy")
-    if view.device != CPU:
-        view = duplicate(view, CPU, Needs(), scope)
-    wide = numpy.adapter.wrap(unfold_lanes(view))
-    if wide.dtype.kind in "iu" and wide.size:
-        limits = np.iinfo(str(dtype))
-        if wide.min() < limits.min or wide.max() > limits.max:
-            raise ExchangeError(
-                f"has {view.dtype} values that don't fit {dtype}, so narrow=True can't help. "
-                "Enable the target's 64-bit types"
-            )
-    narrow = _native.allocate(wide.shape, encode_dtype(dtype), needs.align, False, False)
-    np.copyto(numpy.adapter.wrap(narrow), wide, casting="unsafe")
-    return narrow
+def requested_cast(given: DType, options: Options) -> DType | None:
+    """What `dtype=` makes of an array's numbers, or None if it leaves them alone."""
+    given, wanted = scalar_of(given), options.dtype
+    if wanted is None or wanted == given:
+        return None
+    if options.in_container and kind_of(wanted) != kind_of(given):
+        return None
+    check_cast(given, wanted)
+    return wanted
+
+
+def needs_of(framework: Framework, dtype: DType, options: Options, *, at_home: bool) -> Needs:
+    """What a framework and the caller's options ask of an array's memory."""
+    needs = framework.receiver.needs(options.contiguous, options.align)
+    if options.readonly or at_home:
+        needs = needs._replace(writable=False)
+    if framework.adapter.alignment is None and options.align:
+        # Asking for less than an element's alignment doesn't lower what the framework needs.
+        needs = needs._replace(align=max(options.align, dtype.bits // 8))
+    return needs

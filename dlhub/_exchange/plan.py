@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
-from dlhub._arrays.layouts import regrouped, unfold_lanes
+from dlhub._arrays.layouts import regrouped, unfold_lanes, unfolded_shape
 from dlhub._arrays.needs import Layout, Misfit, Needs
 from dlhub._arrays.reading import Source
 from dlhub._arrays.view import View, misfit, redescribe, required_alignment
@@ -36,11 +36,18 @@ class ArrayPlan:
         device: Device,
         needs: Needs,
         own_reasons: Iterable[Reason] = (),
+        cast: DType | None = None,
         *,
         needs_a_view: bool = True,
     ) -> None:
-        """A framework that is given back its own array may not need a view of it."""
-        shape = regrouped(source.shape, source.dtype, dtype)
+        """`cast` is the scalar dtype that its numbers become, for one of `own_reasons`.
+
+        A framework that is given back its own array may not need a view of it.
+        """
+        if cast:
+            shape = regrouped(unfolded_shape(source.shape, source.dtype), cast, dtype)
+        else:
+            shape = regrouped(source.shape, source.dtype, dtype)
         if shape is None:
             raise ExchangeError(
                 f"must have a last axis that fills {consumer}'s {dtype}, got "
@@ -52,13 +59,13 @@ class ArrayPlan:
             align = needs.align or vector_bytes & -vector_bytes
             needs = needs._replace(layout=Layout.ROW_MAJOR, align=align)
         self.source, self.consumer, self.needs = source, consumer, needs
-        self.dtype, self.shape, self.device = dtype, shape, device
+        self.dtype, self.shape, self.device, self.cast = dtype, shape, device, cast
 
         reasons = [source.reason] if isinstance(source, CopyOnlyArray) and needs_a_view else []
         if source.device != device:
             moves = f"it moves from {source.device} to {device}"
             reasons.append(Reason(moves, f"keep it on {device}"))
-        elif isinstance(source, View):
+        elif isinstance(source, View) and not cast:
             reasons += _misfits(self.elements(source), needs, consumer)
         self._reasons = [*reasons, *own_reasons]
         self.copies = bool(self._reasons)

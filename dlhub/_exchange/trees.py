@@ -1,53 +1,157 @@
-"""Containers of arrays."""
+"""Nested containers, as a flat list of leaves and the way back."""
 
-import collections
-import contextlib
 import ctypes
-from collections.abc import Iterable
-
-import optree
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from dlhub._arrays.registry import framework_of
 from dlhub._base.aliases import Argument, Nested
-from dlhub._base.errors import ArgumentError
-
-_NAMESPACE = "dlhub"
-_CONTAINERS = (tuple, list, dict, collections.deque)
-_LEAF = optree.treespec_leaf(none_is_leaf=True)
-# By default optree sorts a dict's keys, but "the first array" means the first that was written.
-_for_good = contextlib.ExitStack()
-_for_good.enter_context(optree.dict_insertion_ordered(True, namespace=_NAMESPACE))
-
-
-class Tree:
-    """A value's leaves, and the way back to its structure."""
-
-    def __init__(self, name: str, value: Nested) -> None:
-        self._name, self.leaves, self.structure = name, [value], _LEAF
-        self.is_bare = not isinstance(value, _CONTAINERS)
-        if self.is_bare:
-            return
-        try:
-            self.leaves, self.structure = optree.tree_flatten(
-                value, none_is_leaf=True, namespace=_NAMESPACE
-            )
-        except RecursionError:
-            raise ArgumentError(
-                f"{name} may nest {optree.MAX_RECURSION_DEPTH} containers deep, got one that is "
-                "deeper or holds itself. Flatten it"
-            ) from None
-        self.is_bare = self.structure.is_leaf()  # as a subclass of those may be
-
-    def names(self) -> list[str]:
-        paths = [()] if self.is_bare else self.structure.paths()
-        return [self._name + "".join(f"[{key!r}]" for key in path) for path in paths]
-
-    def rebuild(self, leaves: Iterable[Argument]) -> Nested:
-        return next(iter(leaves)) if self.is_bare else self.structure.unflatten(leaves)
+from dlhub._base.errors import ArgumentError, type_name
+from dlhub._base.limits import MAX_NESTING
+from dlhub._exchange.containers import PLAIN_VALUES, Label, Opener, open_standard
 
 
 def is_array(leaf: object) -> bool:
     """Bytes and ctypes scalars have buffers, but where no array is asked for they are values."""
-    if leaf is None or type(leaf) in (bool, int, float):
+    if type(leaf) in PLAIN_VALUES:
         return False
     return not isinstance(leaf, str | bytes | ctypes._SimpleCData) and bool(framework_of(leaf))
+
+
+@dataclass(slots=True)
+class _Node:
+    """A container, which follows its children in a tree's list of nodes."""
+
+    container: Nested
+    cls: type
+    keys: Sequence[object] = ()
+    assemble: Callable[[list[Argument]], Nested] | None = None  # None if it is to be kept
+
+
+class Rebuilt(NamedTuple):
+    """A container, and the one that was made in its place."""
+
+    original: Nested
+    made: Nested
+
+
+class Tree:
+    """A value's leaves, and the way back to its structure.
+
+    `arrays` are the positions of the leaves that it `takes`. Only those may be replaced: a
+    container that holds none of them is kept as it is.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        value: Nested,
+        opener: Opener = open_standard,
+        takes: Callable[[Argument], bool] = is_array,
+    ) -> None:
+        self._name = name
+        self.leaves: list[Argument] = []
+        self.arrays: list[int] = []
+        self._nodes: list[_Node | None] = []  # None for a leaf
+        self._walk(value, opener, takes)
+        self.is_bare = self._nodes[-1] is None
+
+    def _walk(self, root: Nested, opener: Opener, takes: Callable[[Argument], bool]) -> None:
+        leaves, arrays, nodes = self.leaves, self.arrays, self._nodes
+        above: list[tuple[_Node, Iterator[Argument], int]] = []
+        skipped: set[int] = set()  # the containers on the path, and those found to hold no array
+        met_again: set[int] = set()
+        children = iter((root,))
+        while True:
+            for child in children:
+                if id(child) in skipped:
+                    met_again.add(id(child))
+                    nodes.append(_Node(child, type(child)))
+                elif parts := opener(child):
+                    node = _Node(child, type(child), parts.keys, parts.assemble)
+                    above.append((node, children, len(arrays)))
+                    if len(above) > MAX_NESTING:
+                        raise self._too_deep()
+                    skipped.add(id(child))
+                    children = iter(parts.children)
+                    break
+                else:
+                    if takes(child):
+                        arrays.append(len(leaves))
+                    leaves.append(child)
+                    nodes.append(None)
+            else:
+                if not above:
+                    return
+                node, children, arrays_before = above.pop()
+                nodes.append(node)
+                if len(arrays) == arrays_before:
+                    node.assemble = None
+                elif id(node.container) in met_again:
+                    raise self._too_deep()
+                else:
+                    skipped.remove(id(node.container))
+
+    def _too_deep(self) -> ArgumentError:
+        return ArgumentError(
+            f"{self._name or 'the arguments'} may nest {MAX_NESTING} containers deep, got one that "
+            "is deeper or holds itself. Flatten it"
+        )
+
+    def paths(self) -> list[str]:
+        """The way to each leaf, such as "['layers'][0].weight"."""
+        found, due = [], [""]
+        for node in reversed(self._nodes):
+            path = due.pop()
+            if node is None:
+                found.append(path)
+            else:
+                due += [path + (k if isinstance(k, Label) else f"[{k!r}]") for k in node.keys]
+        return found[::-1]
+
+    def names(self) -> list[str]:
+        return [self._name + path for path in self.paths()]
+
+    @property
+    def structure(self) -> list[object]:
+        """Equal for trees whose containers have the same types and keys."""
+        return [node and (node.cls, list(node.keys)) for node in self._nodes]
+
+    def rebuild(self, leaves: Iterable[Argument], log: list[Rebuilt] | None = None) -> Nested:
+        """The value with these leaves. Each container that is made anew is added to `log`."""
+        leaves = iter(leaves)
+        done: list[Argument] = []
+        for node in self._nodes:
+            if node is None:
+                done.append(next(leaves))
+                continue
+            first = len(done) - len(node.keys)
+            try:
+                made = node.assemble(done[first:]) if node.assemble else node.container
+            except Exception as error:
+                raise ArgumentError(
+                    f"{self._name or 'the arguments'}: a {node.cls.__name__} can't be made again "
+                    f"around converted arrays ({type_name(error)}: {error}). Pass a dict of them"
+                ) from error
+            done[first:] = [made]
+            if log is not None and node.assemble:
+                log.append(Rebuilt(node.container, made))
+        return done[0]
+
+    def with_arrays(self, arrays: Iterable[Argument], log: list[Rebuilt] | None = None) -> Nested:
+        """`rebuild`, with only the arrays replaced."""
+        leaves = list(self.leaves)
+        for i, array in zip(self.arrays, arrays, strict=True):
+            leaves[i] = array
+        return self.rebuild(leaves, log)
+
+    def release_arrays(self) -> list[Argument]:
+        """Give up the arrays, so that it keeps none alive."""
+        released = [self.leaves[i] for i in self.arrays]
+        for i in self.arrays:
+            self.leaves[i] = None
+        for node in self._nodes:
+            if node and node.assemble:
+                node.container = None
+        return released

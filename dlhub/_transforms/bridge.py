@@ -14,6 +14,7 @@ from dlhub._base import tracers
 from dlhub._base.aliases import Argument, Array, FrameworkLike, Result
 from dlhub._base.errors import ArgumentError, naming_errors, type_name
 from dlhub._base.options import Options, checked_options
+from dlhub._exchange.containers import open_container
 from dlhub._exchange.convert import convert_tree
 from dlhub._exchange.targets import Target, resolve_target
 from dlhub._exchange.trees import Tree, is_array
@@ -103,14 +104,16 @@ class _Bridge:
 
         if traced := [array for array in arrays if is_traced(array)]:
             return self._call_traced(_framework(traced[0]), run, arrays, labels)
-        target = self._target([*filter(is_array, Tree("", (args, kwargs)).leaves)])
+        target = self._target([*filter(is_array, Tree("", (args, kwargs), open_container).leaves)])
         names = [f"{self.name}: {label}" for label in labels]
         bridged = BridgedArguments(names, arrays, self.home, self.options)
         result = run(bridged.arrays)
         bridged.leave()
         options = Options() if target.framework is self.home else self.options
         with StreamScope(None, [target.framework]) as scope:
-            return convert_tree(Tree(f"{self.name}: the result", result), target, options, scope)
+            return convert_tree(
+                Tree(f"{self.name}: the result", result, open_container), target, options, scope
+            )
 
     def _call_traced(
         self,

@@ -5,35 +5,29 @@ from types import UnionType
 
 from dlhub._base.aliases import Argument, Array, Nested, Result
 from dlhub._base.errors import ArgumentError, type_name
+from dlhub._exchange.containers import open_container
 from dlhub._exchange.trees import Tree, is_array
 
 
 class Template:
     """A nested value with its arrays taken out, to be filled again. It keeps none alive."""
 
-    def __init__(self, tree: Tree, slots: list[int]) -> None:
-        self._tree, self._slots = tree, slots
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
 
     @classmethod
     def split(
         cls, name: str, value: Nested, takes: Callable[[Argument], bool] = is_array
     ) -> tuple["Template", list[Array]]:
-        tree = Tree(name, value)
-        slots = [i for i, leaf in enumerate(tree.leaves) if takes(leaf)]
-        arrays = [tree.leaves[i] for i in slots]
-        for i in slots:
-            tree.leaves[i] = None
-        return cls(tree, slots), arrays
+        tree = Tree(name, value, open_container, takes)
+        return cls(tree), tree.release_arrays()
 
     def names(self) -> list[str]:
         names = self._tree.names()
-        return [names[i] for i in self._slots]
+        return [names[i] for i in self._tree.arrays]
 
     def fill(self, arrays: Iterable[Array]) -> Result:
-        leaves = list(self._tree.leaves)
-        for i, array in zip(self._slots, arrays, strict=True):
-            leaves[i] = array
-        return self._tree.rebuild(leaves)
+        return self._tree.with_arrays(arrays)
 
     @property
     def other_leaves(self) -> list[object]:
@@ -42,9 +36,9 @@ class Template:
 
     def matches(self, other: "Template") -> bool:
         mine, theirs = self._tree, other._tree
-        return (mine.structure, self._slots, mine.leaves) == (
+        return (mine.structure, mine.arrays, mine.leaves) == (
             theirs.structure,
-            other._slots,
+            theirs.arrays,
             theirs.leaves,
         )
 
@@ -72,7 +66,7 @@ class ResultTemplate:
         for leaf in self.template.other_leaves:
             if leaf is not None and not isinstance(leaf, types):
                 raise ArgumentError(
-                    f"{self._subject} must be arrays in lists, tuples or dicts {circumstance}, got "
+                    f"{self._subject} must be arrays in containers {circumstance}, got "
                     f"{type_name(leaf)}. Return its values as arrays"
                 )
 

@@ -145,6 +145,9 @@ inline bool LocalTensor::describe_packed(const DLTensor& source, uint32_t source
 inline bool spans_overlap(const Tensor& a, const Tensor& b) {
   return a.low < b.high && b.low < a.high;
 }
+inline bool same_shape(const Tensor& a, const Tensor& b) {
+  return std::equal(a.shape, a.shape + a.ndim, b.shape, b.shape + b.ndim);
+}
 inline bool operator==(DLDataType a, DLDataType b) { return std::memcmp(&a, &b, sizeof a) == 0; }
 inline bool operator==(DLDevice a, DLDevice b) {
   return a.device_type == b.device_type && a.device_id == b.device_id;

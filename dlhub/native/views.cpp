@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "capsule.h"
+#include "cast.h"
 #include "descriptor.h"
 #include "host.h"
 
@@ -105,12 +106,11 @@ PyObject* allocate(PyObject*, PyObject* args) {
   return make_view(tensor, owner.get());
 }
 
-// Two host views of one shape and dtype. Checked here, since a slip would touch stray memory.
-bool parse_twins(PyObject* args, Descriptor** a, Descriptor** b) {
+// Two host views of one shape. Checked here, since a slip would touch stray memory.
+bool parse_twins(PyObject* args, Descriptor** a, Descriptor** b, bool of_one_dtype = true) {
   if (!PyArg_ParseTuple(args, "O&O&", parse_view, a, parse_view, b)) return false;
   const Tensor &x = (*a)->tensor, &y = (*b)->tensor;
-  if (x.on_host() && y.on_host() && x.dtype == y.dtype && x.ndim == y.ndim &&
-      std::memcmp(x.shape, y.shape, x.ndim * sizeof(int64_t)) == 0) {
+  if (x.on_host() && y.on_host() && (x.dtype == y.dtype || !of_one_dtype) && same_shape(x, y)) {
     return true;
   }
   PyErr_SetString(PyExc_ValueError, "expected two host arrays of one shape and dtype");
@@ -122,6 +122,26 @@ PyObject* copy(PyObject*, PyObject* args) {
   if (!parse_twins(args, &destination, &source)) return nullptr;
   without_gil([&] { copy_elements(destination->tensor, source->tensor); });
   Py_RETURN_NONE;
+}
+
+// These two give whether every integer fits, or None for dtypes that they leave to NumPy.
+PyObject* cast(PyObject*, PyObject* args) {
+  Descriptor *destination, *source;
+  if (!parse_twins(args, &destination, &source, false)) return nullptr;
+  if (!can_cast(source->tensor.dtype, destination->tensor.dtype)) Py_RETURN_NONE;
+  bool all_fit = false;
+  without_gil([&] { all_fit = cast_elements(destination->tensor, source->tensor); });
+  return PyBool_FromLong(all_fit);
+}
+
+PyObject* fits(PyObject*, PyObject* args) {
+  Descriptor* source;
+  DLDataType dtype;
+  if (!PyArg_ParseTuple(args, "O&O&", parse_view, &source, parse_dtype, &dtype)) return nullptr;
+  if (!source->tensor.on_host() || !can_cast(source->tensor.dtype, dtype)) Py_RETURN_NONE;
+  bool all_fit = false;
+  without_gil([&] { all_fit = elements_fit(source->tensor, dtype); });
+  return PyBool_FromLong(all_fit);
 }
 
 PyObject* same(PyObject*, PyObject* args) {
@@ -139,6 +159,8 @@ PyMethodDef functions[] = {
     {"from_table", from_table, METH_O, nullptr},
     {"allocate", allocate, METH_VARARGS, nullptr},
     {"copy", copy, METH_VARARGS, nullptr},
+    {"cast", cast, METH_VARARGS, nullptr},
+    {"fits", fits, METH_VARARGS, nullptr},
     {"same", same, METH_VARARGS, nullptr},
     {},
 };

@@ -18,6 +18,9 @@ struct Options {
 
 Isa best_isa();
 
+// How many threads a copy of this size repays.
+int threads_for(int64_t bytes);
+
 // Copies with exactly these options, whatever the size.
 void copy(const Layout& layout, Options options);
 

@@ -13,12 +13,12 @@ namespace {
 constexpr int64_t kMaxCopiers = 8;              // More only queue for memory.
 constexpr int64_t kBytesPerThread = 512 << 10;  // Less does not repay waking a thread.
 
+}  // namespace
+
 int threads_for(int64_t bytes) {
   if (bytes < 2 * kBytesPerThread) return 1;
   return std::min<int64_t>({bytes / kBytesPerThread, thread_limit(), kMaxCopiers});
 }
-
-}  // namespace
 
 Isa best_isa() {
 #ifdef __x86_64__
