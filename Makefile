@@ -5,7 +5,7 @@ DEMO := build/venv-demo/bin
 NOTEBOOK := build/venv-notebook/bin
 NATIVE := $(shell find dlhub/native adapters -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-quick lint api bench sanitize soak check-install notebook test-gpu gpu-bundle clean
+.PHONY: demo test test-quick test-schedules lint api bench sanitize soak check-install notebook test-gpu gpu-bundle clean
 .SECONDARY:
 
 demo: build/venv-demo/ready
@@ -24,6 +24,9 @@ QUICK := tests/test_api_reference.py tests/test_layers.py tests/test_dtypes.py t
     tests/kernels/libraries/test_released.py tests/transforms/test_torch_autograd.py
 test-quick: build/venv-test/ready
 	$(TEST)/pytest -q -m "not slow" $(QUICK)
+
+test-schedules: build/venv-test/ready
+	DLHUB_TEST_NESTS=2000 $(TEST)/pytest -q --numprocesses logical tests/kernels/schedule
 
 api: build/venv-test/ready
 	$(TEST)/python scripts/api_reference.py

@@ -24,6 +24,7 @@ def kernel(
     align: int | None = None,
     strided: bool = False,
     copy: bool | None = None,
+    schedule: bool = True,
 ) -> Kernel:
     """Make a TVM function callable, with checks, on arrays of any framework.
 
@@ -36,33 +37,43 @@ def kernel(
         align: The alignment that the function needs, in bytes.
         strided: Whether the function takes any strides.
         copy: False refuses to stage an argument through a copy; True stages without a warning.
+        schedule: False compiles a PrimFunc for the CPU exactly as it is written.
     """
     parsed, named = checked_signature(signature), checked_outputs(outputs)
     align, copy = check_alignment(align), check_flag("copy", copy)
     strided = bool(check_flag("strided", strided, optional=False))
+    schedule = bool(check_flag("schedule", schedule, optional=False))
     if _is_tir(source):
         from dlhub._compiler.read import read
 
         program, parsed, returned = read(
-            source, signature=parsed, outputs=named, target=target, align=align, strided=strided
+            source,
+            signature=parsed,
+            outputs=named,
+            target=target,
+            align=align,
+            strided=strided,
+            schedule=schedule,
         )
         return Kernel(program, parsed, returned=returned, copy=copy)
-    if target is not None:
+    if option := "target" if target is not None else None if schedule else "schedule":
         raise ArgumentError(
-            f"target is for a PrimFunc, got a {type_name(source)} that is compiled already. "
-            "Leave target out"
+            f"{option} is for a PrimFunc, got a {type_name(source)} that is compiled already. "
+            f"Leave {option} out"
         )
     return wrap_compiled(source, parsed, named, align=align, strided=strided, copy=copy)
 
 
-def model(source: Argument, *, target: Argument = None) -> Model:
+def model(source: Argument, *, target: Argument = None, schedule: bool = True) -> Model:
     """Make a whole model callable on arrays of any framework. It is compiled on first use.
 
     Args:
         source: A `torch.export.ExportedProgram`, or a Relax `IRModule` or function. Its weights
             are bound now.
         target: What to compile for. By default, the arguments' device.
+        schedule: False compiles its operators for the CPU as plain loops.
     """
+    schedule = bool(check_flag("schedule", schedule, optional=False))
     exported = sys.modules.get("torch.export")
     is_torch = exported is not None and isinstance(source, exported.ExportedProgram)
     if not is_torch and not _is_relax(source):
@@ -80,7 +91,7 @@ def model(source: Argument, *, target: Argument = None) -> Model:
         from dlhub.adapters._torch._export import import_program
 
         source, structure = import_program(source)
-    return read_model(source, wanted, structure)
+    return read_model(source, wanted, structure, schedule=schedule)
 
 
 def save(

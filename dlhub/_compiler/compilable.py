@@ -25,8 +25,10 @@ class Compilable(Program):
 
     devices: frozenset[str]
 
-    def __init__(self, name: str, devices: frozenset[str], target: CompileTarget | None) -> None:
-        self.name, self.devices, self._target = name, devices, target
+    def __init__(
+        self, name: str, devices: frozenset[str], target: CompileTarget | None, *, schedule: bool
+    ) -> None:
+        self.name, self.devices, self._target, self.schedule = name, devices, target, schedule
         self._gpu: str | None = None  # the architecture that it first ran on
         self._pickled: dict[str, Archive] = {}
         self._pickling = RenewedLock()
@@ -45,14 +47,19 @@ class Compilable(Program):
         return {}
 
     def build(self, device: Device) -> Build:
+        if device.type == "cpu":
+            return self._build(self.target_for(device), device)
+        load_cuda_runtime()
+        build = self._build(self.target_for(device), device)
+        self._gpu = self._gpu or driver.architecture(device.index)
+        return build
+
+    def target_for(self, device: Device) -> TvmTarget:
+        """What it is compiled for, to run on a device of this process."""
         wanted = self._target or CompileTarget(device.type)
         if device.type == "cpu":
-            return self._build(wanted.for_this_cpu(), device)
-        load_cuda_runtime()
-        architecture = driver.architecture(device.index)
-        build = self._build(wanted.for_gpu(architecture), device)
-        self._gpu = self._gpu or architecture
-        return build
+            return wanted.for_this_cpu()
+        return wanted.for_gpu(driver.architecture(device.index))
 
     def targets(self, name: str, requested: Sequence[CompileTarget]) -> dict[str, TvmTarget]:
         """The TVM target for each device type that a library is to hold it for."""

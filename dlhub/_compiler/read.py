@@ -31,6 +31,7 @@ def read(
     target: object,
     align: int | None,
     strided: bool,
+    schedule: bool = True,
 ) -> tuple[TirProgram, Signature, tuple[int, ...]]:
     """The program, its signature, and the positions of the `inout` buffers that `outputs` names."""
     name, function = _only_function(source)
@@ -81,6 +82,7 @@ def read(
         align=align,
         strides=strides,
         filled=frozenset(position for position in outs if usages[position].is_filled),
+        schedule=schedule,
     )
     # Parsing applies the language's limits, so that a saved signature always loads.
     return program, parse_signature(str(Signature(tuple(parameters)))), tuple(sorted(named - outs))

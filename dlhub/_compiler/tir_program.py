@@ -16,7 +16,7 @@ from dlhub._compiler import checks, reductions, rewrites
 from dlhub._compiler.analysis.aliases import Buffer, IrNode, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.analysis.nodes import dtype_of, find, is_buffer, operation
-from dlhub._compiler.codegen.pipeline import generate
+from dlhub._compiler.codegen.pipeline import as_compiled, generate
 from dlhub._compiler.compilable import Compilable
 from dlhub._compiler.linking import Part
 from dlhub._compiler.schedule import gpu
@@ -39,9 +39,18 @@ class TirProgram(Compilable):
         align: int | None,
         strides: Mapping[int, Strides],
         filled: frozenset[int],
+        schedule: bool,
     ) -> None:
-        super().__init__(name, devices, target)
+        super().__init__(name, devices, target, schedule=schedule)
         self._function, self._align, self._strides, self._filled = function, align, strides, filled
+
+    def script(self, device: Device) -> str:
+        target = self.target_for(device)
+        with compiling(self.name, target):
+            function, _ = self._prepare(target)
+            if device.type == "cpu":
+                function = as_compiled(function, target, schedule=self.schedule)
+            return str(function.with_attr("global_symbol", self.name).script())
 
     def _build(self, target: TvmTarget, device: Device) -> Build:
         if device.type == "cpu":
@@ -62,8 +71,10 @@ class TirProgram(Compilable):
 
     def _prepare(self, target: TvmTarget) -> tuple[tirx.PrimFunc, Build]:
         """The function to compile, and what it will need of its arguments."""
-        check = checks.checked_on_host if target.kind.name == "cuda" else checks.checked
-        function, first = check(self.name, self._function)
+        if target.kind.name == "cuda":
+            function, first = checks.checked_on_host(self.name, self._function)
+        else:
+            function, first = checks.checked(self.name, self._function, data=self.schedule)
         effects = Effects(self._function)
         align = self._align or ELEMENT_ALIGNMENT
         if target.kind.name == "cuda":
@@ -113,7 +124,7 @@ class TirProgram(Compilable):
     def _compile(self, function: tirx.PrimFunc, symbol: str, target: TvmTarget) -> RuntimeModule:
         module = tvm.IRModule({symbol: function.with_attr("global_symbol", symbol)})
         if target.kind.name != "cuda":
-            return generate(module, target)
+            return generate(module, target, schedule=self.schedule)
         gpu.choose_compiler()
         has_blocks = function.attrs.get("s_tir") or find(function.body, s_tir.SBlock)
         return tirx.build(module, target, pipeline="s_tir" if has_blocks else "tirx")

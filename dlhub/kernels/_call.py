@@ -53,14 +53,14 @@ class Call:
         bindings = Bindings(core.name)
         self._read_arguments(bindings)
         bindings.finish()
-        self._device = self._choose_device()
+        self.device = self._choose_device()
         self._target = self._choose_target(invocation.to)
         self._scope.involve(self._target.framework)
         omitted = [i for i, value in enumerate(self._values) if value is OMITTED]
         types = {i: bindings.predict(self._contract.parameter(i)) for i in omitted}
-        build = self._build = core.build_for(self._device, self._scope)
-        uses_scratch = build.generated and build.pooled and self._device != CPU
-        if uses_scratch and self._scope.is_capturing(self._device):
+        build = self._build = core.build_for(self.device, self._scope)
+        uses_scratch = build.generated and build.pooled and self.device != CPU
+        if uses_scratch and self._scope.is_capturing(self.device):
             raise uncapturable(core.name)
         self._outputs = {i: self._plan_output(i, type_) for i, type_ in types.items()}
         self._plan_operands()
@@ -142,9 +142,9 @@ class Call:
     def _choose_target(self, to: FrameworkLike) -> Target:
         if to is not None:
             return resolve_target(to)
-        present = [operand for operand in self._operands if operand.source.device == self._device]
+        present = [operand for operand in self._operands if operand.source.device == self.device]
         first = max(present, key=lambda operand: operand.framework.precedence, default=None)
-        if first is None and self._device == CPU:
+        if first is None and self.device == CPU:
             return Target(framework_named("numpy"))
         if first is None or not first.framework.has_arrays:
             return Target(framework_named("tvm"))
@@ -157,7 +157,7 @@ class Call:
             return Output(
                 parameter.name,
                 type_,
-                CPU if parameter.on_host else self._device,
+                CPU if parameter.on_host else self.device,
                 self._contract.needs(position, build),
                 self._target,
                 zeroed=self._contract.is_zeroed(position, build, shapes),
@@ -261,14 +261,14 @@ class Call:
             elif position in views:
                 arguments[position] = views[position][0]
             elif self._contract.parameter(position).kind is Kind.STREAM:
-                handle = 0 if self._device == CPU else self._scope.stream(self._device).handle
+                handle = 0 if self.device == CPU else self._scope.stream(self.device).handle
                 arguments[position] = ctypes.c_void_p(handle)
         return arguments
 
     def _launch(self, arguments: list[Argument]) -> Result:
         if not self._has_work:
             return None
-        build, device = self._build, self._device
+        build, device = self._build, self.device
         with contextlib.ExitStack() as stack:
             if device != CPU:
                 pooled = build.pooled and not self._scope.is_capturing(device)

@@ -71,6 +71,12 @@ class Kernel(_native.NativeKernel):
         """What the same call would share and copy. The kernel is compiled but not run."""
         return Call(self._invocation(*args, **named)).explain()
 
+    def script(self, /, *args: Argument, **named: Argument) -> str:
+        """The TVMScript that the same call would run. With no arguments, on the default device."""
+        is_call = bool(args or named)
+        device = Call(self._invocation(*args, **named)).device if is_call else None
+        return self._core.program.script(device or self._core.default_device)
+
     def defvjp(self, rule: Rule) -> Rule:
         """Give torch and JAX one gradient rule. Returns `rule`, so it can decorate.
 

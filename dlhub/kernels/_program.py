@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dlhub._base.aliases import PackedFunction
 from dlhub._base.devices import Device
+from dlhub._base.errors import ArgumentError
 from dlhub.kernels._signature import Parameter
 
 ELEMENT_ALIGNMENT = 0
@@ -41,3 +42,10 @@ class Program(ABC):
     @abstractmethod
     def build(self, device: Device) -> Build:
         """The function for `device`. A kernel asks once for each device, under its lock."""
+
+    def script(self, device: Device) -> str:
+        """The TVMScript that `build` compiles."""
+        raise ArgumentError(
+            f"{self.name} was compiled already, so dlhub has no script of it. "
+            "Make the kernel from its PrimFunc"
+        )

@@ -17,7 +17,7 @@ def find(root: IrNode, *kinds: type) -> list[IrNode]:
     return found
 
 
-def structural_key(root: IrNode) -> object:
+def structural_key(root: IrNode) -> tvm_ffi.StructuralKey:
     """A dictionary key that is equal for expressions of the same form and variables."""
     return tvm_ffi.StructuralKey(root)  # type: ignore[call-arg]  # its stub is wrong
 

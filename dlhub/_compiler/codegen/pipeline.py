@@ -1,5 +1,6 @@
 """The passes that turn PrimFuncs into a CPU's machine code: TVM's own, and dlhub's among them."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -10,30 +11,46 @@ from tvm.tirx.build import codegen_build
 from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.analysis.nodes import find
-from dlhub._compiler.codegen import runtime, scratch, threads
+from dlhub._compiler.codegen import masks, runtime, scratch, threads
+from dlhub._compiler.schedule import cpu
+from dlhub._compiler.schedule.combiners import keeping_nan
 from dlhub.kernels._runtime import connect_generated_code
 
 Pass: TypeAlias = Any
+
+_log = logging.getLogger(__name__)
 
 
 def generate(module: tvm.IRModule, target: TvmTarget, *, schedule: bool = True) -> RuntimeModule:
     """The machine code of a module of PrimFuncs. Without `schedule` they run as written."""
     connect_generated_code()
-    has_blocks = any(map(_has_blocks, module.functions.values()))
+    if schedule:
+        try:
+            return _lowered(_each(lambda f: as_compiled(f, target, schedule=True))(module), target)
+        except Exception:
+            _log.info("its schedule can't be compiled, so it runs as written", exc_info=True)
+    return _lowered(_each(lambda f: as_compiled(f, target, schedule=False))(module), target)
+
+
+def as_compiled(function: tirx.PrimFunc, target: TvmTarget, *, schedule: bool) -> tirx.PrimFunc:
+    """The loops that `generate` makes machine code of."""
+    function = keeping_nan(function)
+    return cpu.scheduled(function, target) if schedule else function
+
+
+def _lowered(module: tvm.IRModule, target: TvmTarget) -> RuntimeModule:
     passes = [
         tirx.transform.BindTarget(target.with_host(target)),
-        *(_from_blocks() if has_blocks else _from_plain_loops()),
+        _each(_as_opaque_loops),
         tirx.transform.FlattenBuffer(),
         tirx.transform.BF16ComputeLegalize(),
         s_tir.transform.LoopPartition(),
+        _each(masks.with_masks),
         tirx.transform.VectorizeLoop(),
         s_tir.transform.InjectVirtualThread(),
         s_tir.transform.InjectDoubleBuffer(),
         tirx.transform.UnrollLoop(),
-        s_tir.transform.RenormalizeSplitPattern(),
-        tirx.transform.StmtSimplify(),
-        tirx.transform.RemoveNoOp(),
-        s_tir.transform.RewriteUnsafeSelect(),
+        _each(_simplified),
         tirx.transform.FP8ComputeLegalize(),
         # Nothing is simplified from here on.
         _each(threads.with_chunked_loops),
@@ -50,8 +67,29 @@ def generate(module: tvm.IRModule, target: TvmTarget, *, schedule: bool = True) 
     return codegen_build(_importing(module, runtime.LLVM_IR), target)
 
 
-def _has_blocks(function: tirx.PrimFunc) -> bool:
-    return bool(function.attrs.get("s_tir") or find(function.body, s_tir.SBlock))
+def _as_opaque_loops(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    if not function.attrs.get("s_tir") and not find(function.body, s_tir.SBlock):
+        return _through(function, _from_plain_loops())
+    # Its blocks are gone, and an index that runs on into the next row would mislead the compaction.
+    is_scheduled = function.attrs.get(cpu.SCHEDULED)
+    return _through(function, [tirx.transform.StmtSimplify()] if is_scheduled else _from_blocks())
+
+
+def _simplified(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    # TVM takes a vector's mask for true inside a Select on it, so it would unmask the loads there.
+    if function.attrs.get(cpu.SCHEDULED):
+        return function
+    passes = [
+        s_tir.transform.RenormalizeSplitPattern(),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.RemoveNoOp(),
+        s_tir.transform.RewriteUnsafeSelect(),
+    ]
+    return _through(function, passes)
+
+
+def _through(function: tirx.PrimFunc, passes: list[Pass]) -> tirx.PrimFunc:
+    return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
 
 
 def _from_blocks() -> list[Pass]:

@@ -25,7 +25,7 @@ _UNFUSED = {"op_pattern": 8}  # TVM's number for a kernel that it must not look 
 
 
 def compile_executable(
-    name: str, module: tvm.IRModule, entry: str, target: TvmTarget, prefix: str
+    name: str, module: tvm.IRModule, entry: str, target: TvmTarget, prefix: str, *, schedule: bool
 ) -> RuntimeModule:
     """`prefix` keeps its kernels' symbols apart from the others in a library."""
     is_cuda = target.kind.name == "cuda"
@@ -50,7 +50,7 @@ def compile_executable(
         if is_cuda:
             gpu.choose_compiler()
         try:
-            return generate_executable(_prefixed(module, prefix), target)
+            return generate_executable(_prefixed(module, prefix), target, schedule=schedule)
         except tvm.error.InternalError as error:
             if lacking := re.search(r"Offending call:\s*R\.([\w.]+)", str(error)):
                 raise Error(

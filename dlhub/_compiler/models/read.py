@@ -15,9 +15,12 @@ def read_model(
     source: tvm.IRModule | relax.Function,
     target: CompileTarget | None,
     structure: tuple[dict[str, Node], Node] | None,
+    *,
+    schedule: bool,
 ) -> Model:
     """`structure` is the nesting of the inputs and the results, if an importer flattened them."""
     with compiling("model", tvm.target.Target("llvm")):
         entry = flatten_entry(source)
     inputs, outputs = structure or (entry.inputs, entry.outputs)
-    return Model(Kernel(RelaxProgram(entry, target), entry.signature), inputs, outputs)
+    program = RelaxProgram(entry, target, schedule=schedule)
+    return Model(Kernel(program, entry.signature), inputs, outputs)

@@ -1,5 +1,6 @@
 """A Relax module as a kernel's code, compiled for each device on first use."""
 
+from dlhub._base.aliases import RuntimeModule
 from dlhub._base.devices import Device
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.compilable import Compilable
@@ -15,9 +16,10 @@ from dlhub.kernels._program import Build
 class RelaxProgram(Compilable):
     """A flattened Relax module, whose builds run on the VM."""
 
-    def __init__(self, entry: Entry, target: CompileTarget | None) -> None:
+    def __init__(self, entry: Entry, target: CompileTarget | None, *, schedule: bool) -> None:
         name = "model" if entry.symbol == "main" else entry.symbol
-        super().__init__(name, frozenset({target.device} if target else {"cpu", "cuda"}), target)
+        devices = frozenset({target.device} if target else {"cpu", "cuda"})
+        super().__init__(name, devices, target, schedule=schedule)
         self._source, self.results = entry, tuple(entry.results)
 
     @property
@@ -25,12 +27,14 @@ class RelaxProgram(Compilable):
         return {"model": {"results": str(self._source.results), "bounds": self._source.bounds}}
 
     def _build(self, target: TvmTarget, device: Device) -> Build:
-        source = self._source
-        executable = compile_executable(self.name, source.module, source.symbol, target, "_model_")
+        source, executable = self._source, self._executable(target, "_model_")
         with compiling(self.name, target):  # LLVM makes machine code when the first VM starts
             return Build(vm_function(self.name, executable, source.symbol, device, source.bounds))
 
     def _part(self, symbol: str, target: TvmTarget) -> Part:
-        source, prefix = self._source, f"_model{len(symbol)}_{symbol}_"
-        executable = compile_executable(self.name, source.module, source.symbol, target, prefix)
-        return Part(executable, {"symbol": source.symbol})
+        executable = self._executable(target, f"_model{len(symbol)}_{symbol}_")
+        return Part(executable, {"symbol": self._source.symbol})
+
+    def _executable(self, target: TvmTarget, prefix: str) -> RuntimeModule:
+        module, entry = self._source.module, self._source.symbol
+        return compile_executable(self.name, module, entry, target, prefix, schedule=self.schedule)

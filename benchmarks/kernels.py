@@ -1,0 +1,34 @@
+"""Whole kernels, as dlhub schedules them, against the faster of torch eager and `jax.jit`."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+import torch
+
+import dlhub
+from benchmarks.timing import Case
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+def cases() -> Iterator[Case]:
+    torch.set_num_threads(dlhub.get_num_threads())
+    for name, workload in WORKLOADS.items():
+        yield name, *contenders(workload), 3
+
+
+def contenders(workload: Workload) -> tuple[Callable[[], object], tuple[Callable[[], object], ...]]:
+    """Each allocates its result. They are checked to agree first."""
+    arrays = workload.arrays()
+    tensors = [torch.from_numpy(array).clone() for array in arrays]
+    on_device, jitted = [jax.numpy.array(array) for array in arrays], jax.jit(workload.jax)
+    ours = functools.partial(dlhub.kernel(workload.function()), *tensors)
+    peers = (
+        functools.partial(workload.torch, *tensors),
+        lambda: jitted(*on_device).block_until_ready(),
+    )
+    for peer in peers:
+        expected = np.asarray(peer())
+        np.testing.assert_allclose(ours(), expected, atol=1e-4 * np.abs(expected).max())
+    return ours, peers

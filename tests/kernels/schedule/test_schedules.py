@@ -1,0 +1,157 @@
+"""What a default schedule keeps, when there is none, and how to see it."""
+
+import pickle
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tvm
+from tvm import s_tir, te, topi
+
+import dlhub
+from dlhub._compiler.codegen import masks, pipeline
+from dlhub._compiler.schedule.rules import contraction
+from dlhub._compiler.targets import compiling
+from support import kernels
+from support.kernels import size
+from support.schedules import TARGETS, assert_as_written
+
+
+def over_rows(operator, dtype="float32"):
+    x = te.placeholder((size("m"), size("n")), dtype, "x")
+    return te.create_prim_func([x, operator(x)])
+
+
+def matrices(m, k, n):
+    numbers = np.random.default_rng(0)
+    return [numbers.integers(-3, 4, shape).astype(np.float32) for shape in ((m, k), (k, n))]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_a_product_has_the_right_values_at_every_edge(target):
+    product = dlhub.kernel(kernels.matmul(), target=target)
+    for sizes in [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 1, 1), (7, 257, 65), (241, 513, 17)]:
+        assert_as_written(product, np.matmul, matrices(*sizes))
+
+
+@pytest.mark.parametrize("schedule", [True, False])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_maximum_keeps_a_nan_wherever_it_lies(axis, dtype, schedule):
+    function = over_rows(lambda x: topi.max(x, axis), np.dtype(dtype).name)
+    x = np.random.default_rng(0).standard_normal((70, 70)).astype(dtype)
+    x[range(0, 70, 2), range(0, 70, 2)] = np.nan
+    result = dlhub.kernel(function, schedule=schedule)(x)
+    np.testing.assert_array_equal(result.astype(float), x.astype(float).max(axis))
+
+
+def test_a_nan_takes_the_other_branch_under_a_mask():
+    def shifted(x):
+        def element(i, j):
+            return te.if_then_else(x[i, j] < 0.0, 7.0, x[i, te.min(j + 1, x.shape[1] - 1)] + 1.0)
+
+        return te.compute(x.shape, element)
+
+    x = np.random.default_rng(0).choice([-1.0, 2.0, np.nan], (5, 77)).astype(np.float32)
+    following = np.concatenate([x[:, 1:], x[:, -1:]], axis=1)
+    result = dlhub.kernel(over_rows(shifted))(x)
+    np.testing.assert_array_equal(result, np.where(x < 0, 7, following + 1))
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "operator", "expected"),
+    [
+        ("float32", lambda x: topi.greater(x, 0.5), lambda x: x > 0.5),
+        ("bool", topi.logical_not, np.logical_not),
+        ("bool", topi.transpose, np.transpose),
+        ("bool", lambda x: topi.any(x, 1), lambda x: x.any(1)),
+        ("bool", lambda x: topi.all(x, 0), lambda x: x.all(0)),
+        ("bool", lambda x: topi.sum(x.astype("int32"), 1), lambda x: x.sum(1, np.int32)),
+    ],
+)
+def test_bools_are_scheduled_too(dtype, operator, expected, target):
+    kernel = dlhub.kernel(over_rows(operator, dtype), target=target)
+    for share in (0.02, 0.98):
+        x = (np.random.default_rng(0).random((37, 45)) < share).astype(dtype)
+        assert_as_written(kernel, expected, [x])
+
+
+def test_a_reduction_with_several_totals_runs_as_written():
+    x = np.random.default_rng(0).standard_normal((50, 70), np.float32)
+    result = dlhub.kernel(over_rows(lambda x: topi.argmax(x, 1)))(x)
+    np.testing.assert_array_equal(result, x.argmax(1))
+
+
+def test_a_long_sum_has_the_same_bits_at_any_thread_count():
+    total = dlhub.kernel(over_rows(topi.sum))
+    x = np.random.default_rng(0).random((1500, 1001), np.float32)
+    results = set()
+    for threads in (1, 2, 7):
+        dlhub.set_num_threads(threads)
+        results.add(float(total(x)))
+    assert list(results) == [pytest.approx(x.sum(dtype=np.float64), rel=1e-6)]
+
+
+def test_without_a_schedule_a_sum_keeps_its_order():
+    x = np.random.default_rng(0).random((1, 1000), np.float32)
+    total = dlhub.kernel(over_rows(topi.sum), schedule=False)
+    assert total(x) == np.cumsum(x)[-1]
+    assert pickle.loads(pickle.dumps(total))(x) == np.cumsum(x)[-1]
+
+
+def test_an_authors_schedule_is_kept():
+    schedule = s_tir.Schedule(kernels.add())
+    (loop,) = schedule.get_loops(schedule.get_sblock("z"))
+    schedule.unroll(schedule.split(loop, [None, 3])[1])
+    kernel = dlhub.kernel(schedule.mod)
+    assert kernel.script() == dlhub.kernel(schedule.mod, schedule=False).script()
+    assert "T.unroll(T.int64(3))" in kernel.script()
+
+
+@pytest.mark.parametrize(("module", "name"), [(contraction, "schedule"), (masks, "_vectorized")])
+def test_a_rule_that_fails_never_fails_the_call(module, name, monkeypatch, caplog):
+    def failing(node, *rest):
+        if module is contraction or node.kind == tvm.tirx.ForKind.VECTORIZED:
+            raise ValueError("a fault in a rule")
+        return node
+
+    monkeypatch.setattr(module, name, failing)
+    a, b = matrices(9, 20, 33)
+    np.testing.assert_array_equal(dlhub.kernel(kernels.matmul())(a, b), a @ b)
+    assert "a fault in a rule" in caplog.text
+    caplog.clear()
+
+
+@pytest.mark.parametrize(
+    ("options", "instruction"),
+    [
+        ({"mtriple": "x86_64-linux-gnu", "mcpu": "x86-64-v4"}, "%zmm"),
+        ({"mtriple": "x86_64-linux-gnu", "mcpu": "x86-64-v3"}, "%ymm"),
+        ({"mtriple": "x86_64-linux-gnu", "mcpu": "x86-64"}, "mulps"),
+        ({"mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1"}, "fmla\tv"),
+    ],
+)
+def test_tiles_follow_the_target(options, instruction):
+    target = tvm.target.Target({"kind": "llvm", **options})
+    with compiling("matmul", target):
+        code = pipeline.generate(tvm.IRModule({"matmul": kernels.matmul()}), target)
+    assert instruction in code.inspect_source("s")
+
+
+def test_the_script_is_that_of_the_same_call():
+    product = dlhub.kernel(kernels.matmul())
+    assert product.script(*matrices(2, 3, 4)) == product.script()
+    assert "def matmul(" in product.script()
+    with pytest.raises(dlhub.ArgumentError, match="b"):
+        product.script(*matrices(2, 3, 4)[:1])
+
+
+def test_what_is_compiled_already_has_no_script_and_takes_no_schedule():
+    function = kernels.compiled(kernels.add())
+    with pytest.raises(dlhub.ArgumentError, match="no script of it"):
+        dlhub.kernel(function).script()
+    with pytest.raises(dlhub.ArgumentError, match="Leave schedule out"):
+        dlhub.kernel(function, schedule=False)
+    with pytest.raises(dlhub.ArgumentError, match="schedule"):
+        dlhub.kernel(kernels.add(), schedule="no")
