@@ -5,7 +5,7 @@ DEMO := build/venv-demo/bin
 NOTEBOOK := build/venv-notebook/bin
 NATIVE := $(shell find dlhub/native adapters -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-quick test-schedules lint api bench sanitize soak check-install notebook test-gpu gpu-bundle clean
+.PHONY: demo test test-quick test-schedules test-math lint api bench sanitize soak check-install notebook test-gpu gpu-bundle clean
 .SECONDARY:
 
 demo: build/venv-demo/ready
@@ -27,6 +27,9 @@ test-quick: build/venv-test/ready
 
 test-schedules: build/venv-test/ready
 	DLHUB_TEST_NESTS=2000 $(TEST)/pytest -q --numprocesses logical tests/kernels/schedule
+
+test-math: build/venv-test/ready
+	$(TEST)/python tests/every_float.py
 
 api: build/venv-test/ready
 	$(TEST)/python scripts/api_reference.py

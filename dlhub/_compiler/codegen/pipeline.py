@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 from tvm.tirx.build import codegen_build
 
 from dlhub._base.aliases import RuntimeModule
+from dlhub._compiler import math
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.analysis.nodes import find
 from dlhub._compiler.codegen import masks, runtime, scratch, threads
@@ -26,10 +27,10 @@ def generate(module: tvm.IRModule, target: TvmTarget, *, schedule: bool = True) 
     connect_generated_code()
     if schedule:
         try:
-            return _lowered(_each(lambda f: as_compiled(f, target, schedule=True))(module), target)
+            return _compiled(module, target, schedule=True)
         except Exception:
             _log.info("its schedule can't be compiled, so it runs as written", exc_info=True)
-    return _lowered(_each(lambda f: as_compiled(f, target, schedule=False))(module), target)
+    return _compiled(module, target, schedule=False)
 
 
 def as_compiled(function: tirx.PrimFunc, target: TvmTarget, *, schedule: bool) -> tirx.PrimFunc:
@@ -38,10 +39,20 @@ def as_compiled(function: tirx.PrimFunc, target: TvmTarget, *, schedule: bool) -
     return cpu.scheduled(function, target) if schedule else function
 
 
-def _lowered(module: tvm.IRModule, target: TvmTarget) -> RuntimeModule:
+def for_tvms_build(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """`function`, changed so that `tirx.build` gives the values that `generate` would."""
+    functions = math.Definitions(tvm.target.Target("llvm"), inline=False)
+    function = functions.called_by(keeping_nan(function))
+    return _with_import(function, functions.llvm_ir) if functions.llvm_ir else function
+
+
+def _compiled(module: tvm.IRModule, target: TvmTarget, *, schedule: bool) -> RuntimeModule:
+    functions = math.Definitions(target, inline=schedule)
     passes = [
+        _each(lambda function: as_compiled(function, target, schedule=schedule)),
         tirx.transform.BindTarget(target.with_host(target)),
         _each(_as_opaque_loops),
+        _each(math.with_vectorizable_calls),
         tirx.transform.FlattenBuffer(),
         tirx.transform.BF16ComputeLegalize(),
         s_tir.transform.LoopPartition(),
@@ -54,6 +65,7 @@ def _lowered(module: tvm.IRModule, target: TvmTarget) -> RuntimeModule:
         tirx.transform.FP8ComputeLegalize(),
         # Nothing is simplified from here on.
         _each(threads.with_chunked_loops),
+        _each(functions.called_by),
         tirx.transform.AnnotateEntryFunc(),
         tirx.transform.MakePackedAPI(),
         tirx.transform.FP8StorageLegalize(),
@@ -64,7 +76,7 @@ def _lowered(module: tvm.IRModule, target: TvmTarget) -> RuntimeModule:
     ]
     for step in passes:
         module = step(module)
-    return codegen_build(_importing(module, runtime.LLVM_IR), target)
+    return codegen_build(_importing(module, runtime.LLVM_IR + functions.llvm_ir), target)
 
 
 def _as_opaque_loops(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -126,8 +138,10 @@ def _each(change: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Pass:
 def _importing(module: tvm.IRModule, llvm_ir: str) -> tvm.IRModule:
     """LLVM inlines what any function calls of `llvm_ir`, and drops the rest."""
     for name, function in module.functions_items()[:1]:
-        text = tvm.ir.StringImm(llvm_ir)
-        module[name] = function.with_body(
-            tirx.AttrStmt(0, "pragma_import_llvm", text, function.body)
-        )
+        module[name] = _with_import(function, llvm_ir)
     return module
+
+
+def _with_import(function: tirx.PrimFunc, llvm_ir: str) -> tirx.PrimFunc:
+    text = tvm.ir.StringImm(llvm_ir)
+    return function.with_body(tirx.AttrStmt(0, "pragma_import_llvm", text, function.body))

@@ -16,6 +16,7 @@ from dlhub._compiler.analysis.aliases import Expr, IrNode, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.analysis.nodes import is_gpu_scheduled, operation
 from dlhub._compiler.codegen.executables import generate_executable
+from dlhub._compiler.codegen.pipeline import for_tvms_build
 from dlhub._compiler.models.progress import Progress
 from dlhub._compiler.rewrites import starting_with
 from dlhub._compiler.schedule import gpu
@@ -65,15 +66,15 @@ def _apply(module: tvm.IRModule, *passes: tvm.transform.Pass) -> tvm.IRModule:
 
 
 def _folded(name: str, module: tvm.IRModule, *, is_cuda: bool) -> tvm.IRModule:
-    """Folding runs kernels here, so those whose data needs checks have them meanwhile."""
+    """Folding runs kernels here, built by TVM. Meanwhile they have our checks and our math."""
     unchecked = {}
     for variable, function in module.functions_items():
         if isinstance(function, tirx.PrimFunc) and not is_gpu_scheduled(function):
             safe, first = checks.checked(name, function, sizes=False)
-            if first or not safe.same_as(function):
-                module[variable] = starting_with(first, safe)
-                # Alone, it has its indices as arguments, and checks them before it allocates.
-                unchecked[variable] = function if is_cuda else function.with_attrs(_UNFUSED)
+            module[variable] = for_tvms_build(starting_with(first, safe))
+            # Alone, it has its indices as arguments, and checks them before it allocates.
+            is_alone = not is_cuda and (first or not safe.same_as(function))
+            unchecked[variable] = function.with_attrs(_UNFUSED) if is_alone else function
     module = transform.FoldConstant()(module)
     for variable, function in unchecked.items():
         module[variable] = function
