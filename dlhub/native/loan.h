@@ -19,7 +19,7 @@ struct Loan {
   const void* key;
   Loan* next_due;
   // These three, in this order, are an owned TVM tensor, which saves an allocation per argument.
-  TVMFFIObjectAllocHeader tvm_header;
+  void (*tvm_header)(void*);  // a TVMFFIObjectAllocHeader, which older tvm-ffi headers lack
   TVMFFIObject tvm_object;
   Tensor tensor;
 
