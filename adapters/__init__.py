@@ -16,10 +16,13 @@ declare(
         f"{__name__}._torch",
         "torch",
         is_optional=True,
+        oldest=(2, 11),
         synonyms=("pytorch",),
         offers="copies",
     ),
-    BuiltIn("jax", f"{__name__}._jax", "jax", is_optional=True, synonyms=("jaxlib",)),
+    BuiltIn(
+        "jax", f"{__name__}._jax", "jax", is_optional=True, oldest=(0, 8), synonyms=("jaxlib",)
+    ),
     BuiltIn("cupy", f"{__name__}._cupy", "cupy", is_optional=True, offers="copies"),
     BuiltIn("tvm", f"{__name__}._tvm", "tvm_ffi", synonyms=("tvm_ffi",), offers="callbacks"),
     BuiltIn("dlpack", f"{__name__}._dlpack"),

@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 import dlhub
 from dlhub._arrays.registry import ENTRY_POINT_GROUP, framework_named
 from dlhub._base.errors import require, type_name
+from dlhub._base.ffi import ffi
 from dlhub._cuda import driver
 from dlhub.kernels._runtime import load_cuda_runtime
 
@@ -21,14 +22,31 @@ def checks() -> Iterator[Check]:
         yield name, functools.partial(_framework, name)
     for name in sorted(entry_points(group=ENTRY_POINT_GROUP).names):
         yield name, functools.partial(_framework, name)
-    yield "TVM compiler", lambda: str(require("tvm", extra="tvm").__version__)
+    yield "TVM compiler", _compiler
     yield "CUDA driver", _driver
     yield "TVM's CUDA runtime", _cuda_runtime
     yield "CUDA compiler", _cuda_compiler
 
 
 def _framework(name: str) -> str:
-    return framework_named(name).report()
+    framework = framework_named(name)
+    if framework.route is None:
+        route = "No native route: only the built-in adapters have one"
+    elif framework.route.obstacle:
+        route = f"No native route: {framework.route.obstacle}"
+    else:
+        route = "Native route"
+    return f"{framework.report().rstrip('.')}. {route}"
+
+
+def _compiler() -> str:
+    version, ffi_version = require("tvm", extra="tvm").__version__, ffi().__version__
+    if version.startswith("0.27.") and ffi_version.startswith(("0.1.15", "0.1.16")):
+        return (
+            f"{version}, which crashes under tvm-ffi {ffi_version} when a PrimFunc is pickled, "
+            "copied or tensorized. Install a pair that works: dlhub[tvm]"
+        )
+    return str(version)
 
 
 def _driver() -> str:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 
+from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Argument
 from dlhub._base.errors import ArgumentError, require, type_name
 from dlhub._base.options import check_alignment, check_flag
@@ -81,6 +82,8 @@ def model(source: Argument, *, target: Argument = None, schedule: bool = True) -
             f"source must be a torch.export program or a Relax IRModule, got {type_name(source)}. "
             "Export a torch module first: torch.export.export(module, example_arguments)"
         )
+    if is_torch:
+        framework_named("torch")  # refuses one that is too old
     require("tvm", "tvm")
     from dlhub._compiler.models.read import read_model
     from dlhub._compiler.targets import parse_target

@@ -21,6 +21,9 @@ def test_it_lists_versions_and_says_why_there_is_no_gpu():
     modules = {"dlhub": dlhub, "numpy": np, "torch": torch, "jax": jax, "TVM compiler": tvm}
     for title, module in modules.items():
         assert found[title].startswith(module.__version__)
+    assert {found[name].rpartition(". ")[2] for name in ("numpy", "torch", "jax", "tvm")} == {
+        "Native route"
+    }
     assert "; no device (" in found["cupy"]
     assert found["CUDA driver"].startswith("unavailable: needs CUDA, but")
 

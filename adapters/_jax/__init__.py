@@ -3,8 +3,6 @@
 Tracing and bridging are imported when first needed, since they register primitives with JAX.
 """
 
-from collections.abc import Callable
-
 import jax
 
 from dlhub._arrays.capabilities import ArrayFunction, NativeRoute
@@ -16,13 +14,13 @@ from dlhub.adapters._jax._adapter import (
     JaxReader,
     JaxReceiver,
     JaxStreams,
-    adopt,
-    export_on,
-    find_quick_import,
+    QuickDLPack,
+    find_quick_dlpack,
+    is_concrete,
     is_made_natively,
-    is_routed,
     report,
 )
+from dlhub.adapters._private_apis import attempt
 from dlhub.kernels._arguments import Invocation
 from dlhub.kernels._kernel import Kernel
 
@@ -51,15 +49,20 @@ class JaxTransforms:
         return _bridge.differentiate(function, arrays, wanted)
 
 
-def jax_framework(quick_import: Callable[..., Array] | None) -> Framework:
-    adapter, transforms = JaxAdapter(quick_import), JaxTransforms()
+def jax_framework(quick: QuickDLPack | None, obstacle: str = "") -> Framework:
+    adapter, transforms = JaxAdapter(quick.to_array if quick else None), JaxTransforms()
     return Framework(
         adapter,
         reader=JaxReader(adapter),
         receiver=JaxReceiver(adapter),
         streams=JaxStreams(adapter),
         route=NativeRoute(
-            adapter.route, reads=is_routed, makes=is_made_natively, export_on=export_on, adopt=adopt
+            adapter.route,
+            reads=is_concrete,
+            makes=is_made_natively,
+            export_on=quick.export_on if quick else None,
+            adopt=quick.adopt if quick else None,
+            obstacle=obstacle,
         ),
         tracing=transforms,
         differentiation=transforms,
@@ -67,4 +70,4 @@ def jax_framework(quick_import: Callable[..., Array] | None) -> Framework:
     )
 
 
-FRAMEWORK = jax_framework(find_quick_import())
+FRAMEWORK = jax_framework(*attempt(find_quick_dlpack))

@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxlib import _jax
 
 from dlhub import _native
 from dlhub._arrays.adapter import Adapter, StreamSource
@@ -33,17 +33,37 @@ _NARROWED = {
 }
 
 
-def find_quick_import() -> Callable[..., Array] | None:
-    """jaxlib's private DLPack import, far quicker than the public one, if it takes our call."""
-    trial = _native.allocate((1,), encode_dtype(DType("uint8")), 0, False, True)
-    try:
-        function: Callable[..., Array] = _jax.dlpack_managed_tensor_to_buffer
-        function(
-            to_capsule(trial, versioned=False), jax.local_devices(backend="cpu")[0], None, False
-        )
-    except (AttributeError, TypeError):
+class QuickDLPack(NamedTuple):
+    """jaxlib's private DLPack functions, which are far quicker than the public ones."""
+
+    to_array: Callable[..., Array]
+    to_capsule: Callable[..., Array]
+
+    def export_on(self, array: Array, index: int, stream: int) -> Array:
+        if array.sharding.device_set == {_gpus().get(index)}:
+            return self.to_capsule(array, stream)
         return None
-    return function
+
+    def adopt(self, view: View, stream: int) -> Array:
+        gpu = _gpu(device := view.device)
+        entry = gpu.get_stream_for_external_ready_events()
+        Stream(device, entry).wait_for(Stream(device, stream))
+        return self.to_array(to_capsule(view, versioned=False), gpu, entry, False)
+
+
+def find_quick_dlpack() -> QuickDLPack:
+    """Raises unless memory goes in and out through them unchanged, and with no copy."""
+    from jaxlib import _jax
+
+    quick = QuickDLPack(_jax.dlpack_managed_tensor_to_buffer, _jax.buffer_to_dlpack_managed_tensor)
+    given = _native.allocate((2, 3), encode_dtype(DType("int16")), 64, False, True)
+    host = jax.local_devices(backend="cpu")[0]
+    array = quick.to_array(to_capsule(given, versioned=False), host, None, False)
+    back = _native.from_capsule(quick.to_capsule(array, None))
+    facts = {(v.data_ptr, v.shape, v.strides, v.dtype, v.device) for v in (given, back)}
+    if not is_concrete(type(array)) or len(facts) > 1:
+        raise LookupError("jaxlib's DLPack functions don't behave as they did")
+    return quick
 
 
 class JaxAdapter(Adapter):
@@ -164,7 +184,7 @@ class JaxReceiver(Receiver):
         return self.adapter.owns(type(array)) and (place is None or array.devices() == {place})
 
     def locate(self, thing: object) -> tuple[str, Place] | None:
-        if isinstance(thing, _jax.ArrayImpl):
+        if isinstance(thing, jax.Array) and is_concrete(type(thing)):
             thing = min(thing.sharding.device_set, key=lambda device: device.id)
         return (_name(thing), thing) if isinstance(thing, jax.Device) else None
 
@@ -197,23 +217,8 @@ class JaxStreams(Streams):
         return Stream(device, entry, keeper=gpu)
 
 
-def export_on(array: Array, index: int, stream: int) -> Array:
-    if array.sharding.device_set == {_gpus().get(index)}:
-        return _jax.buffer_to_dlpack_managed_tensor(array, stream)
-    return None
-
-
-def adopt(view: View, stream: int) -> Array:
-    gpu = _gpu(device := view.device)
-    entry = gpu.get_stream_for_external_ready_events()
-    Stream(device, entry).wait_for(Stream(device, stream))
-    return _jax.dlpack_managed_tensor_to_buffer(
-        to_capsule(view, versioned=False), gpu, entry, False
-    )
-
-
-def is_routed(cls: type) -> bool:
-    return cls is _jax.ArrayImpl
+def is_concrete(cls: type) -> bool:
+    return issubclass(cls, jax.Array) and not issubclass(cls, jax.core.Tracer)
 
 
 def is_made_natively(dtype: DType) -> bool:

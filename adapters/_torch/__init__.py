@@ -9,6 +9,7 @@ from dlhub._arrays.capabilities import ArrayFunction, NativeRoute
 from dlhub._arrays.framework import Framework
 from dlhub._base.aliases import Array, Result
 from dlhub._transforms.flat_function import FlatFunction
+from dlhub.adapters._private_apis import attempt
 from dlhub.adapters._torch._adapter import (
     TorchAdapter,
     TorchReader,
@@ -57,14 +58,14 @@ class TorchTransforms:
         return _bridge.replaying(function, arrays, state)
 
 
-def torch_framework(probe: Probe | None) -> Framework:
+def torch_framework(probe: Probe | None, obstacle: str = "") -> Framework:
     adapter, transforms = TorchAdapter(probe), TorchTransforms()
     return Framework(
         adapter,
         reader=TorchReader(adapter),
         receiver=TorchReceiver(adapter),
         streams=TorchStreams(adapter),
-        route=NativeRoute(adapter.route),
+        route=NativeRoute(adapter.route, obstacle=obstacle),
         tracing=transforms,
         differentiation=transforms,
         hidden_state=transforms,
@@ -72,4 +73,4 @@ def torch_framework(probe: Probe | None) -> Framework:
     )
 
 
-FRAMEWORK = torch_framework(find_probe())
+FRAMEWORK = torch_framework(*attempt(find_probe))

@@ -11,7 +11,7 @@ from dlhub._arrays.copy_only import CopyOnlyArray, Reason
 from dlhub._arrays.framework import mark_origin
 from dlhub._arrays.needs import Flag
 from dlhub._arrays.registry import framework_named
-from dlhub._arrays.view import View, byte_span, redescribe
+from dlhub._arrays.view import View, byte_span, has_flag, redescribe
 from dlhub._base.aliases import Array, Place, StreamLike
 from dlhub._base.devices import Device, encode_device
 from dlhub._base.dtypes import DType, encode_dtype
@@ -32,15 +32,16 @@ class TorchAdapter(Adapter):
 
     def __init__(self, probe: Probe | None) -> None:
         self.is_probed = probe is not None
+        fields = None if probe is None else probe._asdict()
         self.route = _native.torch_route(
-            Tensor, torch._C.TensorBase.untyped_storage, vars(forward_ad), SHELLS, probe
+            Tensor, torch._C.TensorBase.untyped_storage, vars(forward_ad), SHELLS, fields
         )
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, Tensor)
 
     def view(self, array: Tensor, stream: StreamSource) -> View:
-        return _native.read(array, self.route) or _read_publicly(array)
+        return _native.read(array, self.route) or _read_publicly(array, self.route)
 
     def wrap(self, view: View) -> Array:
         if view.device.type == "cuda" and not torch.cuda.is_available():
@@ -82,7 +83,7 @@ class TorchReader(Reader):
             reason = Reason("it is a zero tensor, which has no memory", "clone it once")
             return self._copy_only(array, reason, None)
         if not array.is_conj() and not array.is_neg():
-            return _read_publicly(array)
+            return _read_publicly(array, self.adapter.route)
         raw = array.detach()
         raw = raw.conj() if raw.is_conj() else raw
         raw = raw._neg_view() if raw.is_neg() else raw
@@ -198,7 +199,7 @@ def _refuse_the_unreadable(tensor: Tensor) -> None:
     raise ExchangeError(f"must be a dense tensor with values of its own, got {came}. {remedy}")
 
 
-def _read_publicly(tensor: Tensor) -> View:
+def _read_publicly(tensor: Tensor, route: object) -> View:
     """The route that needs no probe. The detached alias pins the storage and the sizes."""
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
@@ -207,7 +208,9 @@ def _read_publicly(tensor: Tensor) -> View:
             f"needs {needed} bytes of storage, got one of {held}: it was freed or shrunk. "
             "Allocate it again first"
         )
+    alias = tensor.detach().view(torch.uint8) if tensor.dtype in SHELLS else tensor.detach()
+    view = _native.recall(alias, route, _native.from_table(alias))
     if tensor.dtype not in SHELLS:
-        return _native.from_table(tensor.detach())
-    view = _native.from_table(tensor.detach().view(torch.uint8))
-    return redescribe(view, dtype=FROM_TORCH[tensor.dtype], flags=Flag.PADDED)
+        return view
+    kept = sum(flag for flag in Flag if has_flag(view, flag))
+    return redescribe(view, dtype=FROM_TORCH[tensor.dtype], flags=kept | Flag.PADDED)

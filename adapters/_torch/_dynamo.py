@@ -4,17 +4,31 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from dlhub._base.aliases import Argument, Result
 from dlhub._transforms.traced_call import is_recordable
+from dlhub.adapters._private_apis import attempt
 from dlhub.adapters._torch._operators import kernel_for
 from dlhub.kernels._kernel import Kernel, core_of
 
 # Between two graphs, Dynamo would go on to compile the Python that the native call hands over to.
-for _method in (Kernel._call_planned, Kernel._convert_result):
-    set_code_exec_strategy(_method.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+_HANDOVERS = ("_call_planned", "_convert_result")
+
+
+def _mark_handovers_as_skipped() -> bool:
+    """Unlike `torch.compiler.disable`, this costs a call nothing."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    for name in _HANDOVERS:
+        set_code_exec_strategy(getattr(Kernel, name).__code__, skip)
+    return True
+
+
+if not attempt(_mark_handovers_as_skipped)[0]:
+    for _name in _HANDOVERS:
+        setattr(Kernel, _name, torch.compiler.disable(getattr(Kernel, _name)))
 
 
 def call_kernel(kernel: Kernel, args: tuple[Argument, ...], named: dict[str, Argument]) -> Result:

@@ -1,29 +1,28 @@
 """Where the running torch keeps what route.cpp must know of a tensor on every call.
 
 Asking through Python costs more than a whole small call. Nothing here is assumed: each field is
-searched for by its value in sample tensors. If one is missing, tensors take the public route.
+searched for by its value in sample tensors, and each field and function must then do what torch's
+Python interface says. If one doesn't, tensors take the public route.
 """
 
 import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 _WORD = 8
-_IMPL_BYTES, _STORAGE_BYTES = 176, 64  # each object is at least this large
+# A search ends at its field, well before these in every torch so far.
+_MAX_IMPL_BYTES, _MAX_STORAGE_BYTES = 256, 96
 
 _PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
 _TRACING_KEYS = ("Tracer", "Python", "FuncTorchDynamicLayerFrontMode")
-_FUNCTIONS = (
-    "_ZNK3c1010TensorImpl13requires_gradEv",
-    "_ZN3c108GradMode10is_enabledEv",
-    "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
-    "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",
-)
+_REQUIRES_GRAD = "_ZNK3c1010TensorImpl13requires_gradEv"
+_IS_GRAD_ENABLED = "_ZN3c108GradMode10is_enabledEv"
+_BUMP_VERSION = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
+_IS_KEY_INCLUDED = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
 
 
 class Probe(NamedTuple):
@@ -37,63 +36,180 @@ class Probe(NamedTuple):
     resizable: int
     plain_keys: int
     versioned_keys: int
-    functions: tuple[int, ...]
     tracing_keys: tuple[int, ...]
+    requires_grad: int
+    is_grad_enabled: int
+    bump_version: int
+    is_key_included: int
 
 
-def find_probe() -> Probe | None:
-    try:
-        # torch's modes are per thread, and the first tensor may be seen under any of them.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(_search).result()
-    except (AttributeError, LookupError, OSError, RuntimeError):
-        return None
+def find_probe() -> Probe:
+    """Raises if anything is missing, or doesn't behave as route.cpp expects."""
+    # torch's modes are per thread, and the first tensor may be seen under any of them.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: tried(_search())).result()
 
 
 def _search() -> Probe:
-    samples = [torch.empty(1234, device="cpu"), torch.empty(4321, device="cpu")._neg_view()]
+    samples = [_sample(1234), _sample(4321)._neg_view()]
 
-    def offset(base: Callable[[Tensor], int], size: int, value: Callable[[Tensor], int]) -> int:
+    def offset(name: str, base: Callable[[Tensor], int], size: int) -> int:
         for at in range(0, size, _WORD):
-            if all(ctypes.c_uint64.from_address(base(t) + at).value == value(t) for t in samples):
+            if all(_word(base(each) + at) == _FIELDS[name](each) for each in samples):
                 return at
-        raise LookupError
+        raise LookupError(f"a tensor's {name} can't be found")
 
-    def storage(tensor: Tensor) -> int:
-        return int(tensor.untyped_storage()._cdata)
+    # Its handle also finds the symbols of the libraries that it links to.
+    library = ctypes.CDLL(torch._C.__file__)
 
-    def impl(tensor: Tensor) -> int:
-        return int(tensor._cdata)
+    def address(symbol: str) -> int:
+        return ctypes.cast(library[symbol], ctypes.c_void_p).value or 0
 
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
     versioned_keys = _key_bits("ADInplaceOrView")
     return Probe(
-        offset(id, torch._C.TensorBase.__basicsize__, impl),
-        offset(impl, _IMPL_BYTES, lambda t: torch._C._dispatch_keys(t).raw_repr()),
-        offset(impl, _IMPL_BYTES, storage),
-        offset(storage, _STORAGE_BYTES, lambda t: t.untyped_storage().data_ptr()),
-        offset(storage, _STORAGE_BYTES, lambda t: t.untyped_storage().nbytes()),
-        _resizable_offset(samples[0], storage(samples[0])),
-        _key_bits(*_PLAIN_KEYS) | versioned_keys,
-        versioned_keys,
-        tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _FUNCTIONS),
-        tuple(int(torch._C._dispatch_key_parse(name)) for name in _TRACING_KEYS),  # type: ignore[call-overload]
+        impl=offset("impl", id, torch._C.TensorBase.__basicsize__),
+        keys=offset("keys", _impl, _MAX_IMPL_BYTES),
+        storage=offset("storage", _impl, _MAX_IMPL_BYTES),
+        data=offset("data", _storage, _MAX_STORAGE_BYTES),
+        nbytes=offset("nbytes", _storage, _MAX_STORAGE_BYTES),
+        resizable=_resizable_offset(),
+        plain_keys=_key_bits(*_PLAIN_KEYS) | versioned_keys,
+        versioned_keys=versioned_keys,
+        tracing_keys=tuple(int(_key(name)) for name in _TRACING_KEYS),  # type: ignore[call-overload]
+        requires_grad=address(_REQUIRES_GRAD),
+        is_grad_enabled=address(_IS_GRAD_ENABLED),
+        bump_version=address(_BUMP_VERSION),
+        is_key_included=address(_IS_KEY_INCLUDED),
     )
 
 
-def _resizable_offset(tensor: Tensor, storage: int) -> int:
-    """The one byte that `numpy()` clears."""
-    before = ctypes.string_at(storage, _STORAGE_BYTES)
+def _resizable_offset() -> int:
+    """The byte that `numpy()` clears."""
+    for at in range(_MAX_STORAGE_BYTES):
+        if _is_cleared_by_numpy(at):
+            return at
+    raise LookupError("a tensor's resizable can't be found")
+
+
+def _is_cleared_by_numpy(at: int) -> bool:
+    tensor = _sample(8)
+    byte = _byte(_storage(tensor) + at)
+    before = byte.value
     tensor.numpy()
-    after = ctypes.string_at(storage, _STORAGE_BYTES)
-    changed = [at for at in range(_STORAGE_BYTES) if before[at] != after[at]]
-    if [(before[at], after[at]) for at in changed] != [(1, 0)]:
-        raise LookupError
-    return changed[0]
+    return (before, byte.value) == (1, 0)
+
+
+def tried(probe: Probe) -> Probe:
+    """`probe`, once each part has done on new tensors what route.cpp will use it for."""
+    _try_fields(probe)
+    _try_keys(probe)
+    _try_functions(probe)
+    _try_pinning(probe)
+    return probe
+
+
+def _try_fields(probe: Probe) -> None:
+    rebound, grown = _sample(3), _sample(5)
+    rebound.set_(_sample(77)[7:])
+    grown.resize_(5000)
+    with torch.inference_mode():
+        inferred = _sample(9)
+    bases = {"impl": id, "keys": _impl, "storage": _impl, "data": _storage, "nbytes": _storage}
+    for tensor in (rebound, grown, inferred, _sample(0)):
+        for name, base in bases.items():
+            _expect(name, _word(base(tensor) + getattr(probe, name)) == _FIELDS[name](tensor))
+
+
+def _try_keys(probe: Probe) -> None:
+    plain, complex_ = _sample(2), torch.empty(2, dtype=torch.complex64, device="cpu")
+    with torch.inference_mode():
+        inferred = _sample(2)
+    _expect("plain_keys", not any(_keys(each) & ~probe.plain_keys for each in (plain, inferred)))
+    lazy = plain._neg_view(), complex_.conj(), torch._efficientzerotensor(2, device="cpu")
+    _expect("plain_keys", all(_keys(each) & ~probe.plain_keys for each in lazy))
+    counted = [bool(_keys(each) & probe.versioned_keys) for each in (plain, inferred)]
+    _expect("versioned_keys", counted == [True, False])
+
+
+def _try_functions(probe: Probe) -> None:
+    requires_grad = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(probe.requires_grad)
+    leaf = _sample(2).requires_grad_()
+    for tensor in (_sample(2), leaf, leaf[1:], leaf.detach()):
+        _expect("requires_grad", requires_grad(_impl(tensor)) == tensor.requires_grad)
+
+    is_grad_enabled = ctypes.CFUNCTYPE(ctypes.c_bool)(probe.is_grad_enabled)
+    for mode in (False, True):
+        with torch.set_grad_enabled(mode):
+            _expect("is_grad_enabled", is_grad_enabled() == mode)
+
+    base = _sample(2)
+    view, before = base[1:], base._version
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(probe.bump_version)(id(view) + probe.impl)
+    _expect("bump_version", base._version == before + 1)
+
+    is_included = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_uint16)(probe.is_key_included)
+    for name in _TRACING_KEYS:
+        with torch._C._IncludeDispatchKeyGuard(_key(name)):
+            found = [is_included(key) for key in probe.tracing_keys]
+        _expect("is_key_included", found == [each == name for each in _TRACING_KEYS])
+
+
+def _try_pinning(probe: Probe) -> None:
+    """The only field that is written. It must be seen to be that flag before it is tried."""
+    _expect("resizable", _is_cleared_by_numpy(probe.resizable))
+    tensor = _sample(8)
+    flag = _byte(_storage(tensor) + probe.resizable)
+    flag.value = 0
+    is_pinned = not tensor.untyped_storage().resizable()
+    flag.value = 1
+    _expect("resizable", is_pinned and tensor.untyped_storage().resizable())
+
+
+def _expect(name: str, holds: bool) -> None:
+    if not holds:
+        raise LookupError(f"a tensor's {name} doesn't behave as it did")
+
+
+def _sample(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.float32, device="cpu")
+
+
+def _word(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def _byte(address: int) -> ctypes.c_uint8:
+    return ctypes.c_uint8.from_address(address)
+
+
+def _impl(tensor: Tensor) -> int:
+    return int(tensor._cdata)
+
+
+def _keys(tensor: Tensor) -> int:
+    return int(torch._C._dispatch_keys(tensor).raw_repr())
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+# Each field's value, as torch's Python interface gives it.
+_FIELDS: dict[str, Callable[[Tensor], int]] = {
+    "impl": _impl,
+    "keys": _keys,
+    "storage": _storage,
+    "data": lambda tensor: tensor.untyped_storage().data_ptr(),
+    "nbytes": lambda tensor: tensor.untyped_storage().nbytes(),
+}
+
+
+def _key(name: str) -> torch._C.DispatchKey:
+    return torch._C._dispatch_key_parse(name)
 
 
 def _key_bits(*names: str) -> int:
     bits = 0
     for name in names:
-        bits |= torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr()
+        bits |= torch._C.DispatchKeySet(_key(name)).raw_repr()
     return bits

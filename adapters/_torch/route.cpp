@@ -8,7 +8,7 @@
 namespace dlhub {
 namespace {
 
-// In the order of Probe in _probe.py.
+// The Probe of _probe.py.
 struct Probe {
   Py_ssize_t impl, keys, storage, data, nbytes, resizable;  // byte offsets
   unsigned long long plain_keys, versioned_keys;
@@ -38,11 +38,12 @@ class TorchRoute : public Route {
                            reading->high - first > field<uint64_t>(storage, probe.nbytes))) {
       return false;
     }
-    if (const Loan* loan = Loan::find(storage, *reading)) {
-      reading->flags |= loan->tensor.flags & (kReadOnly | kBorrowed | kManaged);
-      reading->owner = Ref::borrow(loan->owner);
-    }
+    adopt_loan(Loan::find(storage, *reading), reading);
     return true;
+  }
+
+  void recall(PyObject* array, Reading* reading) override {
+    adopt_loan(Loan::find(identity_of(array), *reading), reading);
   }
 
   // The storage, not the tensor: `set_` and `.data =` give the tensor another.
@@ -81,7 +82,8 @@ class TorchRoute : public Route {
     if (!loan || table->managed_tensor_to_py_object_no_sync(loan->as_versioned(), &array) != 0) {
       return nullptr;
     }
-    if (probed && tensor.count) loan->remember(storage_of(static_cast<PyObject*>(array)));
+    const void* identity = tensor.count ? identity_of(static_cast<PyObject*>(array)) : nullptr;
+    if (identity) loan->remember(identity);
     return static_cast<PyObject*>(array);
   }
 
@@ -102,6 +104,20 @@ class TorchRoute : public Route {
     return field<void*>(impl_of(array), probe.storage);
   }
 
+  // What a loan is remembered by. torch keeps one Python object for as long as a storage lives.
+  const void* identity_of(PyObject* array) const {
+    if (probed) return storage_of(array);
+    Ref storage(PyObject_CallOneArg(untyped_storage, array));
+    if (!storage) PyErr_Clear();
+    return storage.get();
+  }
+
+  static void adopt_loan(const Loan* loan, Reading* reading) {
+    if (!loan) return;
+    reading->flags |= loan->tensor.flags & (kReadOnly | kBorrowed | kManaged);
+    reading->owner = Ref::borrow(loan->owner);
+  }
+
   // torch.int4 and its kin export as 8-bit integers.
   bool is_shell(PyObject* array) const {
     Ref dtype(PyObject_GetAttr(array, dtype_name_.get()));
@@ -114,6 +130,29 @@ class TorchRoute : public Route {
   Ref dtype_name_{PyUnicode_InternFromString("dtype")};
 };
 
+bool parse_probe(PyObject* fields, Probe* p) {
+  static const char* names[] = {"impl",
+                                "keys",
+                                "storage",
+                                "data",
+                                "nbytes",
+                                "resizable",
+                                "plain_keys",
+                                "versioned_keys",
+                                "tracing_keys",
+                                "requires_grad",
+                                "is_grad_enabled",
+                                "bump_version",
+                                "is_key_included",
+                                nullptr};
+  Ref none(PyTuple_New(0));
+  return PyArg_ParseTupleAndKeywords(
+      none.get(), fields, "nnnnnnKK(HHH)KKKK", const_cast<char**>(names), &p->impl, &p->keys,
+      &p->storage, &p->data, &p->nbytes, &p->resizable, &p->plain_keys, &p->versioned_keys,
+      &p->tracing_keys[0], &p->tracing_keys[1], &p->tracing_keys[2], &p->requires_grad,
+      &p->is_grad_enabled, &p->bump_version, &p->is_key_included);
+}
+
 PyObject* torch_route(PyObject*, PyObject* args) {
   auto* route = new TorchRoute;
   PyObject *tensor_class, *found;
@@ -123,18 +162,10 @@ PyObject* torch_route(PyObject*, PyObject* args) {
   }
   Py_INCREF(args);
   if (!(route->table = exchange_table(tensor_class))) {
-    return PyErr_Format(PyExc_ImportError, "dlhub needs torch 2.11 or newer");
+    return PyErr_Format(PyExc_ImportError, "this torch has no DLPack exchange table");
   }
-  route->traces = true;
-  Probe& p = route->probe;
-  route->probed = found != Py_None;
-  if (route->probed &&
-      !PyArg_Parse(found, "(nnnnnnKK(KKKK)(HHH))", &p.impl, &p.keys, &p.storage, &p.data, &p.nbytes,
-                   &p.resizable, &p.plain_keys, &p.versioned_keys, &p.requires_grad,
-                   &p.is_grad_enabled, &p.bump_version, &p.is_key_included, &p.tracing_keys[0],
-                   &p.tracing_keys[1], &p.tracing_keys[2])) {
-    return nullptr;
-  }
+  route->traces = route->probed = found != Py_None;
+  if (route->probed && !parse_probe(found, &route->probe)) return nullptr;
   return route_capsule(route);
 }
 

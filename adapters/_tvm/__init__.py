@@ -14,11 +14,12 @@ from dlhub._base.dtypes import DType
 from dlhub._base.errors import ExchangeError
 from dlhub._base.ffi import ffi
 from dlhub._cuda.streams import Stream
+from dlhub.adapters import _private_apis
 from dlhub.adapters._tvm._convention import TvmConvention
 from dlhub.kernels._program import TVM_ALIGNMENT
 
 ffi()  # connects tvm_ffi to the native core
-_ROUTE = _native.tvm_route()
+_ROUTE = _native.tvm_route(_private_apis.are_allowed())
 
 
 class TvmAdapter(Adapter):

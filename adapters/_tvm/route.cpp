@@ -8,6 +8,8 @@ namespace {
 
 class TvmRoute : public Route {
  public:
+  explicit TvmRoute(bool may_read_fields) : may_read_fields_(may_read_fields) {}
+
   bool read(PyObject* array, Reading* reading) override {
     void* handle = handle_of(array);
     if (!handle || reading->describe(*TVMFFITensorGetDLTensorPtr(handle), 0)) return decline();
@@ -37,18 +39,21 @@ class TvmRoute : public Route {
  private:
   // Once `__chandle__()` has shown that the handle is the object's first field, it is read there.
   void* handle_of(PyObject* array) {
-    void* const first_field = *reinterpret_cast<void**>(array + 1);
-    if (is_first_field_) return first_field;
+    void* const* first_field = reinterpret_cast<void**>(array + 1);
+    if (is_first_field_) return *first_field;
     Ref address(PyObject_CallMethod(array, "__chandle__", nullptr));
     void* const handle = address ? PyLong_AsVoidPtr(address.get()) : nullptr;
-    is_first_field_ = handle && handle == first_field;
+    is_first_field_ = may_read_fields_ && handle && handle == *first_field;
     return handle;
   }
 
+  const bool may_read_fields_;
   bool is_first_field_ = false;
 };
 
-PyObject* tvm_route(PyObject*, PyObject*) { return route_capsule(new TvmRoute); }
+PyObject* tvm_route(PyObject*, PyObject* may_read_fields) {
+  return route_capsule(new TvmRoute(may_read_fields == Py_True));
+}
 
 // The address of the DLTensor of an owned or a borrowed tensor; 0 if it has none.
 PyObject* dltensor_address(PyObject*, PyObject* tensor) {
@@ -59,7 +64,7 @@ PyObject* dltensor_address(PyObject*, PyObject* tensor) {
 }
 
 PyMethodDef functions[] = {
-    {"tvm_route", tvm_route, METH_NOARGS, nullptr},
+    {"tvm_route", tvm_route, METH_O, nullptr},
     {"dltensor_address", dltensor_address, METH_O, nullptr},
     {},
 };

@@ -143,6 +143,8 @@ class NativeRoute:
     """With no stream to give: `(array, index, stream)` gives a capsule that is ready, or None."""
     adopt: Callable[[View, int], Array] | None = None
     """With `export_on`: an array from `Adapter.empty` anew, so that it waits for a stream."""
+    obstacle: str = ""
+    """Why its arrays take the framework's slower, public interfaces, if they do."""
 
 
 class Tracing(Protocol):

@@ -1,6 +1,7 @@
 """Finding the framework for a name, a module or an array. Each loads when it is first needed."""
 
 import importlib
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -29,8 +30,21 @@ class BuiltIn(NamedTuple):
     module: str  # it defines FRAMEWORK
     package: str | None = None  # the framework's own
     is_optional: bool = False  # the package comes with the extra of the same name
+    oldest: tuple[int, ...] = ()  # an earlier release of the package is refused
     synonyms: tuple[str, ...] = ()
     offers: Service | None = None  # what it is loaded for, even if none of its arrays has come
+
+    def refusal(self) -> Error | None:
+        """What to raise if the package, which is imported, is too old."""
+        if not self.oldest:
+            return None
+        version = str(sys.modules[self.name].__version__)
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) >= self.oldest:
+            return None
+        return Error(
+            f"dlhub needs {self.name} {'.'.join(map(str, self.oldest))} or newer, got {version}. "
+            f"Upgrade it, as installing dlhub[{self.name}] does"
+        )
 
 
 _lock = threading.RLock()
@@ -135,7 +149,11 @@ def frameworks_offering(service: Service) -> Iterator[Framework]:
     The one declared last comes first.
     """
     for adapter in reversed(_built_in.values()):
-        if adapter.offers == service and sys.modules.get(adapter.package or ""):
+        if (
+            adapter.offers == service
+            and sys.modules.get(adapter.package or "")
+            and not adapter.refusal()
+        ):
             yield framework_named(adapter.name)
 
 
@@ -168,6 +186,8 @@ def _load(name: str) -> Framework | None:
     if built_in := _built_in.get(name):
         if built_in.package and built_in.is_optional:
             require(built_in.package, extra=built_in.package)
+        if refusal := built_in.refusal():
+            raise refusal
         # Imported outside the lock, which would otherwise nest with the import system's.
         framework: Framework = importlib.import_module(built_in.module).FRAMEWORK
         with _lock:

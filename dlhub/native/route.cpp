@@ -67,7 +67,7 @@ PyObject* install_route(PyObject*, PyObject* args, PyObject* named) {
   route->precedence = precedence;
   Py_INCREF(name);
   PyUnicode_InternInPlace(&name);
-  by_name.push_back({name, route});
+  by_name.insert(by_name.begin(), {name, route});  // it hides an earlier one of that name
   Py_RETURN_NONE;
 }
 
@@ -93,6 +93,19 @@ PyObject* read(PyObject*, PyObject* args) {
   if (!route->read(array, &reading)) Py_RETURN_NONE;
   Ref owner(route->owner_of(array, reading));
   return owner ? make_view(reading, owner.get()) : nullptr;
+}
+
+PyObject* recall(PyObject*, PyObject* args) {
+  PyObject* array;
+  Route* route;
+  Descriptor* view;
+  if (!PyArg_ParseTuple(args, "OO&O&", &array, parse_route, &route, parse_view, &view))
+    return nullptr;
+  Reading reading;
+  reading.assign(view->tensor, reading.dims);
+  reading.owner = Ref::borrow(view->owner);
+  route->recall(array, &reading);
+  return make_view(reading, reading.owner.get());
 }
 
 PyObject* wrap(PyObject*, PyObject* args) {
@@ -157,6 +170,7 @@ PyMethodDef functions[] = {
     {"bind_type", bind_type, METH_VARARGS, nullptr},
     {"forget_types", forget_types, METH_NOARGS, nullptr},
     {"read", read, METH_VARARGS, nullptr},
+    {"recall", recall, METH_VARARGS, nullptr},
     {"wrap", wrap, METH_VARARGS, nullptr},
     {"pin", pin, METH_VARARGS, nullptr},
     {"convert_plainly", method(convert_plainly), METH_FASTCALL, nullptr},

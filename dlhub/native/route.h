@@ -21,6 +21,8 @@ class Route {
   virtual bool read(PyObject* array, Reading* reading) = 0;
   // What keeps the memory that was read alive, whatever becomes of `array`. Null with an error.
   virtual PyObject* hold(PyObject* array, const Reading&) { return Py_NewRef(array); }
+  // Gives an array that the adapter has read the owner and the flags of the loan that it lies in.
+  virtual void recall(PyObject*, Reading*) {}
   // Forbids the framework to move memory that has been shared.
   virtual void pin(PyObject*) {}
   // Whether the framework is tracing this thread, and whether it wants this array's gradient.

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import dlhub
 from dlhub._arrays import registry
 from dlhub.adapters._jax import jax_framework
-from dlhub.adapters._jax._adapter import find_quick_import
+from dlhub.adapters._jax._adapter import find_quick_dlpack
 from support import kernels
 from support.arrays import address, assert_same, filled
 
@@ -31,7 +31,7 @@ def add():
 
 
 def test_this_jax_has_the_quick_import():
-    assert find_quick_import() is not None
+    assert find_quick_dlpack() is not None
 
 
 def test_read_only_memory_is_shared_both_ways():
@@ -102,7 +102,7 @@ def test_sharded_and_replicated_arrays_are_gathered(spec, dtype):
     expected = np.arange(8).astype(dtype)
     x = jax.device_put(expected, NamedSharding(Mesh(jax.devices(), "i"), spec))
     assert_same(dlhub.convert(x, "torch"), expected)
-    assert_same(dlhub.kernel(kernels.add(dtype))(x, x), expected * 2)
+    assert_same(dlhub.kernel(kernels.add(dtype))(x, x), expected + expected)
     assert dlhub.convert(x, "jax") is x
     assert "4 devices" in dlhub.explain(x, "numpy").steps[0].reason
 

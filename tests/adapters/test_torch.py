@@ -1,8 +1,10 @@
 """Each test runs by the probed route and by the public one."""
 
 import contextlib
+import ctypes
 import gc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -13,18 +15,21 @@ from torch.testing._internal.two_tensor import TwoTensor
 import dlhub
 from dlhub._arrays import registry
 from dlhub.adapters._torch import torch_framework
-from dlhub.adapters._torch._probe import find_probe
+from dlhub.adapters._torch._probe import Probe, find_probe, tried
 from support import kernels
 from support.arrays import FRAMEWORKS, LAYOUTS, assert_same, can_make, make
 
 
 @pytest.fixture(autouse=True, params=["probed", "public"])
-def route(request, monkeypatch):
-    if request.param == "public":
-        registry.framework_named("torch")
-        monkeypatch.setitem(registry._by_name, "torch", torch_framework(None))
-    registry._forget_types()
+def route(request):
+    usual = registry.framework_named("torch")
+    install(torch_framework(None) if request.param == "public" else usual)
     yield
+    install(usual)
+
+
+def install(framework):
+    registry._install("torch", framework)
     registry._forget_types()
 
 
@@ -36,6 +41,71 @@ def add():
 def test_this_torch_can_be_probed_under_any_mode():
     with torch.inference_mode(), FakeTensorMode():
         assert find_probe() is not None
+
+
+def moved(by):
+    return lambda probe, name: getattr(probe, name) + by
+
+
+def swapped(other):
+    return lambda probe, name: getattr(probe, other)
+
+
+# What another release of torch could make of each part.
+CHANGES = {
+    **dict.fromkeys(["impl", "keys", "storage", "data", "nbytes"], moved(-8)),
+    "resizable": moved(-1),
+    "plain_keys": lambda probe, name: 2**64 - 1,
+    "versioned_keys": swapped("plain_keys"),
+    "tracing_keys": lambda probe, name: probe.tracing_keys[::-1],
+    "requires_grad": swapped("is_grad_enabled"),
+    "is_grad_enabled": lambda probe, name: ctypes.cast(ALWAYS, ctypes.c_void_p).value,
+    "bump_version": swapped("is_grad_enabled"),
+    "is_key_included": swapped("is_grad_enabled"),
+}
+ALWAYS = ctypes.CFUNCTYPE(ctypes.c_bool)(lambda: True)
+
+
+@pytest.mark.parametrize("name", Probe._fields)
+def test_a_part_of_the_probe_that_misbehaves_is_not_trusted(name):
+    probe = find_probe()
+    with pytest.raises(LookupError, match="doesn't behave"):
+        tried(probe._replace(**{name: CHANGES[name](probe, name)}))
+
+
+@pytest.mark.parametrize(
+    "alias", [lambda t: t, lambda t: t[2:], lambda t: t.detach().view(torch.uint4)]
+)
+def test_read_only_memory_stays_read_only(alias):
+    writable = np.zeros(8, np.uint8)
+    frozen = writable.view()
+    frozen.flags.writeable = False
+    lent = dlhub.convert(frozen, "torch", readonly=True)
+    beside = dlhub.convert(writable, "torch")
+    assert not dlhub.view(alias(beside)).readonly
+    del beside
+    gc.collect()
+    assert dlhub.view(alias(lent)).readonly
+
+
+def test_a_kernel_never_writes_read_only_memory(add):
+    lent = dlhub.convert(np.frombuffer(bytes(16), np.float32), "torch", readonly=True)
+    with pytest.raises(dlhub.ExchangeError, match=r"z must be writable.*read-only"):
+        add(torch.ones(4), torch.ones(4), lent)
+    assert not dlhub.convert(lent, "numpy").flags.writeable
+
+
+def test_round_trips_build_no_chain():
+    first = np.arange(4.0)
+    tensor = dlhub.convert(first, "torch")
+    between = dlhub.convert(tensor, "numpy")
+    watched = weakref.ref(between)
+    last = dlhub.convert(dlhub.convert(dlhub.convert(between, "torch"), "numpy"), "torch")
+    storage = weakref.ref(tensor.untyped_storage())
+    del tensor, between
+    assert (storage(), last.data_ptr()) == (None, first.ctypes.data)
+    del last
+    assert watched() is None
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if can_make("torch", name, "int8")])
