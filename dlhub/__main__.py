@@ -1,6 +1,7 @@
 """`python -m dlhub` lists the frameworks and devices found, and the remedy for each that isn't."""
 
 import functools
+import importlib
 import platform
 import shutil
 from collections.abc import Callable, Iterator
@@ -40,6 +41,7 @@ def _framework(name: str) -> str:
 
 
 def _compiler() -> str:
+    importlib.import_module("dlhub._compiler")  # refuses a TVM that it can't use
     version, ffi_version = require("tvm", extra="tvm").__version__, ffi().__version__
     if version.startswith("0.27.") and ffi_version.startswith(("0.1.15", "0.1.16")):
         return (

@@ -119,7 +119,9 @@ def save(
 
 def _is_tir(source: object) -> bool:
     tvm = sys.modules.get("tvm")
-    return tvm is not None and isinstance(source, tvm.tirx.PrimFunc | tvm.IRModule)
+    if tvm is None or isinstance(source, getattr(sys.modules.get("tvm.relax"), "Function", ())):
+        return False
+    return isinstance(source, tvm.ir.BaseFunc | tvm.IRModule)  # which every release of TVM has
 
 
 def _is_relax(source: object) -> bool:

@@ -10,7 +10,8 @@ WORK = """
     import numpy as np, torch, tvm_ffi, dlhub
     from dlhub.__main__ import checks
 
-    frozen = np.frombuffer(np.float32([1, 2]).tobytes(), np.float32)
+    frozen = dlhub.convert(np.float32([1, 2]), "numpy", align=64)
+    frozen.flags.writeable = False
     for there in ("torch", "jax", "tvm"):
         back = dlhub.convert(dlhub.convert(frozen, there, readonly=True), "numpy")
         assert back.tolist() == [1, 2] and not back.flags.writeable, there

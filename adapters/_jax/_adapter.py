@@ -184,8 +184,9 @@ class JaxReceiver(Receiver):
         return self.adapter.owns(type(array)) and (place is None or array.devices() == {place})
 
     def locate(self, thing: object) -> tuple[str, Place] | None:
-        if isinstance(thing, jax.Array) and is_concrete(type(thing)):
-            thing = min(thing.sharding.device_set, key=lambda device: device.id)
+        if is_concrete(type(thing)):
+            array: Array = thing
+            thing = min(array.sharding.device_set, key=lambda device: device.id)
         return (_name(thing), thing) if isinstance(thing, jax.Device) else None
 
     def lacks(self, dtype: DType) -> ExchangeError:

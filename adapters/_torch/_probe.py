@@ -110,7 +110,7 @@ def tried(probe: Probe) -> Probe:
 
 def _try_fields(probe: Probe) -> None:
     rebound, grown = _sample(3), _sample(5)
-    rebound.set_(_sample(77)[7:])
+    rebound.set_(_sample(77).untyped_storage())
     grown.resize_(5000)
     with torch.inference_mode():
         inferred = _sample(9)

@@ -1,7 +1,6 @@
 """Finding the framework for a name, a module or an array. Each loads when it is first needed."""
 
 import importlib
-import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from dlhub._arrays.framework import Framework, origin_of
 from dlhub._arrays.protocols import is_producer, is_producer_type
 from dlhub._arrays.view import View
 from dlhub._base.dtypes import SCALARS, DType, encode_dtype
+from dlhub._base.environment import release_of
 from dlhub._base.errors import ArgumentError, Error, require, suggestion, type_name
 from dlhub._base.options import check_alignment
 
@@ -36,14 +36,11 @@ class BuiltIn(NamedTuple):
 
     def refusal(self) -> Error | None:
         """What to raise if the package, which is imported, is too old."""
-        if not self.oldest:
-            return None
-        version = str(sys.modules[self.name].__version__)
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) >= self.oldest:
+        if not self.oldest or release_of(package := sys.modules[self.name]) >= self.oldest:
             return None
         return Error(
-            f"dlhub needs {self.name} {'.'.join(map(str, self.oldest))} or newer, got {version}. "
-            f"Upgrade it, as installing dlhub[{self.name}] does"
+            f"dlhub needs {self.name} {'.'.join(map(str, self.oldest))} or newer, got "
+            f"{package.__version__}. Upgrade it, as installing dlhub[{self.name}] does"
         )
 
 

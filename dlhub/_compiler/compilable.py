@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlhub._base.devices import Device
+from dlhub._base.environment import require_linux
 from dlhub._base.errors import ArgumentError, Error
 from dlhub._base.locks import RenewedLock
 from dlhub._compiler.analysis.aliases import TvmTarget
@@ -63,6 +64,8 @@ class Compilable(Program):
 
     def targets(self, name: str, requested: Sequence[CompileTarget]) -> dict[str, TvmTarget]:
         """The TVM target for each device type that a library is to hold it for."""
+        remedy = "Make it from its source in each process, where it compiles on first use"
+        require_linux(f"saving or pickling {name}", remedy)
         requested = requested or [CompileTarget("cpu" if "cpu" in self.devices else "cuda")]
         chosen = {t.device: self._resolve(name, t) for t in requested if t.device in self.devices}
         if not chosen:

@@ -9,6 +9,7 @@ from typing import Any
 import tvm
 from tvm.target import codegen
 
+from dlhub._base.environment import is_linux
 from dlhub._base.errors import ArgumentError, Error, suggestion, type_name
 from dlhub._base.ffi import ffi
 from dlhub._base.locks import lock_that_delays_fork
@@ -46,7 +47,7 @@ class CompileTarget:
         target = _llvm(self.options or _NAMED["native"])
         if not _cpu.is_this_architecture(_triple(target)):
             raise Error(f"code for {_triple(target)} can't run on this CPU. Leave target= out")
-        if lacking := _cpu.missing(codegen.llvm_get_cpu_features(target)):
+        if lacking := _missing(target):
             raise Error(
                 f"the target needs {', '.join(lacking)}, which this CPU lacks. Leave target= out"
             )
@@ -156,9 +157,17 @@ def _llvm(options: Mapping[str, Any]) -> TvmTarget:
 def _for_this_cpu(options: Mapping[str, Any]) -> dict[str, Any]:
     # TVM takes "native" for a generic CPU, and a virtual machine may hide some of its features.
     named = {**options, "mcpu": codegen.llvm_get_system_cpu()}
-    hidden = _cpu.missing(codegen.llvm_get_cpu_features(tvm.target.Target(named)))
+    hidden = _missing(tvm.target.Target(named))
     attributes = [*options.get("mattr", ()), *(f"-{name}" for name in hidden)]
     return named | ({"mattr": attributes} if attributes else {})
+
+
+def _missing(target: TvmTarget) -> list[str]:
+    """The target's extensions that this CPU lacks. Off Linux, it has those of its model."""
+    if is_linux():
+        return _cpu.missing(codegen.llvm_get_cpu_features(target))
+    model = tvm.target.Target({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()})
+    return sorted(set(cpu_extensions(target)) - set(cpu_extensions(model)))
 
 
 def _triple(target: TvmTarget) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlhub import _native
+from dlhub._base.environment import require_linux
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
 
@@ -40,6 +41,7 @@ def load_runtime() -> None:
 @functools.cache
 def load_cuda_runtime() -> None:
     """Load what launches the CUDA kernels of a compiled function or a model."""
+    require_linux("CUDA", "Run on the CPU")
     load_runtime()
     path = _tvm_library("libtvm_runtime_cuda.so")
     if not _load_first("libcuda.so.1"):

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from types import MethodType
 from typing import Any
 
 from dlhub._base.aliases import Argument, PackedFunction, RuntimeModule
@@ -55,12 +56,24 @@ class _Function(Program):
         )
 
 
+def is_ffi_method(source: object) -> bool:
+    """Whether it is a bound method of a tvm-ffi object."""
+    return isinstance(source, MethodType) and isinstance(source.__self__, ffi().Object)
+
+
 def _compiled(source: Argument) -> Program:
     tvm_ffi, tvm = ffi(), sys.modules.get("tvm")
     if isinstance(source, str):
         return _Function(source.strip(), _global_function(source.strip()))
     if isinstance(source, tvm_ffi.Function):
         return _Function("kernel", source)
+    if is_ffi_method(source):
+        return _Function(source.__name__, tvm_ffi.convert(source))
+    if any(base.__module__.partition(".")[0] == "tilelang" for base in type(source).__mro__):
+        raise ArgumentError(
+            f"source must be a TVM function, got TileLang's {type_name(source)}, which is a "
+            "function of torch tensors. Use dlhub.bridge(source, 'torch')"
+        )
     if tvm is not None and isinstance(source, tvm.runtime.Executable):
         source = source.jit()
     if not isinstance(source, tvm_ffi.Module):

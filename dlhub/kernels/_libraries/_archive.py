@@ -10,6 +10,7 @@ from typing import Any
 
 from dlhub import _native
 from dlhub._base.aliases import RuntimeModule
+from dlhub._base.environment import require_linux
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
 from dlhub._base.locks import lock_that_delays_fork
@@ -36,6 +37,8 @@ class Archive:
     """A shared library's bytes, what they export, and the module once it is loaded."""
 
     def __init__(self, name: str, content: bytes, digest: str, path: str | None) -> None:
+        remedy = "Pass dlhub.kernel a PrimFunc, or a function of tvm_ffi.load_module(path)"
+        require_linux(f"opening {name} with dlhub.load or from a pickle", remedy)
         self.name, self._content, self._digest = name, content, digest
         elf = Elf(name, content)
         try:
@@ -54,8 +57,8 @@ class Archive:
             services - {LAUNCHER_SYMBOL} or set(self.kinds) - {_imports.LIBRARY}
         )
         # A copy would not find the libraries beside it, or would register its types a second time.
-        registers = any(text.startswith(_REGISTRATIONS) for text in elf.symbols)
-        self.path = path if elf.mentions_origin or registers else None
+        self.registers = any(text.startswith(_REGISTRATIONS) for text in elf.symbols)
+        self.path = path if elf.mentions_origin or self.registers else None
         self._module: RuntimeModule = None
 
     @staticmethod

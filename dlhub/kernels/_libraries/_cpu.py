@@ -38,12 +38,16 @@ def extensions(features: Iterable[str]) -> tuple[str, ...]:
 
 
 def missing(features: Iterable[str]) -> list[str]:
-    """The extensions among `features` that this CPU lacks."""
+    """The extensions among `features` that this CPU lacks, by what Linux says."""
     return [name for name in extensions(features) if _FLAGS[name] not in _host_flags()]
 
 
 def is_this_architecture(triple: str) -> bool:
-    return triple.partition("-")[0].replace("arm64", "aarch64") == platform.machine()
+    return _architecture(triple.partition("-")[0]) == _architecture(platform.machine())
+
+
+def _architecture(name: str) -> str:
+    return name.replace("arm64", "aarch64")
 
 
 @functools.cache

@@ -126,6 +126,12 @@ def _libraries_beside(file: Path) -> Iterator[Path]:
 def _foreign_names(file: Path, archive: Archive) -> list[str]:
     if is_executable(archive):
         return re.findall(r"^@(\S+):$", archive.module()["as_text"](), re.MULTILINE)
+    if not archive.functions and archive.registers:
+        raise Error(
+            f"{file} exports no functions: it registers them under global names. Import its "
+            "package, or call tvm_ffi.load_module on it; then pass dlhub.kernel one of the names "
+            "from tvm_ffi.registry.list_global_func_names()"
+        )
     if not archive.functions:
         raise Error(
             f"{file} must export TVM functions (symbols named __tvm_ffi_*), got a library with "

@@ -81,7 +81,7 @@ class alignas(64) Worker {
 
   static void* serve(void* self) {
     Worker& worker = *static_cast<Worker*>(self);
-    pthread_setname_np(pthread_self(), "dlhub");
+    name_this_thread("dlhub");
     for (Watched<State>& state = worker.state_;;) {
       if (!state.spin_until(State::kOffered)) state.sleep_unless(State::kOffered);
       if (!state.replace(State::kOffered, State::kWorking)) continue;
