@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "ffi.h"
+#include "loan.h"
 #include "route.h"
 
 namespace dlhub {
@@ -53,7 +54,7 @@ bool fail(const std::string& message) {
 
 // A TVM tensor as the C ABI lays it out, for a function that takes no borrowed one.
 struct OwnedTensor {
-  TVMFFIObjectAllocHeader allocation;
+  AllocationHeader allocation;
   TVMFFIObject object;
   DLTensor tensor;
 

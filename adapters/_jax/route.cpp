@@ -91,8 +91,9 @@ class JaxRoute : public Route {
     const auto& buffer = *static_cast<Py_buffer*>(PyCapsule_GetPointer(memory.get(), nullptr));
     int64_t* strides = reading->stride_room();
     for (int i = 0; i < buffer.ndim; ++i) strides[i] = buffer.strides[i] / buffer.itemsize;
-    const DLTensor source = {
-        buffer.buf, {kDLCPU, 0}, buffer.ndim, dtype_of(buffer), buffer.shape, strides, 0};
+    auto* shape = reinterpret_cast<int64_t*>(buffer.shape);  // two names for one on macOS
+    const DLTensor source = {buffer.buf, {kDLCPU, 0}, buffer.ndim, dtype_of(buffer), shape, strides,
+                             0};
     reading->owner = std::move(memory);
     return !reading->describe(source, kReadOnly);
   }

@@ -40,8 +40,9 @@ class NumpyRoute : public Route {
       flags |= view->tensor.flags & kBorrowed;
       reading->owner = Ref::borrow(view->owner);
     }
-    const DLTensor source = {PyArray_DATA(array), {kDLCPU, 0}, rank, by_number_[number],
-                             PyArray_DIMS(array), strides,     0};
+    auto* shape = reinterpret_cast<int64_t*>(PyArray_DIMS(array));  // two names for one on macOS
+    const DLTensor source = {
+        PyArray_DATA(array), {kDLCPU, 0}, rank, by_number_[number], shape, strides, 0};
     return !reading->describe(source, flags);
   }
 
@@ -50,7 +51,8 @@ class NumpyRoute : public Route {
     npy_intp strides[kMaxRank];
     for (int i = 0; i < tensor.ndim; ++i) strides[i] = tensor.strides[i] * PyDataType_ELSIZE(descr);
     Py_INCREF(descr);
-    Ref array(PyArray_NewFromDescr(&PyArray_Type, descr, tensor.ndim, tensor.shape,
+    Ref array(PyArray_NewFromDescr(&PyArray_Type, descr, tensor.ndim,
+                                   reinterpret_cast<npy_intp*>(tensor.shape),
                                    tensor.has(kContiguous) ? nullptr : strides, tensor.data,
                                    tensor.has(kReadOnly) ? 0 : NPY_ARRAY_WRITEABLE, nullptr));
     // A View offers no buffer, so NumPy won't let the array be made writable afterwards.

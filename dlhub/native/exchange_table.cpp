@@ -52,12 +52,8 @@ int import_managed(DLManagedTensorVersioned* managed, void** out) {
 }
 
 const DLPackExchangeAPI table = {
-    {{DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION}, nullptr},
-    allocate_managed,
-    export_managed,
-    import_managed,
-    export_borrowed,
-    current_work_stream,
+    {kVersion, nullptr}, allocate_managed, export_managed,
+    import_managed,      export_borrowed,  current_work_stream,
 };
 
 }  // namespace

@@ -104,7 +104,7 @@ Loan* Loan::make(const Tensor& tensor, PyObject* owner) {
 DLManagedTensorVersioned* Loan::as_versioned() {
   const uint64_t flags = (tensor.has(kReadOnly) ? DLPACK_FLAG_BITMASK_READ_ONLY : 0) |
                          (tensor.has(kPadded) ? DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED : 0);
-  managed.versioned = {{DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION}, this, end_loan, flags, tensor};
+  managed.versioned = {kVersion, this, end_loan, flags, tensor};
   return &managed.versioned;
 }
 

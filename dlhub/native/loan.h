@@ -8,6 +8,11 @@
 
 namespace dlhub {
 
+// What tvm-ffi expects before each object. Its older headers lack the type.
+struct AllocationHeader {
+  void (*delete_space)(void*);
+};
+
 struct Loan {
   static constexpr uint64_t kOneStrongAndOneWeak = 1 | uint64_t{1} << 32;
 
@@ -19,7 +24,7 @@ struct Loan {
   const void* key;
   Loan* next_due;
   // These three, in this order, are an owned TVM tensor, which saves an allocation per argument.
-  void (*tvm_header)(void*);  // a TVMFFIObjectAllocHeader, which older tvm-ffi headers lack
+  AllocationHeader tvm_header;
   TVMFFIObject tvm_object;
   Tensor tensor;
 

@@ -25,7 +25,7 @@ class ProtocolRoute : public Route {
   Ref keywords_{Py_BuildValue("NN", PyUnicode_InternFromString("stream"),
                               PyUnicode_InternFromString("max_version"))};
   Ref unordered_{PyLong_FromLong(-1)};
-  Ref version_{Py_BuildValue("ii", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION)};
+  Ref version_{Py_BuildValue("ii", kVersion.major, kVersion.minor)};
 };
 
 int parse_route(PyObject* capsule, void* route) {

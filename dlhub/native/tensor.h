@@ -10,6 +10,10 @@
 
 namespace dlhub {
 
+// dlhub speaks DLPack 1.4, whichever header it is built with.
+constexpr DLPackVersion kVersion = {1, 4};
+constexpr uint8_t kBcomplex = 18;
+
 constexpr int kMaxRank = 64;
 constexpr int64_t kMaxExtent = int64_t{1} << 56;  // bytes; no address space is larger
 
@@ -102,7 +106,7 @@ constexpr auto kWidths = [] {
   widths[kDLComplex] = 32 | 64 | 128;
   widths[kDLOpaqueHandle] = 64;
   widths[kDLBfloat] = 16;
-  widths[kDLBcomplex] = 32;
+  widths[kBcomplex] = 32;
   widths[kDLFloat4_e2m1fn] = 4;
   return widths;
 }();
