@@ -5,7 +5,7 @@ DEMO := build/venv-demo/bin
 NOTEBOOK := build/venv-notebook/bin
 NATIVE := $(shell find dlhub/native adapters -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-quick test-schedules test-math lint api bench sanitize soak check-install notebook test-gpu gpu-bundle clean
+.PHONY: demo test test-quick test-schedules test-math lint api bench sanitize soak notebook test-gpu gpu-bundle clean
 .SECONDARY:
 
 demo: build/venv-demo/ready
@@ -47,9 +47,6 @@ bench: build/venv-test/ready
 soak: build/venv-test/ready
 	$(TEST)/python tests/soak.py
 
-check-install: build/venv-test/ready
-	$(TEST)/python scripts/check_install.py
-
 notebook: build/venv-notebook/ready
 	$(NOTEBOOK)/jupyter lab notebooks
 
@@ -76,6 +73,8 @@ sanitize: build/venv-test/ready
 	    $(TEST)/pytest --capture=sys -k "not memory_than" tests/native tests/adapters \
 	    tests/test_convert*.py tests/test_dtypes.py tests/test_view.py tests/test_callbacks.py \
 	    tests/kernels/test_calls.py tests/kernels/test_staging.py
+
+include scripts/installing.mk
 
 clean:
 	rm -rf build dlhub/*.so *.egg-info

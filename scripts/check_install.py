@@ -1,5 +1,6 @@
 """Install dlhub outside the checkout, from a wheel and from its git URL, and use it there."""
 
+import os
 import re
 import subprocess
 import sys
@@ -30,34 +31,45 @@ x = te.placeholder((te.var("n", "int64"),))
 double = te.create_prim_func([x, te.compute(x.shape, lambda i: 2 * x[i])])
 dlhub.save("kernels.so", {"double": dlhub.kernel(double)})
 """
+SERIALISE_IR = """
+import copy
+from tvm import te
+x = te.placeholder((4,))
+copy.deepcopy(te.create_prim_func([x, te.compute(x.shape, lambda i: x[i])]))
+"""
 
 
-def main() -> None:
+def main(wheel: Path) -> None:
+    check_contents(wheel)
     example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         python = folder / "venv" / "bin" / "python"
+        # tvm-ffi is left to the resolver, since dlhub's own bounds must lead to one that works.
+        pins = re.sub(r"^apache-tvm-ffi==.*", "", PINS.read_text(), flags=re.MULTILINE)
+        (folder / "pins.txt").write_text(pins)
 
-        def run(*command: str | Path) -> None:
-            subprocess.run(command, cwd=folder, check=True)
+        def run(*command: str | Path, has_compiler: bool = False) -> None:
+            path = os.environ["PATH"] if has_compiler else str(python.parent)
+            subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, check=True)
 
-        def install(*arguments: str | Path) -> None:
-            run(python, "-m", "pip", "install", "--quiet", "--constraint", PINS, *arguments)
+        def install(*arguments: str | Path, has_compiler: bool = False) -> None:
+            pip = python, "-m", "pip", "install", "--quiet", "--constraint", "pins.txt"
+            run(*pip, *arguments, has_compiler=has_compiler)
 
-        run(sys.executable, "-m", "build", "--quiet", "--outdir", folder, ROOT)  # through the sdist
-        (wheel,) = folder.glob("*.whl")
-        check_contents(wheel)
-        run(sys.executable, "-c", SAVE_A_KERNEL)
+        run(sys.executable, "-c", SAVE_A_KERNEL, has_compiler=True)
         run(sys.executable, "-m", "venv", "venv")
-        install(wheel)
-        run(python, "-c", BASE_INSTALL)
+        for ffi in ("apache-tvm-ffi==0.1.11", "apache-tvm-ffi>=0.1.16"):
+            install(wheel, ffi)
+            run(python, "-c", BASE_INSTALL)
 
         (folder / "example.py").write_text(example)
         install(f"{wheel}[tvm,torch,jax]")
+        run(python, "-c", SERIALISE_IR)
         run(python, "example.py")
-        install("--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}")
+        install("--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}", has_compiler=True)
         run(python, "example.py")
-    print("The wheel and the git URL both install and run the README's example.")
+    print("The wheel, with no compiler, and the git URL both install and run the README's example.")
 
 
 def check_contents(wheel: Path) -> None:
@@ -75,4 +87,4 @@ def check_contents(wheel: Path) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]).resolve())
