@@ -100,6 +100,8 @@ class JaxRoute : public Route {
 
   // bfloat16 and float8 have no buffer format.
   bool read_capsule(PyObject* array, Reading* reading) {
+    // jaxlib crashes when a deleted array is asked for its platform.
+    if (Ref(PyObject_CallMethod(array, "is_deleted", nullptr)).get() != Py_False) return decline();
     Ref platform(PyObject_CallMethod(array, "platform", nullptr));
     if (!platform || !is_named(platform.get(), "cpu")) return decline();
     Ref capsule(PyObject_CallMethod(array, "__dlpack__", nullptr));

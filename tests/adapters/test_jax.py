@@ -136,11 +136,17 @@ def test_donating_a_shared_array_leaves_its_source():
     assert (x == 1).all()
 
 
+def test_a_deleted_array_is_refused_after_live_ones(add):
+    x = jnp.ones(3)
+    for use in (lambda x: dlhub.convert(x, "numpy"), dlhub.view, lambda x: add(x, x)):
+        use(x)
+        deleted = x + 1
+        deleted.delete()
+        with pytest.raises(dlhub.ExchangeError, match="deleted or donated"):
+            use(deleted)
+
+
 def test_refusals():
-    deleted = jnp.ones(3)
-    deleted.delete()
-    with pytest.raises(dlhub.ExchangeError, match="deleted or donated"):
-        dlhub.convert(deleted, "numpy")
     with pytest.raises(dlhub.ExchangeError, match="PRNG key"):
         dlhub.convert(jax.random.key(0), "numpy")
     with pytest.raises(dlhub.ExchangeError, match="tracer"):
