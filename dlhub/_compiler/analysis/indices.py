@@ -15,6 +15,12 @@ from dlhub._compiler.analysis.nodes import dtype_of, find, structural_key
 INDEX = "int64"
 COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
+_FOLDING = {
+    tirx.Add: operator.add,
+    tirx.Mul: operator.mul,
+    tirx.EQ: lambda a, b: a.equal(b),
+    tirx.And: tirx.all,
+}
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, *DIVISIONS)
 
 
@@ -32,6 +38,20 @@ def same(a: IrNode, b: IrNode) -> bool:
 
 def simplified(node: Expr) -> Expr:
     return sym.Analyzer().simplify(node)
+
+
+def folded(root: IrNode) -> IrNode:
+    """`root` without what a loop of one turn leaves behind: `i + 0`, and `if 0 == 0`."""
+
+    def combined(node: Expr) -> Expr:
+        is_exact = dtype_of(node.a) in ("bool", "int32", INDEX)
+        has_constant = constant(node.a) is not None or constant(node.b) is not None
+        return _FOLDING[type(node)](node.a, node.b) if is_exact and has_constant else node
+
+    def taken(branch: IrNode) -> IrNode:
+        return branch.then_case if constant(branch.condition) == 1 else branch
+
+    return tvm_ffi.structural_map(root, [(tuple(_FOLDING), combined), (tirx.IfThenElse, taken)])
 
 
 def are_equal(a: Expr, b: Expr) -> bool:

@@ -29,6 +29,12 @@ from dlhub._compiler.schedule.cpu import SCHEDULED
 from dlhub._compiler.schedule.processor import MAX_STEP
 
 _UNUSED = "dlhub.unused"
+LLVM_IR = """
+define linkonce_odr i32 @dlhub.hidden(i32 %number) alwaysinline {
+  %same = call i32 asm "", "=r,0"(i32 %number) nounwind willreturn memory(none)
+  ret i32 %same
+}
+"""
 
 
 def with_masks(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -135,12 +141,23 @@ class _Marker:
                 or not step
                 or uses(first := own.at(self._lane, index(0)).expression, self._lane)
             ):
+                if not loads_in(part):
+                    zero = _hidden(index(0)).astype(dtype_of(self._lane))
+                    part = substituted(part, {self._lane: self._lane + zero})
                 parts.append(part if truth else _opposite(part))
                 continue
             bound = first // -step + 1 if step < 0 else -(first // step)
-            bound = tirx.min(tirx.max(bound, index(0)), self._lanes).astype("int32")
+            bound = _hidden(tirx.min(tirx.max(bound, index(0)), self._lanes))
             parts.append((tirx.LT if step < 0 else tirx.GE)(self._lane.astype("int32"), bound))
         return _all(parts)
+
+
+def _hidden(number: Expr) -> Expr:
+    """`number` as an int32 that LLVM knows nothing of.
+
+    Under AVX2, LLVM 22 may load the lanes that a mask leaves out, if it knows a part of the mask.
+    """
+    return tirx.call_pure_extern("int32", "dlhub.hidden", number.astype("int32"))
 
 
 def _all(masks: Sequence[Expr]) -> Expr:
@@ -192,7 +209,7 @@ def _masked_load(mark: Expr) -> Expr:
             vectors.append(tirx.BufferLoad(load.source, [place]))
             continue
         users = [wanted.index(at) if at in wanted else lanes for at in range(start, start + lanes)]
-        nobody = tirx.Broadcast(tirx.const(False, "bool"), lanes)
+        nobody = tirx.Broadcast(_hidden(index(0)) != 0, lanes)
         own = mask if step == 1 else tirx.Shuffle([mask, nobody], users)
         vectors.append(tirx.op.masked_load(dtype_of(load), load.source, place, own))
     held = [at for start in starts for at in range(start, start + lanes)]

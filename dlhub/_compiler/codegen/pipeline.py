@@ -76,7 +76,8 @@ def _compiled(module: tvm.IRModule, target: TvmTarget, *, schedule: bool) -> Run
     ]
     for step in passes:
         module = step(module)
-    return codegen_build(_importing(module, runtime.LLVM_IR + functions.llvm_ir), target)
+    llvm_ir = runtime.LLVM_IR + masks.LLVM_IR + functions.llvm_ir
+    return codegen_build(_importing(module, llvm_ir), target)
 
 
 def _as_opaque_loops(function: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from dlhub._compiler.analysis.aliases import Buffer, IrNode, Stmt, TvmTarget
+from dlhub._compiler.analysis.indices import folded
 from dlhub._compiler.analysis.nodes import buffers_in, find
 from dlhub._compiler.schedule.branches import speculated
 from dlhub._compiler.schedule.fusion import Step, fused
@@ -52,7 +53,8 @@ def as_plain_loops(function: tirx.PrimFunc) -> tirx.PrimFunc | None:
         return None
     plain = _TO_PLAIN_LOOPS(tvm.IRModule({"main": function}))["main"]
     owners = {*plain.params, *(node.buffer for node in find(plain.body, tirx.AllocBuffer))}
-    return plain if owners.issuperset(buffers_in(plain.body)) else None
+    is_aliased = not owners.issuperset(buffers_in(plain.body))
+    return None if is_aliased else plain.with_body(folded(plain.body))
 
 
 def steps_of(body: Stmt) -> tuple[list[Step], set[Buffer]]:

@@ -34,6 +34,25 @@ def test_a_product_has_the_right_values_at_every_edge(target):
         assert_as_written(product, np.matmul, matrices(*sizes))
 
 
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("side", [3, 7, 15])
+def test_padding_of_a_fixed_size_reads_nothing_beside_the_array(side, target):
+    x = te.placeholder((2, side, side), name="x")
+    pad = dlhub.kernel(te.create_prim_func([x, topi.nn.pad(x, [0, 1, 1])]), target=target)
+    array = np.arange(2 * side * side, dtype=np.float32).reshape(2, side, side) + 1
+    assert_as_written(pad, lambda x: np.pad(x, [(0, 0), (1, 1), (1, 1)]), [array])
+
+
+@pytest.mark.parametrize("channels", [1, 8])
+def test_loops_of_one_turn_hide_no_structure(channels):
+    x, w = te.placeholder((1, channels, 9, 9), name="x"), te.placeholder((32, channels, 1, 1))
+    convolve = dlhub.kernel(te.create_prim_func([x, w, topi.nn.conv2d_nchw(x, w, 1, 0, 1)]))
+    weights, pixels = matrices(32, channels, 81)
+    inputs = pixels.reshape(1, channels, 9, 9), weights.reshape(32, channels, 1, 1)
+    np.testing.assert_array_equal(convolve(*inputs).reshape(32, 81), weights @ pixels)
+    assert "conv2d_nchw[" in convolve.script(*inputs).rpartition("T.vectorized")[2]
+
+
 @pytest.mark.parametrize("schedule", [True, False])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("axis", [0, 1])
