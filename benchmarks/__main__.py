@@ -9,6 +9,8 @@ from benchmarks.timing import seconds_each
 # name: (title, module, its function that yields the cases, the limit on their geometric mean)
 SUITES = {
     "kernels": ("Kernels, against the faster of torch and XLA", "kernels", "cases", 1.3),
+    "models": ("Models, against torch eager", "models", "cases", 1.5),
+    "onnx": ("A model, against ONNX Runtime", "models", "against_onnx_runtime", None),
     "calls": ("Calls, against tvm_ffi", "calls", "cases", None),
     "convert": ("Conversions, against from_dlpack", "conversions", "pairs", 0.5),
     "scaling": ("Scaling, large against small", "conversions", "scaling", None),

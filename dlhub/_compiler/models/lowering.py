@@ -1,28 +1,27 @@
 """From Relax operators to a VM executable: TVM's pipeline, with what makes its results safe."""
 
-import math
 import re
 
 import tvm
 import tvm_ffi
-from tvm import ir, relax, te, tirx, topi
+from tvm import ir, relax, tirx, topi
 from tvm.relax import transform
 from tvm.relax.backend import cpu_generic, cuda
 
 from dlhub._base.aliases import RuntimeModule
 from dlhub._base.errors import Error
 from dlhub._compiler import checks, reductions
-from dlhub._compiler.analysis.aliases import Expr, IrNode, TvmTarget
+from dlhub._compiler.analysis.aliases import Expr, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.analysis.nodes import is_gpu_scheduled, operation
 from dlhub._compiler.codegen.executables import generate_executable
 from dlhub._compiler.codegen.pipeline import for_tvms_build
+from dlhub._compiler.models import fusing, legalizing
+from dlhub._compiler.models.packing import with_packed_weights
 from dlhub._compiler.models.progress import Progress
 from dlhub._compiler.rewrites import starting_with
 from dlhub._compiler.schedule import gpu
 from dlhub._compiler.targets import compiling
-
-_UNFUSED = {"op_pattern": 8}  # TVM's number for a kernel that it must not look into
 
 
 def compile_executable(
@@ -35,16 +34,18 @@ def compile_executable(
     with Progress(task) as progress, compiling(name, target):
         progress.stage = "lowering operators"
         dispatch = backend.library_dispatch_passes(target)
-        module = _apply(module, *dispatch, transform.LegalizeOps({"relax.take": _take}))
+        module = _apply(module, *dispatch, *legalizing.passes())
         progress.stage = "folding constants and fusing"
-        module = _folded(name, _apply(module, transform.AnnotateTIROpPattern()), is_cuda=is_cuda)
-        module = _apply(module, transform.FuseOps(), transform.FuseTIR())
+        module = fusing.fused(_folded(name, fusing.with_kinds(module), is_cuda=is_cuda))
         module = _apply(module, transform.RewriteDataflowReshape(), transform.DeadCodeElimination())
         module = _with_fresh_results(module, entry)
         kernels = [(v, f) for v, f in module.functions_items() if isinstance(f, tirx.PrimFunc)]
         for count, (variable, function) in enumerate(kernels, 1):
             progress.stage = f"scheduling kernel {count} of {len(kernels)}"
             module[variable] = _scheduled(name, function, target)
+        if schedule and not is_cuda:
+            progress.stage = "packing weights"
+            module = with_packed_weights(module)
         progress.stage = f"generating code for {len(kernels)} kernels"
         module = _apply(module, transform.ToNonDataflow(), transform.RemovePurityChecking())
         module = _apply(module, transform.CallTIRRewrite(), *backend.finalize_passes(target))
@@ -74,7 +75,7 @@ def _folded(name: str, module: tvm.IRModule, *, is_cuda: bool) -> tvm.IRModule:
             module[variable] = for_tvms_build(starting_with(first, safe))
             # Alone, it has its indices as arguments, and checks them before it allocates.
             is_alone = not is_cuda and (first or not safe.same_as(function))
-            unchecked[variable] = function.with_attrs(_UNFUSED) if is_alone else function
+            unchecked[variable] = fusing.kept_alone(function) if is_alone else function
     module = transform.FoldConstant()(module)
     for variable, function in unchecked.items():
         module[variable] = function
@@ -94,29 +95,6 @@ def _scheduled(name: str, function: tirx.PrimFunc, target: TvmTarget) -> tirx.Pr
     for length in reductions.required_lengths(effects).values():
         function = reductions.refusing_empty(name, function, length)
     return starting_with(first, function)
-
-
-def _take(builder: relax.BlockBuilder, call: ir.Call) -> Expr:
-    """A lookup whose index can be seen, and so checked. TVM's own may wrap it around."""
-    (source, indices), axis, mode = call.args, call.attrs.axis, call.attrs.mode
-    if mode != "fast" or not isinstance(indices.ty, relax.TensorType):
-        return builder.call_te(topi.take, source, indices, axis, mode=mode)
-    if axis is None:
-        source = builder.emit_te(topi.reshape, source, [math.prod(source.ty.shape.values)])
-    first = int(axis or 0) % source.ty.ndim
-    counts_back = isinstance(indices, ir.GenericConst)  # x[-1] arrives as it was written
-
-    def take(table: IrNode, places: IrNode) -> IrNode:
-        shape, last = list(table.shape), first + places.ndim
-
-        def element(*i: Expr) -> Expr:
-            place = places(*i[first:last]).astype("int64")
-            place = tirx.Select(place < 0, place + shape[first], place) if counts_back else place
-            return table(*i[:first], place, *i[last:])
-
-        return te.compute([*shape[:first], *places.shape, *shape[first + 1 :]], element, "take")
-
-    return builder.call_te(take, source, indices)
 
 
 def _with_fresh_results(module: tvm.IRModule, entry: str) -> tvm.IRModule:

@@ -109,9 +109,9 @@ class _Task:
         """The operand as a load from panels, which are made here unless it is in panels already."""
         stage, column = self._stage, self._column
         panel, lane, position = column.split(PANEL)
-        if direct := _in_panels(operand, column, panel, lane, stage.reduced[-1]):
-            here = {panel.var: self._first_panel + self._panel.var, lane.var: self._lane.var}
-            return substituted(direct[0], here)
+        here = {panel.var: self._first_panel + self._panel.var, lane.var: self._lane.var}
+        if (direct := _in_panels(operand, column, panel, lane)) is not None:
+            return substituted(direct, here)
         zero = tirx.const(0, dtype_of(operand))
         if constant(simplified(column.extent % PANEL)) != 0:
             operand = tirx.if_then_else(column.var < column.extent, operand, zero)
@@ -129,7 +129,6 @@ class _Task:
         beside = [a for a in stage.axes if a is not column and uses(operand, a.var)]
         value = substituted(operand, {column.var: position})
         copy = Stage.holding("panels", value, (*beside, panel, *stage.reduced, lane))
-        here = {panel.var: self._first_panel + self._panel.var, lane.var: self._lane.var}
         return substituted(self._prepared(copy), here)
 
     def _prepared(self, copy: Stage) -> Expr:
@@ -164,14 +163,17 @@ class _Task:
         return name
 
 
-def _in_panels(operand: Expr, column: Axis, panel: Axis, lane: Axis, term: Axis) -> list[Expr]:
-    """The operand by panel and lane, if it is a load of whole panels, one term after another."""
+def _in_panels(operand: Expr, column: Axis, panel: Axis, lane: Axis) -> Expr | None:
+    """The operand by panel and lane, if it is a load of whole panels, or a cast of one."""
+    if isinstance(operand, tirx.Cast):
+        narrow = _in_panels(operand.value, column, panel, lane)
+        return None if narrow is None else narrow.astype(dtype_of(operand))
     if operand not in set(loads_in(operand)) or constant(operand.source.ty.shape[-1]) != PANEL:
-        return []
+        return None
     analyzer = sym.Analyzer()
     analyzer.bind(lane.var, ir.Range(index(0), lane.extent))
     load = substituted(operand, {column.var: panel.var * PANEL + lane.var})
     load = tirx.BufferLoad(load.source, [analyzer.simplify(i) for i in load.indices])
     first = substituted(offset_of(load.source, load.indices), {lane.var: index(0)})
     is_whole = constant(analyzer.simplify(first % PANEL)) == 0 and not load.source.ty.strides
-    return [load] if is_whole and step_of(load, lane.var) == 1 else []
+    return load if is_whole and step_of(load, lane.var) == 1 else None
