@@ -16,11 +16,11 @@ bool data_is_an_address(DLDeviceType type) {
 
 const char* normalise_device(Tensor* tensor) {
   DLDevice& device = tensor->device;
-  switch (device.device_type) {
+  switch (static_cast<int>(device.device_type)) {
     case kDLCPU:
     case kDLCUDAHost:
     case kDLROCMHost:
-    case kDLTPUHost:
+    case kTpuHost:
       device = {kDLCPU, 0};
       return nullptr;
     case kDLCUDAManaged:
@@ -29,7 +29,7 @@ const char* normalise_device(Tensor* tensor) {
       break;
     default:
       if (device.device_type != kDLCUDA && device.device_type != kDLOpenCL &&
-          (device.device_type < kDLVulkan || device.device_type > kDLAscend)) {
+          (device.device_type < kDLVulkan || device.device_type > kLastDevice)) {
         return "its device type is unknown";
       }
   }

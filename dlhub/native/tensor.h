@@ -13,6 +13,7 @@ namespace dlhub {
 // dlhub speaks DLPack 1.4, whichever header it is built with.
 constexpr DLPackVersion kVersion = {1, 4};
 constexpr uint8_t kBcomplex = 18;
+constexpr int kTpuHost = 20, kLastDevice = 21;
 
 constexpr int kMaxRank = 64;
 constexpr int64_t kMaxExtent = int64_t{1} << 56;  // bytes; no address space is larger
