@@ -11,6 +11,7 @@ SUITES = {
     "kernels": ("Kernels, against the faster of torch and XLA", "kernels", "cases", 1.3),
     "models": ("Models, against torch eager", "models", "cases", 1.5),
     "onnx": ("A model, against ONNX Runtime", "models", "against_onnx_runtime", None),
+    "portable": ("Portable libraries, against code for this CPU", "libraries", "portable", 1.15),
     "calls": ("Calls, against tvm_ffi", "calls", "cases", None),
     "convert": ("Conversions, against from_dlpack", "conversions", "pairs", 0.5),
     "scaling": ("Scaling, large against small", "conversions", "scaling", None),

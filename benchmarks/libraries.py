@@ -1,5 +1,7 @@
 """What saving and loading adds to a kernel's call, and what dlhub adds to a model's."""
 
+import functools
+import pickle
 import runpy
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,6 +12,7 @@ import tvm
 from tvm import relax, te
 
 import dlhub
+from benchmarks.workloads import WORKLOADS
 
 Case = tuple[str, Callable[[], object], Callable[[], object], float]
 EXAMPLE = Path(__file__).parents[1] / "examples" / "pretrained_model.py"
@@ -20,6 +23,15 @@ def cases() -> Iterator[Case]:
     with tempfile.TemporaryDirectory() as folder:
         yield loaded_kernel(Path(folder, "add.so"))
         yield whole_model(Path(folder, "embed.so"))
+
+
+def portable() -> Iterator[Case]:
+    """A pickle is a portable library. Its peer is the kernel that it was made from."""
+    for name, workload in WORKLOADS.items():
+        native, arrays = dlhub.kernel(workload.function()), workload.arrays()
+        arrays.append(native(*arrays))
+        loaded = pickle.loads(pickle.dumps(native))
+        yield name, functools.partial(loaded, *arrays), functools.partial(native, *arrays), 1.15
 
 
 def loaded_kernel(path: Path) -> Case:

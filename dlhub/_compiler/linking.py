@@ -28,6 +28,8 @@ _CONSTANT = """
 .incbin "{symbol}"
 .size {symbol}, . - {symbol}
 """
+# Another library that is loaded globally may have functions of the same names.
+_OWN_FUNCTIONS = ["-Xlinker", "-Bsymbolic-functions"]
 _NO_EXECUTABLE_STACK = '.section .note.GNU-stack, "", %progbits\n'
 
 
@@ -99,7 +101,7 @@ class _Linker:
         assembly = "".join(_CONSTANT.format(symbol=symbol) for symbol in constants)
         (self._folder / "constants.s").write_text(assembly + _NO_EXECUTABLE_STACK)
         self._run([*_c_compiler(), "-c", "-O1", "-fPIC", "constants.s", str(_STANDALONE)])
-        inputs = ["constants.o", "standalone.o", *self._objects, "-lm"]
+        inputs = ["constants.o", "standalone.o", *self._objects, "-lm", *_OWN_FUNCTIONS]
         linker = [_nvcc(), "-cudart", "static"] if self._has_cuda_host else _c_compiler()
         self._run([*linker, "-shared", "-o", "library.so", *inputs])
         return (self._folder / "library.so").read_bytes()

@@ -27,6 +27,9 @@ _GPU = re.compile(r"(?:cuda|gpu)(?::\d+)?|(?:cuda[: ])?(?P<arch>sm_\d{2,3}[af]?)
 _GPU_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
 _MAX_DETAIL = 600
 _NARROW = "prefer-256-bit"
+# A target with this key also gets code for newer CPUs, in the order that standalone.c counts them.
+_PORTABLE = "portable"
+_NEWER_CPUS = {"x86_64": ("x86-64-v3", "x86-64-v4")}
 
 # TVM's passes share registries and caches that no lock guards.
 _compiler_lock = lock_that_delays_fork()
@@ -54,7 +57,7 @@ class CompileTarget:
         return target
 
     def for_any_cpu(self) -> TvmTarget:
-        target = _llvm(self.options or _NAMED["llvm"])
+        target = _llvm(self.options or {"kind": "llvm", "keys": ["cpu", _PORTABLE]})
         if not _cpu.is_this_architecture(_triple(target)):
             raise Error(
                 f"a library is linked for this machine's architecture, got a target for "
@@ -110,6 +113,14 @@ def parse_targets(targets: object) -> list[CompileTarget]:
             "Keep the older: newer hardware runs its code too"
         )
     return parsed
+
+
+def cpu_levels(target: TvmTarget) -> list[TvmTarget]:
+    """`target`, and then each newer CPU that it asks for a version of the code for."""
+    if _PORTABLE not in target.keys:
+        return [target]
+    newer = _NEWER_CPUS.get(_triple(target).partition("-")[0], ())
+    return [target, *(_llvm({"kind": "llvm", "mcpu": cpu}) for cpu in newer)]
 
 
 def cpu_extensions(target: TvmTarget) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The passes that turn PrimFuncs into a CPU's machine code: TVM's own, and dlhub's among them."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -12,9 +13,10 @@ from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler import math
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.analysis.nodes import find
-from dlhub._compiler.codegen import masks, runtime, scratch, threads
+from dlhub._compiler.codegen import levels, masks, runtime, scratch, threads
 from dlhub._compiler.schedule import cpu
 from dlhub._compiler.schedule.combiners import keeping_nan
+from dlhub._compiler.targets import cpu_levels
 from dlhub.kernels._runtime import connect_generated_code
 
 Pass: TypeAlias = Any
@@ -25,12 +27,15 @@ _log = logging.getLogger(__name__)
 def generate(module: tvm.IRModule, target: TvmTarget, *, schedule: bool = True) -> RuntimeModule:
     """The machine code of a module of PrimFuncs. Without `schedule` they run as written."""
     connect_generated_code()
-    if schedule:
-        try:
-            return _compiled(module, target, schedule=True)
-        except Exception:
-            _log.info("its schedule can't be compiled, so it runs as written", exc_info=True)
-    return _compiled(module, target, schedule=False)
+    targets = cpu_levels(target)
+    versions = []
+    for level, each in enumerate(targets):
+        finish = functools.partial(levels.as_version, level=level, count=len(targets))
+        with each:
+            versions.append(_version(module, each, _each(finish), schedule=schedule))
+    for newer in versions[1:]:
+        versions[0].import_module(newer)
+    return versions[0]
 
 
 def as_compiled(function: tirx.PrimFunc, target: TvmTarget, *, schedule: bool) -> tirx.PrimFunc:
@@ -46,7 +51,20 @@ def for_tvms_build(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return _with_import(function, functions.llvm_ir) if functions.llvm_ir else function
 
 
-def _compiled(module: tvm.IRModule, target: TvmTarget, *, schedule: bool) -> RuntimeModule:
+def _version(
+    module: tvm.IRModule, target: TvmTarget, finish: Pass, *, schedule: bool
+) -> RuntimeModule:
+    if schedule:
+        try:
+            return _compiled(module, target, finish, schedule=True)
+        except Exception:
+            _log.info("its schedule can't be compiled, so it runs as written", exc_info=True)
+    return _compiled(module, target, finish, schedule=False)
+
+
+def _compiled(
+    module: tvm.IRModule, target: TvmTarget, finish: Pass, *, schedule: bool
+) -> RuntimeModule:
     functions = math.Definitions(target, inline=schedule)
     passes = [
         _each(lambda function: as_compiled(function, target, schedule=schedule)),
@@ -73,10 +91,11 @@ def _compiled(module: tvm.IRModule, target: TvmTarget, *, schedule: bool) -> Run
         scratch.with_memory_placed,
         tirx.transform.LowerTVMBuiltin(),
         tirx.transform.LowerIntrin(),
+        finish,
     ]
     for step in passes:
         module = step(module)
-    llvm_ir = runtime.LLVM_IR + masks.LLVM_IR + functions.llvm_ir
+    llvm_ir = runtime.LLVM_IR + masks.LLVM_IR + levels.LLVM_IR + functions.llvm_ir
     return codegen_build(_importing(module, llvm_ir), target)
 
 

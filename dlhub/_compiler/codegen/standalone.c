@@ -55,3 +55,30 @@ typedef void (*Function)(void);
 static const Function table[] = {(Function)plan, (Function)allocate, (Function)release,
                                  (Function)held, (Function)unwind};
 const Function* __dlhub_runtime = table;
+
+/* Which version of each function runs: 0 for any CPU, 1 for x86-64-v3, 2 for v4. See levels.py. */
+int32_t __dlhub_level;
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+static int has(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+__attribute__((constructor)) static void find_level(void) {
+  unsigned basic, extended, recent, saved, a, b, c, d;
+  if (__get_cpuid_max(0, NULL) < 7) return;
+  __cpuid(1, a, b, basic, d);
+  __cpuid(0x80000001, a, b, extended, d);
+  __cpuid_count(7, 0, a, recent, c, d);
+  if (!has(basic, bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_CMPXCHG16B) ||
+      !has(basic, bit_AVX | bit_FMA | bit_F16C | bit_MOVBE | bit_OSXSAVE) ||
+      !has(extended, bit_LAHF_LM | bit_LZCNT) || !has(recent, bit_AVX2 | bit_BMI | bit_BMI2)) {
+    return;
+  }
+  /* The system must also save the wide registers when it switches threads. */
+  const unsigned ymm = 0x06, zmm = 0xe6;
+  const unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
+  __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+  __dlhub_level = has(saved, zmm) && has(recent, avx512) ? 2 : has(saved, ymm);
+}
+#endif

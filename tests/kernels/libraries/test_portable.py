@@ -1,0 +1,95 @@
+"""A library with no target holds a version of its code for each level of CPU."""
+
+import ctypes
+import pickle
+import subprocess
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from tvm import relax, te, topi
+
+import dlhub
+from dlhub._compiler.codegen import levels
+from dlhub._compiler.targets import CompileTarget, cpu_extensions, cpu_levels
+from dlhub.kernels._libraries import _cpu
+from support import kernels
+from support.processes import run_python
+
+LEVELS = cpu_levels(CompileTarget("cpu").for_any_cpu())
+HERE = max(level for level, each in enumerate(LEVELS) if not _cpu.missing(cpu_extensions(each)))
+A, B = np.random.default_rng(0).standard_normal((2, 200, 200), np.float32)
+
+
+def layer():
+    """It takes threads and scratch memory."""
+    n = kernels.size("n")
+    a, b = (te.placeholder((n, n), name=name) for name in "ab")
+    return kernels.named("layer", [a, b, topi.matmul(topi.tanh(topi.matmul(a, b)), b)])
+
+
+def network():
+    x, builder = relax.Var("x", relax.TensorType([200, 200], "float32")), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        with builder.dataflow():
+            result = builder.emit_output(relax.op.tanh(relax.op.matmul(x, relax.const(B))))
+        builder.emit_func_output(result)
+    return dlhub.model(builder.get())
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("portable") / "portable.so"
+    dlhub.save(path, {"layer": dlhub.kernel(layer()), "network": network()})
+    return path
+
+
+def test_any_loader_picks_the_newest_level_and_each_is_right(path):
+    level = ctypes.c_int32.in_dll(ctypes.CDLL(path), levels.SYMBOL)
+    assert level.value == HERE
+    module, results = tvm_ffi.load_module(path), []
+    model = relax.VirtualMachine(module.imports[0], tvm.cpu())["main"]
+    for level.value in range(HERE + 1):
+        module.layer(A, B, result := np.empty_like(A))
+        np.testing.assert_allclose(result, np.tanh(A @ B) @ B, atol=1e-3)
+        (hidden,) = model(tvm.runtime.tensor(A))
+        np.testing.assert_allclose(hidden.numpy(), np.tanh(A @ B), atol=1e-4)
+        results.append((result.tobytes(), hidden.numpy().tobytes()))
+        with pytest.raises((TypeError, ValueError), match=r"(?s)layer\(a"):
+            module.layer(A, B[:3], result)
+    if HERE:  # only the oldest rounds each product
+        assert all(old != new for old, new in zip(results[0], results[-1], strict=True))
+    assert dlhub.load(path).layer(A, B).tobytes() == results[-1][0]
+
+
+def test_a_pickle_runs_the_code_for_this_cpu():
+    kernel = dlhub.kernel(kernels.matmul())
+    assert pickle.loads(pickle.dumps(kernel))(A, B).tobytes() == kernel(A, B).tobytes()
+
+
+def test_each_level_has_its_own_vectors_and_the_weights_are_there_once(path, tmp_path):
+    code = subprocess.run(["objdump", "-d", path], capture_output=True, text=True, check=True)
+    assert all(f"%{vector}mm" in code.stdout for vector in "xyz") or len(LEVELS) == 1
+    assert path.read_bytes().count(B[7, :4].tobytes()) == 1
+    dlhub.save(tmp_path / "one.so", {"add": dlhub.kernel(kernels.add())}, target="llvm")
+    assert f"{levels.SYMBOL}1".encode() not in (tmp_path / "one.so").read_bytes()
+
+
+def test_threads_and_scratch_memory_need_only_tvm_ffi_or_the_base_install(tmp_path):
+    dlhub.save(tmp_path / "layer.so", {"layer": dlhub.kernel(layer())})
+    output = run_python(
+        """
+        import os, sys
+        sys.modules["torch"] = sys.modules["tvm"] = None
+        import numpy as np, tvm_ffi
+        ones, result = np.ones((300, 300), "f"), np.empty((300, 300), "f")
+        tvm_ffi.load_module(os.environ["LIBRARY"]).layer(ones, ones, result)
+        print(np.unique(result))
+        import dlhub
+        print(np.unique(dlhub.load(os.environ["LIBRARY"]).layer(ones, ones)))
+        print("libtvm_runtime" in open("/proc/self/maps").read())
+        """,
+        LIBRARY=str(tmp_path / "layer.so"),
+    )
+    assert output.split() == ["[300.]", "[300.]", "False"]
