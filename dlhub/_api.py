@@ -1,13 +1,17 @@
 """`kernel`, `model` and `save`, which join the runtime to the compiler and import it late."""
 
+import functools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any, overload
 
 from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Argument
 from dlhub._base.errors import ArgumentError, require, type_name
 from dlhub._base.options import check_alignment, check_flag
+from dlhub.kernels._generic._kernel import GenericKernel
+from dlhub.kernels._generic._template import checked_template, is_python_function
 from dlhub.kernels._kernel import Kernel
 from dlhub.kernels._libraries._library import checked_path
 from dlhub.kernels._libraries._saving import check_destination, check_members, replace_file
@@ -16,6 +20,19 @@ from dlhub.kernels._signature import Signature
 from dlhub.kernels._sources import checked_outputs, checked_signature, wrap_compiled
 
 
+@overload
+def kernel(
+    *,
+    signature: str | Signature | None = None,
+    target: Argument = None,
+    align: int | None = None,
+    strided: bool = False,
+    copy: bool | None = None,
+    schedule: bool = True,
+) -> Callable[[Argument], Kernel]: ...
+
+
+@overload
 def kernel(
     source: Argument,
     signature: str | Signature | None = None,
@@ -26,13 +43,29 @@ def kernel(
     strided: bool = False,
     copy: bool | None = None,
     schedule: bool = True,
-) -> Kernel:
+) -> Kernel: ...
+
+
+def kernel(
+    source: Argument = ...,
+    signature: str | Signature | None = None,
+    *,
+    outputs: Argument = None,
+    target: Argument = None,
+    align: int | None = None,
+    strided: bool = False,
+    copy: bool | None = None,
+    schedule: bool = True,
+) -> Kernel | Callable[[Argument], Kernel]:
     """Make a TVM function callable, with checks, on arrays of any framework.
 
     Args:
-        source: A PrimFunc or one-function IRModule, which is compiled on first use; or a compiled
-            function, the result of `tvm.compile`, another kernel, or a global function's name.
-        signature: The parameters, such as "x: f32[n], out y: f32[n]". A PrimFunc has its own.
+        source: A Python function from te tensors to te tensors, which is traced for each dtype and
+            rank; a PrimFunc or one-function IRModule; or a compiled function, the result of
+            `tvm.compile`, another kernel, or a global function's name. Without it, `kernel`
+            returns a decorator.
+        signature: The parameters, such as "x: f32[n], out y: f32[n]". A PrimFunc has its own. For
+            a Python function it lists the inputs only.
         outputs: The written parameters' names or positions, where that can't be told.
         target: What to compile a PrimFunc for. By default, the arguments' device.
         align: The alignment that the function needs, in bytes.
@@ -44,18 +77,15 @@ def kernel(
     align, copy = check_alignment(align), check_flag("copy", copy)
     strided = bool(check_flag("strided", strided, optional=False))
     schedule = bool(check_flag("schedule", schedule, optional=False))
+    options = {"target": target, "align": align, "strided": strided, "schedule": schedule}
+    if source is ...:
+        return lambda function: kernel(function, parsed, outputs=named, copy=copy, **options)
+    if is_python_function(source):
+        return _generic(source, parsed, named, options | {"copy": copy})
     if _is_tir(source):
         from dlhub._compiler.read import read
 
-        program, parsed, returned = read(
-            source,
-            signature=parsed,
-            outputs=named,
-            target=target,
-            align=align,
-            strided=strided,
-            schedule=schedule,
-        )
+        program, parsed, returned = read(source, signature=parsed, outputs=named, **options)
         return Kernel(program, parsed, returned=returned, copy=copy)
     if option := "target" if target is not None else None if schedule else "schedule":
         raise ArgumentError(
@@ -115,6 +145,26 @@ def save(
     from dlhub._compiler.libraries import compile_library
 
     replace_file(file, compile_library(kernels, target))
+
+
+def _generic(
+    function: Callable[..., object],
+    signature: Signature | None,
+    outputs: object,
+    options: dict[str, Any],
+) -> Kernel:
+    if outputs is not None:
+        raise ArgumentError(
+            "outputs is for a function that writes its arguments, got a Python function, whose "
+            "results are its outputs. Leave outputs out"
+        )
+    require("tvm", "tvm")
+    from dlhub._compiler.targets import parse_target
+    from dlhub._compiler.tracing import trace
+
+    if options["target"] is not None:
+        parse_target(options["target"])  # a wrong one is refused now
+    return GenericKernel(checked_template(function, signature, functools.partial(trace, **options)))
 
 
 def _is_tir(source: object) -> bool:

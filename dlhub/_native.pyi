@@ -57,6 +57,7 @@ class Descriptor:
 
 class NativeKernel:
     _launchers: list[object]
+    _routes: list[Any]
     @classmethod
     def _restore_native_call(cls) -> None: ...
     def _call_natively(self, /, *args: Any, **named: Any) -> Any: ...

@@ -3,6 +3,8 @@
 Tracing and bridging are imported when first needed, since they register primitives with JAX.
 """
 
+from collections.abc import Callable
+
 import jax
 
 from dlhub._arrays.capabilities import ArrayFunction, NativeRoute
@@ -30,6 +32,12 @@ class JaxTransforms:
 
     def is_traced(self, array: Array) -> bool:
         return isinstance(array, jax.core.Tracer)
+
+    def vmap(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        return jax.vmap(function)
+
+    def autocast(self, arrays: list[Array]) -> list[Array]:
+        return arrays
 
     def call_kernel(self, kernel: Kernel, invocation: Invocation) -> Result:
         from dlhub.adapters._jax import _kernels

@@ -35,6 +35,7 @@ class Role(enum.IntEnum):
     READ = 2
     WRITTEN = 3
     RESULT = 4  # a tensor that the function returns
+    SCALAR = 5  # a 0-d float32 or float64 array on the host, which is passed as its number
 
 
 class Slot(NamedTuple):

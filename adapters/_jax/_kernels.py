@@ -11,28 +11,31 @@ from dlhub._arrays.reading import checked_framework, is_traced
 from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Argument, Array, Context, Gradient, Result
 from dlhub._base.devices import CPU, Device
+from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._cuda import driver
-from dlhub._transforms.gradients import pull_back
+from dlhub._transforms import derived
+from dlhub._transforms.gradients import check_outputs_are_constant, pull_back
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call
-from dlhub.adapters._jax._primitives import Operation, type_of
-from dlhub.kernels._arguments import Invocation
+from dlhub.adapters._jax._primitives import Operation, no_forward_mode, type_of
+from dlhub.kernels._arguments import OMITTED, Invocation
 from dlhub.kernels._checks import ArrayType
 from dlhub.kernels._contract import Use
+from dlhub.kernels._derivations import NotDerivableError
 from dlhub.kernels._kernel import Kernel
 from dlhub.kernels._program import Build
 from dlhub.kernels._signature import Kind
-from dlhub.kernels._values import as_packed
+from dlhub.kernels._values import as_packed, number_as_array, stands_for_array
 
 
 def call_traced(kernel: Kernel, invocation: Invocation) -> Result:
-    traced, arrays = TracedCall.of(kernel, invocation)
+    traced, _ = TracedCall.of(kernel, invocation)
     traced.check_recordable("JAX")
     traced.check_target(invocation.to, framework_named("jax"))
     contract = traced.core.contract
     for position in traced.written:
-        if position not in contract.returned:
+        if not contract.is_replaceable(position):
             name = contract.parameter(position).name
             raise ArgumentError(
                 f"{traced.subject(position)} would be written in place, which traced JAX code "
@@ -42,13 +45,18 @@ def call_traced(kernel: Kernel, invocation: Invocation) -> Result:
                     else f"can't do. To get its new value, use dlhub.kernel(..., outputs={name!r})"
                 )
             )
-    arrays = [_as_jax(traced, *each) for each in zip(traced.positions, arrays, strict=True)]
+    arrays = [_as_jax(traced, position, invocation.values) for position in traced.positions]
     return traced.rebuild(_KernelOperation(traced, arrays).apply(arrays))
 
 
-def _as_jax(traced: TracedCall, position: int, array: Array) -> Array:
+def _as_jax(traced: TracedCall, position: int, values: Sequence[Argument]) -> Array:
+    array, parameter = values[position], traced.core.contract.parameter(position)
     if isinstance(array, jax.Array):
+        if parameter.kind is Kind.SCALAR:
+            return array.astype(jax.dtypes.canonicalize_dtype(str(parameter.dtype)))
         return array
+    if stands_for_array(parameter, array):
+        array = number_as_array(traced.core, values, position)
     subject = traced.subject(position)
     if is_traced(array):
         tracker = checked_framework(subject, array).name
@@ -74,6 +82,7 @@ class _KernelOperation(Operation):
         self._outputs = {
             i: traced.as_held(self._types[i], framework) for i in traced.output_positions
         }
+        self._shapes = [self._types[i].shape for i in traced.positions + traced.output_positions]
 
     def __call__(self, arrays: Sequence[Array]) -> list[jax.Array]:
         return self._traced.flatten(self._traced.run(arrays))
@@ -88,9 +97,28 @@ class _KernelOperation(Operation):
         grads: list[Gradient],
         wanted: list[bool],
     ) -> list[Gradient]:
-        return pull_back(self._traced, inputs, outputs, grads, wanted, (jax.Array, np.ndarray))
+        traced = self._traced
+        if outputs[0] is None:
+            return derived.pull_back(traced, inputs, self._shapes, grads, wanted, _zeros_of)
+        return pull_back(traced, inputs, outputs, grads, wanted, (jax.Array, np.ndarray))
+
+    def read_by_gradient(self, wanted: Sequence[bool]) -> Sequence[int] | None:
+        traced = self._traced
+        check_outputs_are_constant(traced, wanted)
+        return derived.read_by_gradient(traced, wanted) if traced.core.rule is None else None
+
+    def push_forward(self, inputs: Sequence[Array], tangents: list[Gradient]) -> list[Gradient]:
+        try:
+            return derived.push_forward(self._traced, inputs, self._shapes, tangents)
+        except NotDerivableError as error:
+            raise no_forward_mode(self.name, error.clause) from None
+
+    def batched(self, arrays: Sequence[Array], batched: list[bool]) -> list[jax.Array] | None:
+        return derived.run_batched(self._traced, arrays, self._shapes, batched)
 
     def lower(self, context: Context, arrays: Sequence[Array], platform: str) -> list[jax.Array]:
+        if self._traced.scalars and platform != "cpu":
+            return self._with_scalars_on_device(arrays)
         traced, builds = self._traced, self._builds(platform)
         build = next(iter(builds.values()))
         if not traced.check_extents(self._types, build):
@@ -108,6 +136,18 @@ class _KernelOperation(Operation):
             borrows=build.generated,
             waits=platform == "cuda" and build.pooled,
         )
+
+    def _with_scalars_on_device(self, arrays: Sequence[Array]) -> list[jax.Array]:
+        """The host can't see them, but in a batch of one they are arrays."""
+        traced = self._traced
+        batched = [position in traced.scalars for position in traced.positions]
+        arrays = [a[None] if b else a for a, b in zip(arrays, batched, strict=True)]
+        if (outputs := self.batched(arrays, batched)) is None:
+            raise ArgumentError(
+                f"{traced.subject(traced.scalars[0])} must be a plain number, got one that XLA "
+                "keeps on the GPU. Make it static, or declare it as a 0-d array: float32[]"
+            )
+        return [output[0] for output in outputs]
 
     def _builds(self, platform: str) -> dict[int, Build]:
         """By device index: the compiled function may be put on any of the local devices."""
@@ -135,18 +175,28 @@ class _KernelOperation(Operation):
             kind = contract.parameter(position).kind
             value = as_packed(value) if kind is Kind.SCALAR else value
             return Slot(Role.STREAM if kind is Kind.STREAM else Role.CONSTANT, value)
+        if position in self._traced.scalars:
+            value = value.astype(jnp.promote_types(value.dtype, jnp.float32))
+            return Slot(Role.SCALAR, value, type_of(self.name, value))
         item = type_.dtype.bits // 8 * type_.dtype.lanes
         align = contract.needs(position, build).align or item & -item
         if (output := self._outputs.get(position)) is None:
             return Slot(Role.READ, value, type_, None, align)
         if contract.use(position) is Use.WRITTEN:
             shapes = (each.shape for each in self._types.values())
-            value = _zeros(output) if contract.is_zeroed(position, build, shapes) else None
+            if not contract.is_zeroed(position, build, shapes):
+                value = None
+            elif value is OMITTED:
+                value = _zeros(output)
         return Slot(Role.WRITTEN, value, type_, output, align)
 
 
 def _zeros(type_: ArrayType) -> jax.Array:
     return jnp.zeros(type_.shape, str(type_.dtype))
+
+
+def _zeros_of(shape: Sequence[int], dtype: DType, like: Array) -> jax.Array:
+    return _zeros(ArrayType(dtype, tuple(shape)))
 
 
 def _refuse_unknown_size(subject: str) -> NoReturn:

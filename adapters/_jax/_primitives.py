@@ -1,9 +1,10 @@
 """A function that JAX can't see into, as a primitive that it batches, differentiates and lowers."""
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +47,21 @@ class Operation(ABC):
     ) -> list[Gradient]:
         """A gradient, or None, for each input. Complex ones follow torch's convention."""
 
+    def read_by_gradient(self, wanted: Sequence[bool]) -> Sequence[int] | None:
+        """The only inputs that a derivative needs; else None, and it gets the outputs too.
+
+        Then `pull_back` gets None for the rest, and for an output's gradient that is zero.
+        """
+        return None
+
+    def push_forward(self, inputs: Sequence[Array], tangents: list[Gradient]) -> list[Gradient]:
+        """A tangent, or None, for each output."""
+        raise no_forward_mode(self.name)
+
+    def batched(self, arrays: Sequence[Array], batched: list[bool]) -> list[jax.Array] | None:
+        """The outputs where some arrays have a new first axis. None if that takes a loop."""
+        return None
+
     def apply(self, arrays: Sequence[Array]) -> list[jax.Array]:
         axes = frozenset().union(*map(_varying_axes, arrays))
         return list(_call.bind(*(_varied(_whole(each), axes) for each in arrays), operation=self))
@@ -65,6 +81,13 @@ def type_of(subject: str, array: JaxValue) -> ArrayType:
 
 def is_differentiable(array: JaxValue) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
+
+
+def no_forward_mode(name: str, obstacle: str = "") -> ArgumentError:
+    return ArgumentError(
+        f"{name} has no forward-mode derivative{obstacle}. Use reverse mode: jax.grad, vjp or "
+        "jacrev, and jacrev(jacrev(f)) for a Hessian"
+    )
 
 
 def conjugated(grad: Gradient) -> Gradient:
@@ -111,15 +134,32 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, operation: Op
             [a if e is None else e for a, e in zip(arrays, example, strict=True)]
         )
 
-    pairs = zip(arrays, axes, strict=True)
-    outputs = jax.lax.map(one, [None if i is None else jnp.moveaxis(a, i, 0) for a, i in pairs])
+    arrays = [a if not i else jnp.moveaxis(a, i, 0) for a, i in zip(arrays, axes, strict=True)]
+    batched = [axis is not None for axis in axes]
+    if (outputs := operation.batched(arrays, batched)) is None:
+        outputs = jax.lax.map(one, [a if b else None for a, b in zip(arrays, batched, strict=True)])
     return outputs, [0] * len(outputs)
+
+
+class _Linearization(NamedTuple):
+    """What the operands of `_tangents` are: some of a call's inputs and outputs, then tangents."""
+
+    types: tuple[JaxValue, ...]  # of all the inputs, and then the outputs
+    saved: tuple[int, ...]  # indices among those
+    wanted: tuple[bool, ...]  # for each input, whether it has a tangent
+
+    def split(self, operands: Sequence[JaxValue]) -> tuple[list[JaxValue], list[JaxValue]]:
+        """The inputs and the outputs, with None for what wasn't saved."""
+        # Some may be Python's numbers.
+        known = dict(zip(self.saved, map(jnp.asarray, operands[: len(self.saved)]), strict=True))
+        values = [known.get(i) for i in range(len(self.types))]
+        return values[: len(self.wanted)], values[len(self.wanted) :]
 
 
 def _differentiate(
     inputs: Sequence[JaxValue], tangents: Sequence[Gradient], *, operation: Operation
 ) -> Result:
-    """Reverse mode transposes the tangents' primitive, so only forward mode would evaluate it."""
+    """Reverse mode transposes the tangents' primitive, so only forward mode evaluates it."""
     outputs = operation.apply(inputs)
     wanted = tuple(
         not isinstance(tangent, ad.Zero) and is_differentiable(array)
@@ -129,45 +169,75 @@ def _differentiate(
     found = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     inexact = [i for i, output in enumerate(outputs) if is_differentiable(output)]
     if moving and inexact:
-        linear = _tangents.bind(*inputs, *outputs, *moving, operation=operation, wanted=wanted)
+        values, read = [*inputs, *outputs], operation.read_by_gradient(wanted)
+        saved = tuple(range(len(values)) if read is None else read)
+        form = _Linearization(tuple(map(jax.typeof, values)), saved, wanted)
+        linear = _tangents.bind(
+            *(values[i] for i in saved), *moving, operation=operation, form=form
+        )
         for i, tangent in zip(inexact, linear, strict=True):
             found[i] = tangent
     return outputs, found
 
 
 def _predict_tangents(
-    *operands: JaxValue, operation: Operation, wanted: tuple[bool, ...]
+    *operands: JaxValue, operation: Operation, form: _Linearization
 ) -> list[JaxValue]:
-    outputs = operands[len(wanted) : -sum(wanted)]
+    outputs = form.types[len(form.wanted) :]
     return [output.to_tangent_aval() for output in outputs if is_differentiable(output)]
 
 
 def _transpose(
-    cotangents: Sequence[Gradient],
-    *operands: JaxValue,
-    operation: Operation,
-    wanted: tuple[bool, ...],
+    cotangents: Sequence[Gradient], *operands: JaxValue, operation: Operation, form: _Linearization
 ) -> list[Gradient]:
     found: list[Gradient] = [None] * len(operands)
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return found
-    first = len(operands) - sum(wanted)
-    known = [jnp.asarray(each) for each in operands[:first]]  # some may be Python's numbers
-    inputs, outputs = known[: len(wanted)], known[len(wanted) :]
-    given = (conjugated(jnp.asarray(ad.instantiate_zeros(each))) for each in cotangents)
-    grads = [next(given) if is_differentiable(output) else None for output in outputs]
-    gradients = operation.pull_back(inputs, outputs, grads, list(wanted))
-    for place, i in enumerate((i for i, is_wanted in enumerate(wanted) if is_wanted), first):
+    inputs, outputs = form.split(operands)
+    given = (
+        None
+        if isinstance(each, ad.Zero) and outputs[0] is None
+        else conjugated(jnp.asarray(ad.instantiate_zeros(each)))
+        for each in cotangents
+    )
+    grads = [next(given) if is_differentiable(t) else None for t in form.types[len(inputs) :]]
+    gradients = operation.pull_back(inputs, outputs, grads, list(form.wanted))
+    for place, i in enumerate(itertools.compress(itertools.count(), form.wanted), len(form.saved)):
         if gradients[i] is not None and ad.is_undefined_primal(operands[place]):
-            found[place] = _varied(conjugated(gradients[i]), _varying_axes(inputs[i]))
+            axes = frozenset(form.types[i].manual_axis_type.varying)
+            found[place] = _varied(conjugated(gradients[i]), axes)
     return found
 
 
-def _refuse_forward_mode(*operands: JaxValue, operation: Operation, wanted: object) -> NoReturn:
-    raise ArgumentError(
-        f"{operation.name} has no forward-mode derivative. Use reverse mode: jax.grad, vjp or "
-        "jacrev, and jacrev(jacrev(f)) for a Hessian"
-    )
+def _push_forward(*operands: JaxValue, operation: Operation, form: _Linearization) -> Result:
+    def zeros(type_: JaxValue) -> Array:
+        return ad.instantiate_zeros(ad.Zero(type_))
+
+    moving = map(jnp.asarray, operands[len(form.saved) :])
+    tangents = [next(moving) if is_wanted else None for is_wanted in form.wanted]
+    found = operation.push_forward(form.split(operands)[0], tangents)
+    return [
+        zeros(type_) if tangent is None else _varied(tangent, type_.manual_axis_type.varying)
+        for tangent, type_ in zip(found, form.types[len(tangents) :], strict=True)
+        if is_differentiable(type_)
+    ]
+
+
+def _batch_tangents(operands: Sequence[Array], axes: Sequence[int | None], **call: Any) -> Result:
+    found = jax.vmap(functools.partial(_push_forward, **call), tuple(axes))(*operands)
+    return found, [0] * len(found)
+
+
+def _differentiate_tangents(
+    operands: Sequence[JaxValue], tangents: Sequence[Gradient], **call: Any
+) -> Result:
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def of_moving(*values: Array) -> Result:
+        given = dict(zip(moving, values, strict=True))
+        return _push_forward(*(given.get(i, each) for i, each in enumerate(operands)), **call)
+
+    return jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])
 
 
 _call = Primitive("dlhub_call")
@@ -179,11 +249,11 @@ for _platform in ("cpu", "cuda"):
 batching.primitive_batchers[_call] = _batch
 ad.primitive_jvps[_call] = _differentiate
 
-# Its operands are a call's inputs, its outputs, and the tangents of the inputs that are `wanted`.
 _tangents = Primitive("dlhub_tangents")
 _tangents.multiple_results = True
-_tangents.def_impl(_refuse_forward_mode)
+_tangents.def_impl(_push_forward)
 _tangents.def_abstract_eval(_predict_tangents)
-mlir.register_lowering(_tangents, _refuse_forward_mode)
-batching.primitive_batchers[_tangents] = ad.primitive_jvps[_tangents] = _refuse_forward_mode
+mlir.register_lowering(_tangents, mlir.lower_fun(_push_forward, multiple_results=True))
+batching.primitive_batchers[_tangents] = _batch_tangents
+ad.primitive_jvps[_tangents] = _differentiate_tangents
 ad.primitive_transposes[_tangents] = _transpose

@@ -20,7 +20,7 @@ namespace {
 
 // One of the function's arguments, or of its results. _dispatch.py has the same fields.
 struct Slot {
-  enum Kind { kConstant, kStream, kRead, kWritten, kResult } kind;
+  enum Kind { kConstant, kStream, kRead, kWritten, kResult, kScalar } kind;
   Value constant;
   int buffer;  // among the custom call's operands and results
   DLDataType dtype;
@@ -127,6 +127,12 @@ class Execution {
     if (slot.kind == Slot::kConstant) return *any = slot.constant, true;
     if (slot.kind == Slot::kStream) return *any = packed(kTVMFFIOpaquePtr, stream_), true;
     void* data = buffer(slot.buffer).data;
+    if (slot.kind == Slot::kScalar) {
+      *any = packed(kTVMFFIFloat, nullptr);
+      any->v_float64 =
+          slot.dtype.bits == 64 ? *static_cast<double*>(data) : *static_cast<float*>(data);
+      return true;
+    }
     const bool is_misaligned = reinterpret_cast<uintptr_t>(data) & (slot.align - 1);
     if (slot.nbytes && (is_misaligned || (slot.kind == Slot::kRead && is_written(data)))) {
       if (!on_host()) {

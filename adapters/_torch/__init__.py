@@ -3,6 +3,7 @@
 Tracing and bridging are imported when first needed, since they register operators with torch.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from dlhub._arrays.capabilities import ArrayFunction, NativeRoute
@@ -17,7 +18,7 @@ from dlhub.adapters._torch._adapter import (
     TorchStreams,
     report,
 )
-from dlhub.adapters._torch._modes import is_traced
+from dlhub.adapters._torch._modes import autocast, is_traced
 from dlhub.adapters._torch._probe import Probe, find_probe
 from dlhub.kernels._arguments import Invocation
 from dlhub.kernels._kernel import Kernel
@@ -26,7 +27,12 @@ from dlhub.kernels._kernel import Kernel
 class TorchTransforms:
     """torch's `Tracing`, `Differentiation` and `HiddenState`."""
 
-    is_traced = staticmethod(is_traced)
+    is_traced, autocast = staticmethod(is_traced), staticmethod(autocast)
+
+    def vmap(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        from dlhub.adapters._torch import _batching
+
+        return _batching.mapped(function)
 
     def call_kernel(self, kernel: Kernel, invocation: Invocation) -> Result:
         from dlhub.adapters._torch import _kernels

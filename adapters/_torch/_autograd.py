@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from dlhub._base.aliases import Argument, Context, Gradient, Result
 from dlhub._base.errors import ArgumentError
 from dlhub.adapters._torch._modes import are_transforms_active
+from dlhub.adapters._torch._saved import restore, save
 
 
 class Operation(ABC):
@@ -35,6 +37,38 @@ class Operation(ABC):
     ) -> list[Gradient]:
         """A gradient, or None, for each input."""
 
+    def read_by_gradient(
+        self, tensors: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> Sequence[int] | None:
+        """The only inputs that the gradient needs; else None, and it gets the outputs too.
+
+        Then `pull_back` gets None for the rest, and for an output's gradient that is zero.
+        `tensors` are the inputs and the outputs.
+        """
+        return None if self.has_gradient else ()
+
+    def push_forward(self, inputs: Sequence[Tensor], tangents: list[Gradient]) -> list[Gradient]:
+        """A tangent, or None, for each output."""
+        raise no_forward_mode(self.name)
+
+    def batched(self, tensors: Sequence[Tensor], batched: list[bool]) -> list[Tensor] | None:
+        """The outputs where some tensors have a new first axis. None if that takes a loop."""
+        return None
+
+    def apply_to_batch(self, tensors: Sequence[Tensor], batched: list[bool]) -> Sequence[Tensor]:
+        if (outputs := self.batched(tensors, batched)) is not None:
+            return outputs
+        size = tensors[batched.index(True)].shape[0]
+        # An empty batch runs on one example of zeros, to learn the outputs' shapes.
+        columns = [
+            (tensor.unbind() or [tensor.sum(0, dtype=tensor.dtype)])
+            if is_batched
+            else [tensor] * max(size, 1)
+            for tensor, is_batched in zip(tensors, batched, strict=True)
+        ]
+        rows = [self.apply(example) for example in zip(*columns, strict=True)]
+        return [torch.stack(each)[:size] for each in zip(*rows, strict=True)]
+
     def apply(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         function = _Transformable if are_transforms_active() else _Eager
         outputs: Sequence[Tensor] = function.apply(self, *tensors)  # type: ignore[no-untyped-call]
@@ -48,10 +82,10 @@ def refuse_jit_trace(name: str) -> None:
         )
 
 
-def refuse_forward_mode(name: str) -> None:
-    raise ArgumentError(
-        f"{name} has no forward-mode derivative. Use reverse mode: backward, torch.func.grad, "
-        "vjp or jacrev"
+def no_forward_mode(name: str, obstacle: str = "") -> ArgumentError:
+    return ArgumentError(
+        f"{name} has no forward-mode derivative{obstacle}. Use reverse mode: backward, "
+        "torch.func.grad, vjp or jacrev"
     )
 
 
@@ -59,11 +93,14 @@ def is_differentiable(tensor: Tensor) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
+def packed(grad: Tensor) -> Tensor:
+    return (grad if grad.layout is torch.strided else grad.to_dense()).contiguous()
+
+
 def prepared(grads: Sequence[Gradient]) -> list[Gradient]:
     """As JAX gives them: packed, since kernels take them next, and none for an integer output."""
     return [
-        grad.contiguous() if grad is not None and is_differentiable(grad) else None
-        for grad in grads
+        packed(grad) if grad is not None and is_differentiable(grad) else None for grad in grads
     ]
 
 
@@ -71,22 +108,31 @@ def _remember(
     ctx: Context, operation: Operation, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> None:
     ctx.operation = operation
-    if operation.has_gradient:
-        ctx.save_for_backward(*inputs, *outputs)
+    save(ctx, inputs, outputs, operation.read_by_gradient([*inputs, *outputs], _wanted(ctx)))
+    if forward_ad._current_level >= 0:
+        ctx.save_for_forward(*inputs, *outputs)
+
+
+def _wanted(ctx: Context) -> list[bool]:
+    return list(ctx.needs_input_grad[1:])
 
 
 class _Node(torch.autograd.Function):
-    """An `Operation` in autograd's graph: the backward pass, which both kinds share."""
+    """An `Operation` in autograd's graph: the derivatives, which both kinds share."""
 
     @staticmethod
     def backward(ctx: Context, *grads: Gradient) -> tuple[Gradient, ...]:
-        saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[1:])
-        inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
-        return None, *ctx.operation.pull_back(inputs, outputs, prepared(grads), wanted)
+        inputs, outputs = restore(ctx, ctx.operation.name)
+        return None, *ctx.operation.pull_back(inputs, outputs, prepared(grads), _wanted(ctx))
 
     @staticmethod
-    def jvp(ctx: Context, *tangents: Gradient) -> None:
-        refuse_forward_mode(ctx.operation.name)
+    def jvp(ctx: Context, _: None, *tangents: Gradient) -> tuple[Gradient, ...]:
+        saved = ctx.saved_tensors
+        found = ctx.operation.push_forward(saved[: len(tangents)], prepared(tangents))
+        return tuple(
+            torch.zeros_like(output) if each is None and is_differentiable(output) else each
+            for each, output in zip(found, saved[len(tangents) :], strict=True)
+        )
 
 
 class _Eager(_Node):
@@ -119,13 +165,9 @@ class _Transformable(_Node):
     def vmap(
         info: Context, axes: tuple[int | None, ...], operation: Operation, *tensors: Tensor
     ) -> Result:
-        # An empty batch runs on one example of zeros, to learn the outputs' shapes.
-        columns = [
-            [tensor] * max(info.batch_size, 1)
-            if axis is None
-            else tensor.unbind(axis) or [tensor.sum(axis, dtype=tensor.dtype)]
-            for tensor, axis in zip(tensors, axes[1:], strict=True)
-        ]
-        rows = [operation.apply(example) for example in zip(*columns, strict=True)]
-        outputs = tuple(torch.stack(each)[: info.batch_size] for each in zip(*rows, strict=True))
-        return outputs, (0,) * len(outputs)
+        pairs = list(zip(tensors, axes[1:], strict=True))
+        outputs = operation.apply_to_batch(
+            [tensor.movedim(axis, 0) if axis else tensor for tensor, axis in pairs],
+            [axis is not None for _, axis in pairs],
+        )
+        return tuple(outputs), (0,) * len(outputs)

@@ -6,13 +6,18 @@ import numpy as np
 import torch
 
 from dlhub._base.aliases import Argument, Result
+from dlhub._base.errors import ArgumentError
 from dlhub._transforms.traced_call import is_recordable
 from dlhub.adapters._private_apis import attempt
-from dlhub.adapters._torch._operators import kernel_for
-from dlhub.kernels._kernel import Kernel, core_of
+from dlhub.kernels._generic._kernel import GenericKernel
+from dlhub.kernels._kernel import KERNELS, Kernel, core_of
 
 # Between two graphs, Dynamo would go on to compile the Python that the native call hands over to.
-_HANDOVERS = ("_call_planned", "_convert_result")
+_HANDOVERS = (
+    (Kernel, "_call_planned"),
+    (Kernel, "_convert_result"),
+    (GenericKernel, "_call_planned"),
+)
 
 
 def _mark_handovers_as_skipped() -> bool:
@@ -21,14 +26,14 @@ def _mark_handovers_as_skipped() -> bool:
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
     skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-    for name in _HANDOVERS:
-        set_code_exec_strategy(getattr(Kernel, name).__code__, skip)
+    for owner, name in _HANDOVERS:
+        set_code_exec_strategy(getattr(owner, name).__code__, skip)
     return True
 
 
 if not attempt(_mark_handovers_as_skipped)[0]:
-    for _name in _HANDOVERS:
-        setattr(Kernel, _name, torch.compiler.disable(getattr(Kernel, _name)))
+    for _owner, _name in _HANDOVERS:
+        setattr(_owner, _name, torch.compiler.disable(getattr(_owner, _name)))
 
 
 def call_kernel(kernel: Kernel, args: tuple[Argument, ...], named: dict[str, Argument]) -> Result:
@@ -37,15 +42,22 @@ def call_kernel(kernel: Kernel, args: tuple[Argument, ...], named: dict[str, Arg
     out = named.get("out")
     values += out if isinstance(out, tuple | list) else [out]
     to, core = named.get("to"), core_of(kernel)
+    is_generic = isinstance(kernel, GenericKernel)
     if (
         _is_recordable(core.key, core.name)
         and any(isinstance(value, torch.Tensor) for value in values)
-        and all(_fits_a_graph(value) for value in values)
+        and all(_fits_a_graph(value) or (is_generic and _is_static(value)) for value in values)
         and (to is None or (isinstance(to, str) and to == "torch"))
         and named.get("stream") is None
     ):
         return _call_by_key(core.key, core.name, *args, **named)
     return call_between_graphs(kernel, args, named)
+
+
+def _kernel_for(key: str, name: str) -> Kernel:
+    if (kernel := KERNELS.get(key)) is None:
+        raise ArgumentError(f"this graph calls the kernel {name}, which was deleted. Keep it")
+    return kernel
 
 
 def _fits_a_graph(value: Argument) -> bool:
@@ -54,14 +66,20 @@ def _fits_a_graph(value: Argument) -> bool:
     return value is None or isinstance(value, (torch.Tensor, int, float, str))
 
 
+def _is_static(value: Argument) -> bool:
+    if isinstance(value, tuple):
+        return all(_is_static(each) for each in value)
+    return value is None or isinstance(value, (int, float, str))
+
+
 @torch.compiler.assume_constant_result
 def _is_recordable(key: str, name: str) -> bool:
-    return is_recordable(kernel_for(key, name))
+    return is_recordable(_kernel_for(key, name))
 
 
 @torch.compiler.allow_in_graph
 def _call_by_key(key: str, name: str, /, *args: Argument, **named: Argument) -> Result:
-    return kernel_for(key, name)(*args, **named)
+    return _kernel_for(key, name)(*args, **named)
 
 
 @torch.compiler.disable(

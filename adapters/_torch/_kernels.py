@@ -1,7 +1,6 @@
 """A kernel call that torch differentiates, transforms or records."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,24 +9,29 @@ from torch.autograd import forward_ad
 from dlhub._arrays.reading import is_traced
 from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Gradient, Result
+from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, type_name
-from dlhub._transforms.gradients import missing_rule, pull_back
+from dlhub._transforms import derived
+from dlhub._transforms.gradients import check_outputs_are_constant
 from dlhub._transforms.templates import ResultTemplate
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._torch import _operators
-from dlhub.adapters._torch._autograd import (
-    Operation,
-    refuse_jit_trace,
-)
-from dlhub.adapters._torch._modes import are_transforms_active, is_recorded
+from dlhub.adapters._torch._autograd import Operation, no_forward_mode, refuse_jit_trace
+from dlhub.adapters._torch._batching import apply_vectorized
+from dlhub.adapters._torch._dtypes import TO_TORCH
+from dlhub.adapters._torch._gradients import pull_back, read_by_gradient, with_clones
+from dlhub.adapters._torch._modes import are_transforms_active, is_recorded, is_vectorized
+from dlhub.adapters._torch._numbers import with_tensors_for_numbers
 from dlhub.adapters._torch._shortcut import Shortcut
 from dlhub.kernels._arguments import Invocation
+from dlhub.kernels._derivations import NotDerivableError
 from dlhub.kernels._kernel import Kernel
 
 
 def call_traced(kernel: Kernel, invocation: Invocation) -> Result:
     refuse_jit_trace(invocation.core.name)
-    traced, arrays = TracedCall.of(kernel, _specialised(invocation), symbolic=(torch.SymInt,))
+    invocation = with_tensors_for_numbers(invocation)
+    traced, arrays = TracedCall.of(kernel, invocation, symbolic=(torch.SymInt,))
     tensors = [array for array in arrays if isinstance(array, Tensor)]
     nested = [array for _, array in traced.nested_arrays() if isinstance(array, Tensor)]
     given = tensors + nested
@@ -36,31 +40,32 @@ def call_traced(kernel: Kernel, invocation: Invocation) -> Result:
     recorded = any(map(is_recorded, given))
     if recorded or (nested and are_transforms_active()):
         traced.check_recordable("a torch graph" if recorded else "torch.func")
-    is_transformed = are_transforms_active() or _has_tangents(given)
+    vectorized = any(map(is_vectorized, tensors))
+    is_transformed = vectorized or are_transforms_active() or _has_tangents(given)
     is_tracked = is_transformed or (torch.is_grad_enabled() and any(t.requires_grad for t in given))
     written = traced.written
     if is_tracked and (written or traced.kernel.signature is None):
         _check_writes(traced, arrays)
-    if len(tensors) < len(arrays):
+    if len(tensors) < len(arrays) or traced.scalars:
         arrays = [
             _as_tensor(traced, *each, recorded)
             for each in zip(traced.positions, arrays, strict=True)
         ]
-    if written and not is_tracked:
-        return traced.rebuild(_operators.record_in_place(traced, arrays))
     if traced.core.shortcut is None and not recorded and Shortcut.suits(traced):
         traced.core.shortcut = Shortcut(traced)
     operation = _KernelOperation(traced, written, recorded)
-    # The rule sees the old values of what is updated, and autograd the update.
-    inputs = _with_clones(traced, arrays)
-    if recorded and not is_transformed and not written:
-        outputs = _operators.record(traced, inputs)
-    else:
+    # The gradient sees the old values of what is updated, and autograd the update.
+    inputs = with_clones(traced, arrays) if is_tracked else arrays
+    if vectorized:
+        outputs = apply_vectorized(operation, inputs + nested)
+    elif is_transformed or (is_tracked and not recorded):
         outputs = list(operation.apply(inputs + nested))
+    else:
+        outputs = _operators.record(traced, inputs)
+    results = dict(zip(traced.result_positions, outputs, strict=False)) if written else {}
     for position in written:
-        index = traced.output_positions.index(position)
-        outputs[index] = arrays[traced.positions.index(position)].copy_(outputs[index])
-    return operation.rebuild(outputs)
+        results[position] = arrays[traced.positions.index(position)].copy_(results[position])
+    return operation.rebuild([results[i] for i in traced.output_positions] if written else outputs)
 
 
 class _KernelOperation(Operation):
@@ -72,7 +77,9 @@ class _KernelOperation(Operation):
     def __init__(self, traced: TracedCall, written: list[int], recorded: bool) -> None:
         self.name = traced.core.name
         self._traced, self._written, self._recorded = traced, written, recorded
-        self._returns = None if traced.returned or traced.results else ResultTemplate(self.name)
+        is_declared = recorded or traced.returned or traced.results
+        self._returns = None if is_declared else ResultTemplate(self.name)
+        self._shapes: derived.Shapes = ()
 
     @property
     def has_gradient(self) -> bool:
@@ -81,16 +88,20 @@ class _KernelOperation(Operation):
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         traced = self._traced
         arrays = tensors[: len(traced.positions)]
-        if self._written:
-            arrays = _with_clones(traced, arrays)
         if self._recorded:
-            return (_operators.record_in_place if self._written else _operators.record)(
-                traced, arrays
-            )
+            return _operators.record(traced, arrays)
+        if self._written:
+            arrays = with_clones(traced, arrays)
         return (self._returns or traced).flatten(traced.run(arrays))
 
     def rebuild(self, outputs: Sequence[Tensor]) -> Result:
         return (self._returns or self._traced).rebuild(outputs)
+
+    def read_by_gradient(
+        self, tensors: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> Sequence[int] | None:
+        self._shapes = [tensor.shape for tensor in tensors]
+        return read_by_gradient(self._traced, wanted[: len(self._traced.positions)])
 
     def pull_back(
         self,
@@ -99,37 +110,30 @@ class _KernelOperation(Operation):
         grads: list[Gradient],
         wanted: list[bool],
     ) -> list[Gradient]:
-        count = len(self._traced.positions)
-        if not inputs:  # it had no rule when it ran, so nothing was saved
-            raise ArgumentError(missing_rule(self._traced))
-        if any(wanted[count:]):
+        traced, count = self._traced, len(self._traced.positions)
+        if outputs and any(wanted[count:]):
             raise ArgumentError(
                 f"{self.name}: a defvjp rule gives no gradient to a tensor inside a container, "
                 "got one that requires it. Give it a parameter of its own, or detach it"
             )
-        found = pull_back(
-            self._traced, inputs[:count], outputs, grads, wanted[:count], torch.Tensor
-        )
+        found = pull_back(traced, inputs[:count], outputs, self._shapes, grads, wanted[:count])
         return found + [None] * (len(wanted) - count)
 
+    def push_forward(self, inputs: Sequence[Tensor], tangents: list[Gradient]) -> list[Gradient]:
+        check_outputs_are_constant(self._traced, [each is not None for each in tangents])
+        try:
+            return derived.push_forward(self._traced, inputs, self._shapes, tangents)
+        except NotDerivableError as error:
+            raise no_forward_mode(self.name, error.clause) from None
 
-def _with_clones(traced: TracedCall, arrays: Sequence[Tensor]) -> list[Tensor]:
-    """In place of the arrays that are written."""
-    written = traced.written
-    return [a.clone() if i in written else a for i, a in zip(traced.positions, arrays, strict=True)]
-
-
-def _specialised(invocation: Invocation) -> Invocation:
-    """An operator takes symbolic integers, but the graph is compiled for each float and bool."""
-    values = tuple(
-        float(value)
-        if type(value) is torch.SymFloat
-        else bool(value)
-        if type(value) is torch.SymBool
-        else value
-        for value in invocation.values
-    )
-    return replace(invocation, values=values)
+    def batched(self, tensors: Sequence[Tensor], batched: list[bool]) -> list[Tensor] | None:
+        traced = self._traced
+        if self._returns or traced.results or len(tensors) > len(traced.positions):
+            return None
+        shapes = [t.shape[is_batched:] for t, is_batched in zip(tensors, batched, strict=True)]
+        types = _operators.predict(traced, tensors, shapes)  # a mismatch is told for one example
+        example = [types[i].shape for i in traced.positions + traced.output_positions]
+        return derived.run_batched(traced, tensors, example, batched)
 
 
 def _has_tangents(tensors: Sequence[Tensor]) -> bool:
@@ -148,7 +152,7 @@ def _check_writes(traced: TracedCall, arrays: Sequence[Tensor]) -> None:
         )
     nested = [position for position, _ in traced.nested_arrays()]
     for position in traced.written + [i for i in nested if i in (contract.written or ())]:
-        if position not in contract.returned:
+        if not contract.is_replaceable(position):
             raise ArgumentError(
                 f"{traced.subject(position)} is written in place, which would lose the gradient or "
                 "the transform that torch is tracking. Leave an output out, name an inout "
@@ -169,7 +173,8 @@ def _is_tracked_leaf(tensor: Tensor) -> bool:
 
 def _as_tensor(traced: TracedCall, position: int, array: Tensor, recorded: bool) -> Tensor:
     if isinstance(array, Tensor):
-        return array
+        dtype = traced.core.contract.parameter(position).dtype
+        return array.to(TO_TORCH[DType(dtype)]) if position in traced.scalars else array
     if is_traced(array):
         raise ArgumentError(
             f"{traced.subject(position)} must not be traced by its own framework while torch "

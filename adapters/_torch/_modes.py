@@ -1,10 +1,13 @@
 """Asking torch what is watching a call: autograd, torch.func, or a tracer that records a graph."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 are_transforms_active = torch._C._are_functorch_transforms_active
+is_vectorized = torch._C._functorch.is_legacy_batchedtensor
 _Key = torch._C.DispatchKey
 
 
@@ -14,6 +17,7 @@ def is_traced(tensor: Tensor) -> bool:
         (tensor.requires_grad and torch.is_grad_enabled())
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
+        or is_vectorized(tensor)
         or is_recorded(tensor)
         or forward_ad.unpack_dual(tensor).tangent is not None
     )
@@ -37,3 +41,14 @@ def is_tracing() -> bool:
         or torch._C._is_tracing()
         or are_transforms_active()
     )
+
+
+def autocast(tensors: list[Tensor]) -> list[Tensor]:
+    """Under `torch.autocast`, floats in the widest of their dtypes, as torch promotes its own."""
+    if not all(isinstance(each, Tensor) and each.is_floating_point() for each in tensors):
+        return tensors
+    device = tensors[0].device.type
+    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+        return tensors
+    widest = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
+    return [each if each.dtype == widest else each.to(widest) for each in tensors]

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,47 +10,27 @@ from torch import Tensor
 from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Argument, Context, DeviceLike, Extent, Gradient, Result
 from dlhub._base.errors import ArgumentError, ExchangeError, type_name
-from dlhub._transforms.gradients import missing_rule, pull_back
+from dlhub._transforms.derived import Shapes, obstacle_to_gradient
+from dlhub._transforms.references import find_kernel
 from dlhub._transforms.traced_call import PLAIN_TYPES, TracedCall
-from dlhub.adapters._torch._autograd import is_differentiable, prepared
+from dlhub.adapters._torch._autograd import prepared
 from dlhub.adapters._torch._dtypes import FROM_TORCH, TO_TORCH
+from dlhub.adapters._torch._gradients import pull_back, read_by_gradient, with_clones
 from dlhub.adapters._torch._modes import is_tracing
+from dlhub.adapters._torch._saved import restore, save
 from dlhub.kernels._arguments import OMITTED, Invocation
 from dlhub.kernels._call import Call
 from dlhub.kernels._checks import ArrayType
-from dlhub.kernels._kernel import KERNELS, Kernel
+from dlhub.kernels._labels import reference_to
 
 
 def record(traced: TracedCall, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs of a call that writes no tensor that it is given."""
+    """The arrays at the call's `result_positions`. It changes none of those that it is given.
+
+    Inductor hands an operator that does the wrong elements of a slice's clone.
+    """
     outputs: list[Tensor] = _call(*_encode(traced), list(tensors))
     return outputs
-
-
-def record_in_place(traced: TracedCall, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs of a call that does. The compiler removes the copies that this would imply."""
-    types, device = _types(traced, tensors), _device(traced, tensors)
-    arrays = dict(zip(traced.positions, tensors, strict=True))
-    for position in types.keys() - arrays.keys():
-        arrays[position] = _new(torch.zeros, traced, position, types[position], device)
-    constants = [None if value is OMITTED else value for value in traced.constants]
-    whole = TracedCall(traced.kernel, constants, sorted(arrays), traced.copy)
-    written = whole.written
-    _write(
-        *_encode(whole),
-        [arrays[i] for i in whole.positions if i not in written],
-        [arrays[i] for i in written],
-    )
-    return [arrays[i] for i in traced.output_positions]
-
-
-def kernel_for(key: str, name: str) -> Kernel:
-    if (kernel := KERNELS.get(key)) is None:
-        raise ArgumentError(
-            f"this graph calls the kernel {name}, which was deleted or belongs to another process. "
-            "Keep a reference to the kernel, or compile or export the graph again here"
-        )
-    return kernel
 
 
 def _encode(traced: TracedCall) -> tuple[str, list[Extent]]:
@@ -64,8 +44,14 @@ def _encode(traced: TracedCall) -> tuple[str, list[Extent]]:
                 f"{traced.subject(position)} must be a tensor, a number or a str in a torch graph, "
                 f"got {type_name(value)}. Call the kernel outside the compiled function"
             )
-    core = traced.core
-    fields = [core.name, core.key, constants, traced.positions, omitted, symbolic, traced.copy]
+    fields = [
+        reference_to(traced.core),
+        constants,
+        traced.positions,
+        omitted,
+        symbolic,
+        traced.copy,
+    ]
     return json.dumps(fields), [traced.constants[position] for position in symbolic]
 
 
@@ -73,8 +59,8 @@ _parse = functools.lru_cache(maxsize=1024)(json.loads)
 
 
 def _decode(text: str, integers: Sequence[Extent]) -> TracedCall:
-    name, key, constants, positions, omitted, symbolic, copy = _parse(text)
-    traced = TracedCall(kernel_for(key, name), list(constants), positions, copy)
+    reference, constants, positions, omitted, symbolic, copy = _parse(text)
+    traced = TracedCall(find_kernel(reference), list(constants), positions, copy)
     for position in omitted:
         traced.constants[position] = OMITTED
     for position, integer in zip(symbolic, integers, strict=True):
@@ -84,18 +70,21 @@ def _decode(text: str, integers: Sequence[Extent]) -> TracedCall:
 
 def _run(traced: TracedCall, tensors: Sequence[Tensor]) -> Result:
     if is_tracing():  # the kernel would take the call for a traced one
-        return Call(Invocation(traced.core, tuple(traced.values(tensors)), copy=traced.copy)).run()
+        return Call(
+            Invocation(traced.core, tuple(traced.plain_values(tensors)), copy=traced.copy)
+        ).run()
     return traced.run([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
 
 
-def _types(traced: TracedCall, tensors: Sequence[Tensor]) -> dict[int, ArrayType]:
+def predict(traced: TracedCall, tensors: Sequence[Tensor], shapes: Shapes) -> dict[int, ArrayType]:
+    """The type of every array, for a call with those dtypes and those shapes."""
     for position, tensor in zip(traced.positions, tensors, strict=True):
         if tensor.dtype not in FROM_TORCH:
             raise ExchangeError(
                 f"{traced.subject(position)} must have a dtype that DLPack has, got "
                 f"{tensor.dtype}. View it as torch.uint8"
             )
-    given = [ArrayType(FROM_TORCH[tensor.dtype], tuple(tensor.shape)) for tensor in tensors]
+    given = [ArrayType(FROM_TORCH[t.dtype], tuple(s)) for t, s in zip(tensors, shapes, strict=True)]
     return traced.predict(given, lambda _: torch.library.get_ctx().new_dynamic_size())
 
 
@@ -105,7 +94,6 @@ def _device(traced: TracedCall, tensors: Sequence[Tensor]) -> DeviceLike:
 
 
 def _new(
-    make: Callable[..., Tensor],
     traced: TracedCall,
     position: int,
     type_: ArrayType,
@@ -113,7 +101,7 @@ def _new(
 ) -> Tensor:
     held = traced.as_held(type_, framework_named("torch"))
     on_host = position < len(traced.constants) and traced.core.contract.parameter(position).on_host
-    return make(held.shape, dtype=TO_TORCH[held.dtype], device="cpu" if on_host else device)
+    return torch.empty(held.shape, dtype=TO_TORCH[held.dtype], device="cpu" if on_host else device)
 
 
 @torch.library.custom_op(
@@ -123,7 +111,11 @@ def _new(
 )
 def _call(text: str, integers: list[int], tensors: list[Tensor]) -> list[Tensor]:
     traced = _decode(text, integers)
+    tensors = with_clones(traced, tensors) if traced.written else tensors
     outputs = traced.flatten(_run(traced, tensors))
+    outputs = outputs if traced.output_positions else []
+    updated = traced.result_positions[len(outputs) :]
+    outputs += [tensors[traced.positions.index(position)] for position in updated]
     # A function's own result may be its input or its weights, which a graph would overwrite.
     return [output.clone() for output in outputs] if traced.results else outputs
 
@@ -131,42 +123,36 @@ def _call(text: str, integers: list[int], tensors: list[Tensor]) -> list[Tensor]
 @_call.register_fake
 def _(text: str, integers: list[Extent], tensors: list[Tensor]) -> list[Tensor]:
     traced = _decode(text, integers)
-    types, device = _types(traced, tensors), _device(traced, tensors)
-    return [_new(torch.empty, traced, i, types[i], device) for i in traced.output_positions]
+    types, device = predict(traced, tensors, [t.shape for t in tensors]), _device(traced, tensors)
+    return [_new(traced, i, types[i], device) for i in traced.result_positions]
 
 
 def _remember(ctx: Context, inputs: tuple[Argument, ...], output: list[Tensor]) -> None:
     text, integers, tensors = inputs
     ctx.traced, ctx.no_integers = _decode(text, integers), None if integers else []
-    ctx.save_for_backward(*tensors, *output)
+    ctx.types = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (*tensors, *output)]
+    wanted = [tensor.requires_grad for tensor in tensors]
+    save(ctx, tensors, output, read_by_gradient(ctx.traced, wanted))
 
 
 def _backward(ctx: Context, grads: list[Gradient]) -> tuple[Gradient, ...]:
     traced, wanted = ctx.traced, ctx.needs_input_grad[2]
-    inputs, outputs = ctx.saved_tensors[: len(wanted)], ctx.saved_tensors[len(wanted) :]
-    if traced.core.rule is not None:
-        gradients = pull_back(traced, inputs, outputs, prepared(grads), wanted, Tensor)
+    inputs, outputs = restore(ctx, traced.core.name)
+    if outputs or not (message := obstacle_to_gradient(traced, wanted)):
+        shapes = [shape for shape, _, _ in ctx.types]
+        gradients = pull_back(traced, inputs, outputs, shapes, prepared(grads), wanted)
     else:
         grads = [grad for grad in grads if grad is not None]
         gradients = [
-            _refuse(missing_rule(traced), tensor, grads) if is_differentiable(tensor) else None
-            for tensor in inputs
+            _refuse(message, torch.empty(shape, dtype=dtype, device=device), grads)
+            if each
+            else None
+            for each, (shape, dtype, device) in zip(wanted, ctx.types, strict=False)
         ]
     return None, ctx.no_integers, gradients
 
 
 _call.register_autograd(_backward, setup_context=_remember)
-
-
-@torch.library.custom_op(
-    "dlhub::write",
-    mutates_args=("written",),
-    schema="(str site, SymInt[] integers, Tensor[] read, Tensor(a!)[] written) -> ()",
-)
-def _write(text: str, integers: list[int], read: list[Tensor], written: list[Tensor]) -> None:
-    traced = _decode(text, integers)
-    sources, positions = (iter(read), iter(written)), traced.written
-    _run(traced, [next(sources[position in positions]) for position in traced.positions])
 
 
 @torch.library.custom_op(

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from dlhub._base.aliases import Argument, Context, Gradient, Result
-from dlhub._base.errors import ArgumentError
-from dlhub._transforms.gradients import missing_rule, pull_back
 from dlhub._transforms.traced_call import TracedCall
-from dlhub.adapters._torch._autograd import prepared, refuse_forward_mode
-from dlhub.adapters._torch._modes import is_tracing
+from dlhub.adapters._torch._autograd import prepared
+from dlhub.adapters._torch._gradients import pull_back, read_by_gradient
+from dlhub.adapters._torch._modes import is_tracing, is_vectorized
+from dlhub.adapters._torch._saved import restore, save
 from dlhub.kernels._arguments import OMITTED
 from dlhub.kernels._signature import Access, Kind, outputs_of
 from dlhub.kernels._values import checked_value
@@ -42,14 +43,14 @@ class Shortcut:
             else parameter.access is Access.IN
             and parameter.kind in (Kind.ARRAY, Kind.SCALAR, Kind.STR)
             and parameter.name not in _OPTIONS
-            and (parameter.kind is not Kind.ARRAY or position in traced.positions)
+            and (parameter.kind is Kind.ARRAY) == (position in traced.positions)
             for position, (parameter, value) in enumerate(
                 zip(signature, traced.constants, strict=True)
             )
         )
 
     def __call__(self, args: tuple[Argument, ...], named: dict[str, Argument]) -> Result:
-        if not torch.is_grad_enabled() or is_tracing():
+        if not torch.is_grad_enabled() or is_tracing() or forward_ad._current_level >= 0:
             return None
         if named or len(args) != len(self._inputs):
             rest = {each.name: each.default for each in self._inputs[len(args) :]}
@@ -61,6 +62,8 @@ class Shortcut:
             if type(value) not in types:
                 return None
             if types is _TENSORS:
+                if is_vectorized(value):
+                    return None
                 tensors.append(value)
                 is_tracked = is_tracked or value.requires_grad
             else:
@@ -89,18 +92,13 @@ class _Tracked(torch.autograd.Function):
         shortcut, args, scalars = call
         result = shortcut.traced.kernel(*args)
         traced = ctx.traced = shortcut.traced_for(scalars) if scalars else shortcut.traced
-        if traced.core.rule is not None:
-            ctx.save_for_backward(*tensors, *(result if type(result) is tuple else (result,)))
+        outputs = result if type(result) is tuple else (result,)
+        ctx.shapes = [tensor.shape for tensor in tensors + outputs]
+        save(ctx, tensors, outputs, read_by_gradient(traced, ctx.needs_input_grad[1:]))
         return result
 
     @staticmethod
     def backward(ctx: Context, *grads: Gradient) -> tuple[Gradient, ...]:
-        if not (saved := ctx.saved_tensors):
-            raise ArgumentError(missing_rule(ctx.traced))
-        wanted = ctx.needs_input_grad[1:]
-        inputs, outputs = saved[: len(wanted)], saved[len(wanted) :]
-        return None, *pull_back(ctx.traced, inputs, outputs, prepared(grads), wanted, Tensor)
-
-    @staticmethod
-    def jvp(ctx: Context, *tangents: Gradient) -> None:
-        refuse_forward_mode(ctx.traced.core.name)
+        traced, wanted = ctx.traced, ctx.needs_input_grad[1:]
+        inputs, outputs = restore(ctx, traced.core.name)
+        return None, *pull_back(traced, inputs, outputs, ctx.shapes, prepared(grads), wanted)

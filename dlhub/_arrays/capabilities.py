@@ -159,6 +159,12 @@ class Tracing(Protocol):
     def call_bridged(self, function: Opaque, arrays: list[Array]) -> list[Array]:
         """Call another framework's `FlatFunction` on arrays of which some are traced."""
 
+    def vmap(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """`function`, mapped over the first axis of every array in its arguments."""
+
+    def autocast(self, arrays: list[Array]) -> list[Array]:
+        """Arrays that must share a dtype, cast to one if the framework's mixed precision is on."""
+
 
 class Differentiation(Protocol):
     """How a framework differentiates one of its own functions for another."""

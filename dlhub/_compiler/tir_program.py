@@ -1,11 +1,14 @@
 """A PrimFunc as a kernel's code, compiled for each device on first use."""
 
 import ctypes
+import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import tvm
+import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.backend.cuda import export_cuda_host
 
@@ -16,14 +19,17 @@ from dlhub._compiler import checks, reductions, rewrites
 from dlhub._compiler.analysis.aliases import Buffer, IrNode, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.analysis.nodes import dtype_of, find, is_buffer, operation
+from dlhub._compiler.analysis.parameters import declared_parameters
 from dlhub._compiler.codegen.pipeline import as_compiled, generate
 from dlhub._compiler.compilable import Compilable
+from dlhub._compiler.gradients.derivatives import derive
 from dlhub._compiler.linking import Part
 from dlhub._compiler.schedule import gpu
 from dlhub._compiler.targets import CompileTarget, compiling
+from dlhub.kernels._derivations import Request
 from dlhub.kernels._libraries._manifest import build_record
-from dlhub.kernels._program import ELEMENT_ALIGNMENT, TVM_ALIGNMENT, Build
-from dlhub.kernels._signature import Strides
+from dlhub.kernels._program import ELEMENT_ALIGNMENT, TVM_ALIGNMENT, Build, Derivation
+from dlhub.kernels._signature import Access, Signature, Strides
 
 
 class TirProgram(Compilable):
@@ -42,7 +48,50 @@ class TirProgram(Compilable):
         schedule: bool,
     ) -> None:
         super().__init__(name, devices, target, schedule=schedule)
-        self._function, self._align, self._strides, self._filled = function, align, strides, filled
+        self._function, self._align, self._strides, self.filled = function, align, strides, filled
+        self._exact: Callable[[], tirx.PrimFunc] | None = None  # what to differentiate instead
+
+    @cached_property
+    def digest(self) -> str:
+        # The script leaves out a constant's values, which the hash covers.
+        function = self._function.with_attr("global_symbol", "kernel")
+        options = f"{self._target} {self.schedule}"
+        content = f"{function.script()} {tvm_ffi.structural_hash(function)} {options}"
+        return hashlib.sha256(content.encode()).hexdigest()
+
+    def derive(self, request: Request, signature: Signature) -> Derivation:
+        name, parameters = f"{self.name}_{request.mode}", list(signature)
+        outputs = [i for i, each in enumerate(parameters) if each.access is Access.OUT]
+        function, wiring, exact = derive(name, self._function, self._exact, outputs, request)
+        if function is None:
+            return Derivation(None, None, wiring)
+        # An input that reached this function as it lay reaches the derived one so too.
+        strides = {
+            i: layout
+            for i, (kind, position, _) in enumerate(wiring.sources)
+            if kind == "value" and (layout := parameters[position].strides)
+        }
+        filled = frozenset(range(len(wiring.sources), len(function.params)))
+        program = TirProgram(
+            name,
+            function,
+            devices=self.devices,
+            target=self._target,
+            align=None,
+            strides=strides,
+            filled=filled,
+            schedule=self.schedule,
+        )
+        program._exact = exact
+        declared = (
+            replace(
+                each,
+                access=Access.OUT if i in filled else Access.IN,
+                strides=strides.get(i, Strides.PACKED),
+            )
+            for i, each in enumerate(declared_parameters(name, function, Effects(function)))
+        )
+        return Derivation(program, Signature(tuple(declared)), wiring)
 
     def script(self, device: Device) -> str:
         target = self.target_for(device)
@@ -84,7 +133,7 @@ class TirProgram(Compilable):
             if gpu.has_vectors(function):
                 align = max(align, gpu.VECTOR_ALIGNMENT)
         else:
-            function, effects = reductions.allowing_empty(function, effects, self._filled)
+            function, effects = reductions.allowing_empty(function, effects, self.filled)
         buffers = [parameter for parameter in function.params if is_buffer(parameter)]
         views = effects if function.same_as(self._function) else Effects(function)
         # Code that can't be seen may rely on the alignment that the buffers declare.
@@ -102,7 +151,7 @@ class TirProgram(Compilable):
             pooled=_uses_runtime(function),
             index_bits=32 if any(map(_may_overflow, filter(is_buffer, function.params))) else 64,
             nonempty=nonempty,
-            filled=self._filled,
+            filled=self.filled,
         )
 
     def _refusing_empty_reductions(

@@ -1,5 +1,6 @@
 """Calling a kernel's `defvjp` rule, and checking what it returns."""
 
+import itertools
 from collections.abc import Sequence
 
 from dlhub._base.aliases import Array, Gradient
@@ -7,18 +8,30 @@ from dlhub._base.dtypes import printed_name
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._base.text import array_text
 from dlhub._transforms.traced_call import TracedCall
-from dlhub.kernels._signature import inputs_of
+from dlhub.kernels._derivations import NotDerivableError
+from dlhub.kernels._rules import checked_gradients
 
 
-def missing_rule(traced: TracedCall) -> str:
+def missing_rule(traced: TracedCall, error: NotDerivableError | None = None) -> str:
     name = traced.core.name
     if traced.results:
         return f"{name} is a model, which has no gradient. Stop the gradient before the call"
+    obstacle = "" if error is None else error.clause
     first = "" if traced.kernel.signature is not None else "a signature and "
     return (
-        f"{name} has no gradient rule. Give it {first}one with "
+        f"{name} has no gradient rule{obstacle}. Give it {first}one with "
         f"{name}.defvjp(rule), or stop the gradient before the call"
     )
+
+
+def check_outputs_are_constant(traced: TracedCall, wanted: Sequence[bool]) -> None:
+    """An `out` array that has to be given only lends its size, and what the kernel leaves alone."""
+    for position in itertools.compress(traced.positions, wanted):
+        if position in traced.given_outputs:
+            raise ArgumentError(
+                f"{traced.subject(position)} is overwritten, got an array whose own gradient is "
+                "tracked. Pass a new one, such as zeros"
+            )
 
 
 def pull_back(
@@ -36,16 +49,7 @@ def pull_back(
     places = traced.input_positions
     inputs = tuple(map(traced.values(arrays).__getitem__, places))
     found = rule(inputs, traced.with_absent(outputs), traced.with_absent(grads))
-    is_sequence = isinstance(found, tuple | list)
-    if not is_sequence and found is not None and len(inputs) == 1:
-        found = (found,)
-    elif not is_sequence or len(found) != len(inputs):
-        raise ArgumentError(
-            f"{name}: its defvjp rule must return {len(inputs)} gradients, for "
-            f"{', '.join(parameter.name for parameter in inputs_of(signature))}, got "
-            f"{len(found) if is_sequence else type_name(found)}. "
-            "Return a tuple, with None for an input that has none"
-        )
+    found = checked_gradients(name, signature, found)
     gradients = []
     for position, array, is_wanted in zip(traced.positions, arrays, wanted, strict=True):
         gradient = found[places.index(position)] if is_wanted else None

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.layouts import regrouped
-from dlhub._arrays.reading import checked_framework
+from dlhub._arrays.reading import checked_framework, is_traced
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._base.aliases import Argument, Array, Extent, FrameworkLike, Result, StreamLike
 from dlhub._base.errors import ArgumentError, naming_errors, type_name
@@ -21,16 +21,19 @@ from dlhub.kernels._checks import ArrayType, Bindings
 from dlhub.kernels._contract import Use
 from dlhub.kernels._core import KernelCore
 from dlhub.kernels._extents import check_extents
-from dlhub.kernels._kernel import Kernel, core_of
+from dlhub.kernels._generic._kernel import GenericKernel
+from dlhub.kernels._kernel import Kernel, core_of, stand_in_for
 from dlhub.kernels._program import Build
 from dlhub.kernels._signature import ANY_SIZE, Access, Kind, Parameter
-from dlhub.kernels._values import checked_value
+from dlhub.kernels._values import check_traced_scalar, checked_value, stands_for_array
 
 PLAIN_TYPES = frozenset({bool, int, float, str, type(None)})
 
 
 def is_recordable(kernel: Kernel) -> bool:
     """Whether a graph can tell what the kernel gives: it writes or declares results, not both."""
+    if isinstance(kernel, GenericKernel):
+        return True
     writes = any(parameter.is_written for parameter in kernel.signature or ())
     return kernel.signature is not None and writes != bool(core_of(kernel).program.results)
 
@@ -53,7 +56,11 @@ class TracedCall:
     def of(
         cls, kernel: Kernel, invocation: Invocation, symbolic: tuple[type, ...] = ()
     ) -> tuple[TracedCall, list[Array]]:
-        """The call and its arrays. Scalars of the `symbolic` types are checked when it runs."""
+        """The call and its arrays. Scalars of the `symbolic` types are checked when it runs.
+
+        A float scalar that is traced counts as an array, and so does a number for a 0-d array.
+        """
+        kernel = stand_in_for(kernel)
         traced = cls(kernel, list(invocation.values), [], invocation.copy, invocation.stream)
         arrays = []
         for position, value in enumerate(invocation.values):
@@ -62,10 +69,15 @@ class TracedCall:
             parameter = traced.core.contract.parameter(position)
             if parameter.kind is Kind.ARRAY:
                 is_array = value is not None or not parameter.optional
+            elif parameter.is_float_scalar:
+                is_array = is_traced(value)
+                if is_array:
+                    check_traced_scalar(traced.core.name, parameter, value)
             else:
                 is_array = parameter.kind is Kind.ANY and is_loose_array(value)
             if is_array:
-                checked_framework(traced.subject(position), value, parameter.type_text)
+                if not stands_for_array(parameter, value, symbolic):
+                    checked_framework(traced.subject(position), value, parameter.type_text)
                 traced.constants[position] = None
                 traced.positions.append(position)
                 arrays.append(value)
@@ -99,6 +111,22 @@ class TracedCall:
         signature = self.kernel.signature or ()
         return [i for i, parameter in enumerate(signature) if parameter.access is not Access.OUT]
 
+    @cached_property
+    def scalars(self) -> list[int]:
+        """The positions of the float scalars that came as arrays."""
+        return [i for i in self.positions if self.core.contract.parameter(i).kind is Kind.SCALAR]
+
+    @property
+    def given_outputs(self) -> list[int]:
+        """The positions of the `out` arrays that the caller gave."""
+        return [i for i in self.positions if self.core.contract.use(i) is Use.WRITTEN]
+
+    @cached_property
+    def float_outputs(self) -> list[bool]:
+        """For each output of a kernel that dlhub compiled, whether it has a derivative."""
+        parameters = [*(self.kernel.signature or ()), *self.results]
+        return [parameters[i].is_float for i in self.output_positions]
+
     def with_constants(self, constants: list[Argument]) -> TracedCall:
         traced = object.__new__(TracedCall)
         vars(traced).update(vars(self), constants=constants)  # what is cached still holds
@@ -123,6 +151,13 @@ class TracedCall:
             values[position] = array
         return values
 
+    def plain_values(self, arrays: Sequence[Array]) -> list[Argument]:
+        """The same for arrays that nothing traces any more, with each scalar as its number."""
+        values = self.values(arrays)
+        for position in self.scalars:
+            values[position] = values[position].item()
+        return values
+
     def adopt(self, position: int, array: Array, framework: Framework) -> Array:
         """Another framework's array in the tracing one. A copy, since it is read again later."""
         copy = self.core.copy if self.copy is None else self.copy
@@ -133,7 +168,7 @@ class TracedCall:
 
     def run(self, arrays: Sequence[Array]) -> Result:
         """The plain call, for arrays that nothing traces any more."""
-        values = self.values(arrays)
+        values = self.plain_values(arrays)
         inputs = [value for value in values if value is not OMITTED]
         if len(inputs) == len(self.input_positions):
             values = inputs  # the form that the native call takes
@@ -231,11 +266,17 @@ class TracedCall:
         shapes = {position: type_.shape for position, type_ in types.items()}
         return check_extents(build, self.subject, shapes, {}, self.output_positions)
 
-    @property
+    @cached_property
     def output_positions(self) -> list[int]:
         """The outputs' keys in what `predict` gives."""
         count = len(self.constants)
         return [*filter(self.is_present, self.returned), *range(count, count + len(self.results))]
+
+    @property
+    def result_positions(self) -> list[int]:
+        """The outputs', and then those of the arrays that are updated but not returned."""
+        outputs = self.output_positions
+        return outputs + [position for position in self.written if position not in outputs]
 
     def as_held(self, type_: ArrayType, framework: Framework) -> ArrayType:
         """An output's type in the lanes in which the framework holds it."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dlhub._arrays.framework import Framework
+from dlhub._arrays.reading import is_traced
 from dlhub._arrays.registry import framework_of
 from dlhub._base.aliases import Argument, Array, FrameworkLike, StreamLike
 from dlhub._base.errors import ArgumentError, suggestion
@@ -115,10 +116,12 @@ def is_loose_array(leaf: Argument) -> bool:
 
 
 def arrays_in(invocation: Invocation) -> Iterator[tuple[Array, Framework]]:
-    """Each array among the arguments, with its framework."""
+    """Each array among the arguments, with its framework. A traced float scalar counts."""
     for position, value in enumerate(invocation.values):
         parameter = invocation.core.contract.parameter(position)
         leaves = [value] if parameter.kind is Kind.ARRAY else []
-        if parameter.kind is Kind.ANY:
+        if parameter.is_float_scalar and is_traced(value):
+            leaves = [value]
+        elif parameter.kind is Kind.ANY:
             leaves = list(filter(is_loose_array, Tree(parameter.name, value).leaves))
         yield from ((leaf, framework) for leaf in leaves if (framework := framework_of(leaf)))

@@ -19,8 +19,10 @@ from dlhub._base.aliases import Argument, Array, FrameworkLike, Result, StreamLi
 from dlhub._base.devices import CPU, Device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, CopyWarning, ExchangeError, naming_errors
+from dlhub._base.options import Options
 from dlhub._base.text import byte_size
 from dlhub._cuda.launch import launching, uncapturable
+from dlhub._exchange.conversion import Conversion
 from dlhub._exchange.report import Plan
 from dlhub._exchange.targets import Target, resolve_target
 from dlhub._exchange.trees import Tree
@@ -31,7 +33,7 @@ from dlhub.kernels._extents import check_extents
 from dlhub.kernels._operand import Operand
 from dlhub.kernels._results import Output, convert_result
 from dlhub.kernels._signature import Kind
-from dlhub.kernels._values import as_packed, checked_value
+from dlhub.kernels._values import as_packed, checked_value, number_as_array, stands_for_array
 
 _QUIET_STAGING_BYTES = 16 << 20
 
@@ -43,11 +45,13 @@ class Call:
         core = self._core = invocation.core
         self._contract, self._values = core.contract, list(invocation.values)
         self._copy = core.copy if invocation.copy is None else invocation.copy
-        frameworks = [framework for _, framework in arrays_in(invocation)]
+        self._arrays = list(arrays_in(invocation))
+        frameworks = [framework for _, framework in self._arrays]
         self._scope = StreamScope(
             self._requested_stream(invocation.stream), frameworks, launches=True
         )
         self._operands: list[Operand] = []
+        self._numbers: set[int] = set()  # the positions of the 0-d arrays that came as numbers
         self._trees: dict[int, Tree] = {}
 
         bindings = Bindings(core.name)
@@ -104,10 +108,25 @@ class Call:
             elif parameter.kind is Kind.ARRAY and value is not OMITTED:
                 if value is None and parameter.optional:
                     continue
+                if stands_for_array(parameter, value):
+                    value = self._array_of(position)
                 operand = self._read_array(parameter.name, position, value, parameter.type_text)
                 given = ArrayType(operand.source.dtype, operand.source.shape)
                 operand.dtype = bindings.bind_array(parameter, given)
         self._operands.sort(key=lambda operand: operand.position)
+
+    def _array_of(self, position: int) -> Array:
+        """The 0-d array that a number stands for, on the device of the other arrays."""
+        self._numbers.add(position)
+        array = number_as_array(self._core, self._values, position)
+        parameter = self._contract.parameter(position)
+        with self._naming_errors(parameter.name):
+            devices = (read(*each, self._scope).device for each in self._arrays)
+            device = next((each for each in devices if each != CPU), None)
+            if device is None or parameter.on_host:
+                return array
+            target = resolve_target("tvm", device)
+            return Conversion(array, framework_named("numpy"), target, Options(), self._scope).run()
 
     def _read_array(self, name: str, position: int, array: Array, expected: str) -> Operand:
         framework = checked_framework(f"{self._core.name}: {name}", array, expected)
@@ -143,6 +162,7 @@ class Call:
         if to is not None:
             return resolve_target(to)
         present = [operand for operand in self._operands if operand.source.device == self.device]
+        present = [operand for operand in present if operand.position not in self._numbers]
         first = max(present, key=lambda operand: operand.framework.precedence, default=None)
         if first is None and self.device == CPU:
             return Target(framework_named("numpy"))
@@ -166,9 +186,8 @@ class Call:
     def _plan_operands(self) -> None:
         for operand in self._operands:
             position = operand.position
-            operand.is_replaced = (
-                position in self._contract.returned and operand.framework.reader.immutable
-            )
+            is_immutable = operand.framework.reader.immutable
+            operand.is_replaced = is_immutable and self._contract.is_replaceable(position)
             operand.is_filled = position in self._build.filled
             with self._naming_errors(operand.name):
                 operand.make_plan(self._contract.needs(position, self._build))

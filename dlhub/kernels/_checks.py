@@ -9,7 +9,7 @@ from dlhub._base.dtypes import INT, UINT, DType
 from dlhub._base.errors import ArgumentError
 from dlhub._base.limits import MAX_RANK
 from dlhub._base.text import array_text
-from dlhub.kernels._signature import ANY_SIZE, Axes, Parameter
+from dlhub.kernels._signature import ANY_SIZE, Axes, Parameter, variables_of
 from dlhub.kernels._sizes import Arithmetic, Size, evaluate, is_linear, variables
 
 
@@ -84,7 +84,7 @@ class Bindings:
 
     def predict(self, parameter: Parameter) -> ArrayType:
         """An output's type."""
-        names = [name for name in _names(parameter) if name not in self._values]
+        names = [name for name in variables_of(parameter) if name not in self._values]
         if names:
             raise ArgumentError(
                 f"{self._kernel}: {parameter.name} must be {self._expected(parameter)}, and no "
@@ -172,7 +172,7 @@ class Bindings:
         """The variables that other arguments have bound, each as "k=64"."""
         return {
             name: f"{name}={self._values[name]}"
-            for name in _names(parameter)
+            for name in variables_of(parameter)
             if name in self._values and not self._origins[name].startswith(f"{parameter.name}: ")
         }
 
@@ -190,10 +190,3 @@ class Bindings:
         known = self._known(parameter).items()
         sources = "; ".join(f"{text} comes from {self._origins[name]}" for name, text in known)
         return f" ({sources})" if sources else ""
-
-
-def _names(parameter: Parameter) -> list[str]:
-    names = [parameter.dtype] if isinstance(parameter.dtype, str) else []
-    for dimension in parameter.shape:
-        names += [dimension.name] if isinstance(dimension, Axes) else variables(dimension)
-    return list(dict.fromkeys(names))

@@ -5,8 +5,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dlhub._arrays.needs import Layout, Needs
+from dlhub.kernels._derivations import Mode, Request
 from dlhub.kernels._program import Build
-from dlhub.kernels._signature import Access, Kind, Parameter, Signature, Strides
+from dlhub.kernels._signature import (
+    ANY_SIZE,
+    Access,
+    Kind,
+    Parameter,
+    Signature,
+    Strides,
+    inputs_of,
+    variables_of,
+)
 
 _LAYOUTS = {
     Strides.PACKED: Layout.ROW_MAJOR,
@@ -51,6 +61,24 @@ class Contract:
 
     def is_returned(self, position: int) -> bool:
         return self.use(position) is Use.WRITTEN or position in self.returned
+
+    def is_replaceable(self, position: int) -> bool:
+        """Whether a call may return its new value where it can't write the array that is given.
+
+        That goes for an update that is returned, and for an output that has to be given.
+        """
+        if self.use(position) is not Use.WRITTEN or self.signature is None:
+            return position in self.returned
+        fixed = {name for each in inputs_of(self.signature) for name in variables_of(each)}
+        fixed |= {each.name for each in inputs_of(self.signature) if each.kind is Kind.SCALAR}
+        return not set(variables_of(self.parameter(position))) <= fixed - {ANY_SIZE}
+
+    def whole_gradient(self) -> Request:
+        """The gradient of every float array that is read, from those of all that are returned."""
+        parameters = enumerate(self.signature or ())
+        floats = [i for i, each in parameters if each.is_float and each.kind is Kind.ARRAY]
+        inputs = (position for position in floats if self.use(position) is not Use.WRITTEN)
+        return Request(Mode.REVERSE, tuple(inputs), tuple(filter(self.is_returned, floats)))
 
     def needs(self, position: int, build: Build) -> Needs:
         layout = _LAYOUTS[self.parameter(position).strides]

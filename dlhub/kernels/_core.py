@@ -1,8 +1,8 @@
 """A kernel as the rest of dlhub sees it. `Kernel` is its public face."""
 
 import uuid
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
 
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._base.aliases import Argument, Gradient, Result
@@ -29,13 +29,17 @@ class KernelCore:
         self.launchers: list[object] = []  # only appended to: native calls are reading it
         self.warned: set[int] = set()  # the positions that have had their CopyWarning
         self.shortcut: CallShortcut | None = None
+        self.stand_in: object = None  # see `stand_in_for`
+        self.origin: list[Any] | None = None  # as JSON, how another kernel made it
         self._builds: dict[Device, Build] = {}
         self._lock = RenewedLock()
         self.set_rule(None)
 
     def set_rule(self, rule: GradientRule | None) -> None:
-        # Graphs are cached by key, on disk too, so no two kernels or rules may ever share one.
+        # Dynamo's graphs are cached by key, so no two kernels or rules may ever share one.
         self.rule, self.key = rule, uuid.uuid4().hex
+        self.label: str | None = None  # see `label_of`
+        self.derived: dict[Hashable, Any] = {}  # what `_transforms.derived` has made of the two
 
     def subject(self, position: int) -> str:
         """How a message names a parameter."""

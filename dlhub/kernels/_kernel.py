@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from dlhub import _native
 from dlhub._arrays.framework import Framework
@@ -22,13 +22,15 @@ from dlhub.kernels._contract import Contract
 from dlhub.kernels._core import GradientRule, KernelCore
 from dlhub.kernels._program import Program
 from dlhub.kernels._results import convert_result
+from dlhub.kernels._rules import LocalRule, picklable, rebound
+from dlhub.kernels._scripts import script_of
 from dlhub.kernels._signature import Signature
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 _ROLES = {"": "read", "out": "written", "inout": "updated in place"}
 
-# Compiled graphs name a kernel by its key.
+# Every kernel that is alive, by its key.
 KERNELS: weakref.WeakValueDictionary[str, "Kernel"] = weakref.WeakValueDictionary()
 
 
@@ -71,11 +73,15 @@ class Kernel(_native.NativeKernel):
         """What the same call would share and copy. The kernel is compiled but not run."""
         return Call(self._invocation(*args, **named)).explain()
 
-    def script(self, /, *args: Argument, **named: Argument) -> str:
-        """The TVMScript that the same call would run. With no arguments, on the default device."""
-        is_call = bool(args or named)
-        device = Call(self._invocation(*args, **named)).device if is_call else None
-        return self._core.program.script(device or self._core.default_device)
+    def script(self, /, *args: Argument, gradient: bool = False, **named: Argument) -> str:
+        """The TVMScript that the same call would run. With no arguments, on the default device.
+
+        With `gradient` it is that of the derived gradient: for the arguments that require one, or
+        for every float array if none does.
+        """
+        invocation = self._invocation(*args, **named) if args or named else None
+        gradient = bool(check_flag("gradient", gradient, optional=False))
+        return script_of(self._core, invocation, gradient=gradient)
 
     def defvjp(self, rule: Rule) -> Rule:
         """Give torch and JAX one gradient rule. Returns `rule`, so it can decorate.
@@ -88,17 +94,30 @@ class Kernel(_native.NativeKernel):
                 f"{self._core.name}: defvjp takes a function, got {type_name(rule)}. "
                 "Pass rule(inputs, outputs, grads)"
             )
+        self._check_takes_rule()
+        self._set_rule(rebound(rule, self, stand_in_for(self)))
+        return rule
+
+    def specialize(self, /, *args: Argument, **named: Argument) -> "Kernel":
+        """The ordinary kernel that a generic one has for these arguments. Any other is its own."""
+        return self
+
+    def _check_takes_rule(self) -> None:
         if self.signature is None:
             raise ArgumentError(
                 f"{self._core.name} has no signature, so its inputs and outputs aren't known. "
                 "Add one: dlhub.kernel(function, 'x: f32[n], out y: f32[n]')"
             )
-        self._set_rule(rule)
-        return rule
 
     def _set_rule(self, rule: GradientRule | None) -> None:
         self._core.set_rule(rule)
-        KERNELS[self._core.key] = self
+        KERNELS[self._core.key] = self if rule is None else stand_in_for(self)
+
+    def _twin(self) -> Self:
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._launchers = self._launchers
+        return twin
 
     def _invocation(
         self,
@@ -131,14 +150,15 @@ class Kernel(_native.NativeKernel):
             return convert_result(self._core.name, result, Target.like(framework, like), scope)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            _unpickle,
-            (self._core.program, self._core.contract, self._core.copy),
-            {"rule": self._core.rule},
-        )
+        core = self._core
+        return _unpickle, (core.program, core.contract, core.copy), self._pickled_state()
+
+    def _pickled_state(self) -> dict[str, Any]:
+        return {"rule": picklable(self._core.rule, [self, self._core.stand_in or self])}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._set_rule(state["rule"])
+        rule = state["rule"]
+        self._set_rule(rule.restore(stand_in_for(self)) if isinstance(rule, LocalRule) else rule)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Kernel":
         return self  # as for a function
@@ -161,6 +181,18 @@ Kernel._restore_native_call()
 def core_of(kernel: Kernel) -> KernelCore:
     """What lies behind a kernel's public face."""
     return kernel._core
+
+
+def stand_in_for(kernel: Kernel) -> Kernel:
+    """The same kernel as another object, for graphs and rules to hold.
+
+    JAX caches a function's graph for as long as the function lives. If that graph held the very
+    kernel that was given to `jax.jit`, neither would ever be freed.
+    """
+    core = core_of(kernel)
+    if not isinstance(core.stand_in, Kernel):
+        core.stand_in = KERNELS[core.key] = kernel._twin()
+    return core.stand_in
 
 
 def _unpickle(program: Program, contract: Contract, copy: bool | None) -> Kernel:

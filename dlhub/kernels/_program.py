@@ -1,12 +1,15 @@
 """Where a kernel's code comes from, and what that code needs of its arguments."""
 
+import uuid
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 from dlhub._base.aliases import PackedFunction
 from dlhub._base.devices import Device
 from dlhub._base.errors import ArgumentError
-from dlhub.kernels._signature import Parameter
+from dlhub.kernels._derivations import NotDerivableError, Request, Wiring
+from dlhub.kernels._signature import Parameter, Signature
 
 ELEMENT_ALIGNMENT = 0
 TVM_ALIGNMENT = 64
@@ -38,6 +41,13 @@ class Program(ABC):
     devices: frozenset[str] | None
     # What the function itself returns, where that is declared, as it is for a model.
     results: tuple[Parameter, ...] = ()
+    # The positions of the `out` parameters that it is known to write in full.
+    filled: frozenset[int] = frozenset()
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal only for the same code. Where that can't be told, it is equal to no other."""
+        return uuid.uuid4().hex
 
     @abstractmethod
     def build(self, device: Device) -> Build:
@@ -49,3 +59,16 @@ class Program(ABC):
             f"{self.name} was compiled already, so dlhub has no script of it. "
             "Make the kernel from its PrimFunc"
         )
+
+    def derive(self, request: Request, signature: Signature) -> "Derivation":
+        """The program that `request` asks for. It may answer for more inputs and outputs."""
+        raise NotDerivableError
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """A program that is derived from another. It has none if its outputs would all be zero."""
+
+    program: Program | None
+    signature: Signature | None
+    wiring: Wiring

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from dlhub._base.dtypes import DType
-from dlhub.kernels._sizes import Size
+from dlhub.kernels._sizes import Size, variables
 
 ANY_SIZE = "_"
 
@@ -71,6 +71,14 @@ class Parameter:
         return self.access is not Access.IN
 
     @property
+    def is_float(self) -> bool:
+        return isinstance(self.dtype, DType) and "float" in str(self.dtype)
+
+    @property
+    def is_float_scalar(self) -> bool:
+        return self.kind is Kind.SCALAR and self.is_float
+
+    @property
     def may_be_omitted(self) -> bool:
         return self.optional or self.default is not None or self.kind is Kind.STREAM
 
@@ -123,3 +131,11 @@ def inputs_of(signature: Signature) -> tuple[Parameter, ...]:
 def outputs_of(signature: Signature) -> tuple[Parameter, ...]:
     """The `out` parameters, which dlhub allocates if they are left out."""
     return signature._outputs
+
+
+def variables_of(parameter: Parameter) -> list[str]:
+    """The names in its dtype and its shape, in order, each once."""
+    names = [parameter.dtype] if isinstance(parameter.dtype, str) else []
+    for dimension in parameter.shape:
+        names += [dimension.name] if isinstance(dimension, Axes) else variables(dimension)
+    return list(dict.fromkeys(names))

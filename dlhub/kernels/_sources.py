@@ -11,6 +11,7 @@ from dlhub._base.errors import ArgumentError, suggestion, type_name
 from dlhub._base.ffi import ffi
 from dlhub._base.limits import MAX_PARAMETERS
 from dlhub.kernels._core import KernelCore
+from dlhub.kernels._generic._kernel import GenericKernel, unspecialised
 from dlhub.kernels._kernel import Kernel, core_of
 from dlhub.kernels._parser import parse_signature
 from dlhub.kernels._program import Build, Program
@@ -28,6 +29,8 @@ def wrap_compiled(
 ) -> Kernel:
     """A kernel over a compiled function, a global function's name, or another kernel's code."""
     base = core_of(source if isinstance(source, Kernel) else Kernel(_compiled(source), None))
+    if isinstance(source, GenericKernel):
+        raise unspecialised(base.name)
     contract = base.contract
     if signature is not None:
         _check_agreement(base, signature)
@@ -78,9 +81,9 @@ def _compiled(source: Argument) -> Program:
         source = source.jit()
     if not isinstance(source, tvm_ffi.Module):
         raise ArgumentError(
-            "source must be a PrimFunc, an IRModule, a compiled function or a global function's "
-            f"name, got {type_name(source)}. For a Python function use dlhub.bridge, and for a "
-            "whole model dlhub.model"
+            "source must be a function of te tensors, a PrimFunc, an IRModule, a compiled function "
+            f"or a global function's name, got {type_name(source)}. For a function of arrays use "
+            "dlhub.bridge, and for a whole model dlhub.model"
         )
     names = _entry_names(source)
     if len(names) != 1:

@@ -1,18 +1,23 @@
 """The arguments that aren't arrays, checked and in the form in which they are passed."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from dlhub._arrays.reading import read
+from dlhub._arrays.reading import checked_framework, is_traced, read
 from dlhub._arrays.registry import framework_of
 from dlhub._arrays.stream_scope import StreamScope
-from dlhub._base.aliases import Argument
+from dlhub._base.aliases import Argument, Array
 from dlhub._base.devices import CPU
-from dlhub._base.dtypes import DType
-from dlhub._base.errors import ArgumentError, naming_errors, type_name
+from dlhub._base.dtypes import DType, parse_dtype, printed_name
+from dlhub._base.errors import ArgumentError, ExchangeError, naming_errors, type_name
 from dlhub._base.options import Options
+from dlhub._base.text import array_text
 from dlhub._exchange.conversion import Conversion
 from dlhub._exchange.targets import resolve_target
-from dlhub.kernels._scalars import checked_scalar
+from dlhub.kernels._checks import ArrayType
+from dlhub.kernels._core import KernelCore
+from dlhub.kernels._scalars import SCALAR_TYPES, checked_scalar
 from dlhub.kernels._signature import Kind, Parameter
 
 
@@ -29,6 +34,57 @@ def checked_value(kernel: str, parameter: Parameter, value: Argument) -> Argumen
     return checked_scalar(subject, parameter.dtype, _number_in(subject, value))
 
 
+def check_traced_scalar(kernel: str, parameter: Parameter, array: Array) -> None:
+    """What can be checked of a float scalar whose value isn't known yet."""
+    dtype = printed_name(array.dtype)
+    if tuple(array.shape) != () or not ("float" in dtype or "int" in dtype):
+        raise ArgumentError(
+            f"{kernel}: {parameter.name} must be a scalar of type {parameter.dtype}, got "
+            f"{array_text(dtype, array.shape)}. Pass a float, or a 0-d array of one"
+        )
+
+
+def stands_for_array(
+    parameter: Parameter, value: Argument, symbolic: tuple[type, ...] = ()
+) -> bool:
+    """Whether it is a number, given for a 0-d array that is only read."""
+    is_number = type(value) in (bool, int, float, *symbolic)
+    return is_number and parameter.kind is Kind.ARRAY and not (parameter.shape or parameter.access)
+
+
+def number_dtype(core: KernelCore, values: Sequence[Argument], position: int) -> DType:
+    """The dtype of the array that a number stands for. Other arrays fix a dtype variable."""
+    dtype = core.contract.parameter(position).dtype
+    if isinstance(dtype, DType):
+        return dtype
+    for other, value in enumerate(values):
+        if core.contract.parameter(other).dtype == dtype and framework_of(value):
+            return array_type(core.subject(other), value).dtype
+    return DType({bool: "bool", int: "int32"}.get(type(values[position]), "float32"))
+
+
+def number_as_array(core: KernelCore, values: Sequence[Argument], position: int) -> Array:
+    """In NumPy. It is checked as a scalar of that dtype would be."""
+    dtype, subject = number_dtype(core, values, position), core.subject(position)
+    if dtype not in SCALAR_TYPES:
+        raise ArgumentError(f"{subject} must be {dtype}[], got a number. Pass a 0-d array")
+    return np.array(checked_scalar(subject, dtype, values[position]), str(dtype))
+
+
+def array_type(subject: str, array: Array, expected: str = "an array") -> ArrayType:
+    """The dtype and shape of any array, traced or not."""
+    framework = checked_framework(subject, array, expected)
+    if not is_traced(array):
+        with naming_errors(subject), StreamScope() as scope:
+            source = read(array, framework, scope)
+        return ArrayType(source.dtype, source.shape)
+    if (dtype := parse_dtype(printed_name(array.dtype))) is None:
+        raise ExchangeError(
+            f"{subject} must have a dtype that DLPack has, got {array.dtype}. Cast it"
+        )
+    return ArrayType(dtype, tuple(array.shape))
+
+
 def as_packed(value: Argument) -> Argument:
     """A checked scalar as a packed call takes it, which has signed integers only."""
     return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
@@ -41,7 +97,7 @@ def _number_in(subject: str, value: Argument) -> Argument:
     if framework.is_traced(value):
         raise ArgumentError(
             f"{subject} must be a plain number, got a {type_name(value)} that {framework.name} is "
-            "tracing or differentiating. Make it static, or declare it as a 0-d array: float32[]"
+            "tracing or differentiating. Make it static, or declare it as a 0-d array: int32[]"
         )
     with naming_errors(subject), StreamScope() as scope:
         source = read(value, framework, scope)

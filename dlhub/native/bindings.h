@@ -29,6 +29,16 @@ class Bindings {
   bool has_arithmetic() const { return has_arithmetic_; }
   void solve(const Parameter& parameter, const Tensor& tensor);
   bool confirm(const Parameter& parameter, const Tensor& tensor) const;
+  // Of the first `count` variables, which are all sizes: whether none is 1 or equals another.
+  bool differ(int count) const {
+    for (int i = 0; i < count; ++i) {
+      if (!is_bound(i) || values_[i].size == 1) return false;
+      for (int j = 0; j < i; ++j) {
+        if (values_[i].size == values_[j].size) return false;
+      }
+    }
+    return true;
+  }
   // Fills in an output's dtype, rank and shape. False if the inputs don't fix them.
   bool predict(const Parameter& parameter, DLTensor* output) const;
 

@@ -21,10 +21,11 @@ class Call {
   Call(const Launcher& launcher, size_t count)
       : launcher_(launcher), cuda_(launcher.device), arguments_(launcher, count) {}
 
-  bool prepare(PyObject* const* args, size_t count, PyObject* keywords) {
+  bool prepare(PyObject* const* args, size_t count, PyObject* keywords, bool sizes_differ) {
     if (!arguments_.assign(args, count, keywords)) return false;
     target_ = arguments_.to;
     return (kOnHost || choose_stream()) && read_arguments() && confirm_arithmetic() &&
+           (!sizes_differ || bindings_.differ(launcher_.variable_count)) &&
            (!fresh_ || allocate_outputs()) && separate() && (!staged_ || stage()) &&
            (launcher_.generated || lend());
   }
@@ -293,12 +294,12 @@ class Call {
 }  // namespace
 
 PyObject* try_call(const Launcher& launcher, PyObject* kernel, PyObject* const* args, size_t count,
-                   PyObject* keywords) {
+                   PyObject* keywords, bool sizes_differ) {
   const size_t slots = launcher.variadic ? count : launcher.parameters.size();
   if (slots > Arguments::kMost || launcher.variable_count > kMaxVariables) return nullptr;
   if (launcher.variadic && count + 1 < launcher.parameters.size()) return nullptr;
   const auto attempt = [&](auto&& call) {
-    return call.prepare(args, count, keywords) ? call.run(kernel) : nullptr;
+    return call.prepare(args, count, keywords, sizes_differ) ? call.run(kernel) : nullptr;
   };
   if (launcher.device.device_type == kDLCPU) return attempt(Call<true>(launcher, slots));
   return launcher.device.device_type == kDLCUDA ? attempt(Call<false>(launcher, slots)) : nullptr;

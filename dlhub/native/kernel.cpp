@@ -1,29 +1,18 @@
 // The native base of dlhub.Kernel: a call tries each launcher, then hands over to `_call_planned`.
-#include <cstddef>
+#include "kernel.h"
 
-#include "launcher.h"
+#include <cstddef>
 
 namespace dlhub {
 namespace {
 
-struct Kernel {
-  PyObject head;
-  vectorcallfunc vectorcall;
-  PyObject* launchers;  // a list that only grows, so that a call in flight keeps its own
-};
-
 Kernel* self_of(PyObject* self) { return reinterpret_cast<Kernel*>(self); }
 
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keywords) {
-  const Ref launchers = Ref::borrow(self_of(self)->launchers);
-  const Py_ssize_t known =
-      launchers && PyList_Check(launchers.get()) ? Py_SIZE(launchers.get()) : 0;
-  for (Py_ssize_t i = known; i-- > 0;) {
-    const Launcher* launcher = as_launcher(PyList_GET_ITEM(launchers.get(), i));
-    if (!launcher) return nullptr;
-    PyObject* result = try_call(*launcher, self, args, PyVectorcall_NARGS(flagged_count), keywords);
-    if (result || PyErr_Occurred()) return result;
-  }
+  const size_t count = PyVectorcall_NARGS(flagged_count);
+  PyObject* result = self_of(self)->routes ? try_routes(self_of(self), args, count, keywords)
+                                           : try_launchers(self_of(self), args, count, keywords);
+  if (result || PyErr_Occurred()) return result;
   static PyObject* name = PyUnicode_InternFromString("_call_planned");
   Ref planned(PyObject_GetAttr(self, name));
   return planned ? PyObject_Vectorcall(planned.get(), args, flagged_count, keywords) : nullptr;
@@ -35,9 +24,18 @@ PyObject* create(PyTypeObject* type, PyObject*, PyObject*) {
   return self;
 }
 
+// A variant's rule may refer to the generic kernel, so the routes can be part of a cycle.
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(self_of(self)->routes);
+  Py_VISIT(Py_TYPE(self));
+  return 0;
+}
+
 void dealloc(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
+  PyObject_GC_UnTrack(self);
   Py_XDECREF(self_of(self)->launchers);
+  Py_XDECREF(self_of(self)->routes);
   type->tp_free(self);
   Py_DECREF(type);
 }
@@ -58,6 +56,7 @@ PyMethodDef methods[] = {
 
 PyMemberDef members[] = {
     {"_launchers", T_OBJECT, offsetof(Kernel, launchers), 0, nullptr},
+    {"_routes", T_OBJECT, offsetof(Kernel, routes), 0, nullptr},
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(Kernel, vectorcall), READONLY, nullptr},
     {},
 };
@@ -65,14 +64,17 @@ PyMemberDef members[] = {
 PyType_Slot slots[] = {
     {Py_tp_new, reinterpret_cast<void*>(create)},
     {Py_tp_dealloc, reinterpret_cast<void*>(dealloc)},
+    {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
     {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
     {Py_tp_methods, methods},
     {Py_tp_members, members},
     {},
 };
 
-PyType_Spec spec = {"dlhub._native.NativeKernel", sizeof(Kernel), 0,
-                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL, slots};
+PyType_Spec spec = {
+    "dlhub._native.NativeKernel", sizeof(Kernel), 0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    slots};
 
 }  // namespace
 

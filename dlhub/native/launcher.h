@@ -59,8 +59,9 @@ struct Launcher {
 const Launcher* as_launcher(PyObject* capsule);
 
 // The result of the call if its arguments fit. Null with no error if the plan must take over.
+// With `sizes_differ` no two of the signature's sizes may be equal, and none may be 1.
 PyObject* try_call(const Launcher& launcher, PyObject* kernel, PyObject* const* args, size_t count,
-                   PyObject* keywords);
+                   PyObject* keywords, bool sizes_differ = false);
 
 bool add_launcher_functions(PyObject* module);
 bool add_kernel_type(PyObject* module);

@@ -260,7 +260,7 @@ def test_sources_of_compiled_functions():
 @pytest.mark.parametrize(
     ("args", "named", "message"),
     [
-        ((print,), {}, "source must be a PrimFunc.*dlhub.bridge"),
+        ((print,), {}, "source must be a function of te tensors.*dlhub.bridge"),
         (("ffi.Aray",), {}, "no global function named 'ffi.Aray'. Did you mean 'ffi.Array'"),
         (("ffi.Array", 3), {}, "signature must be a str"),
         (("ffi.Array",), {"outputs": ["y"]}, "must hold positions"),

@@ -217,9 +217,9 @@ def test_other_frameworks_arrays_are_constants():
 @both_ways
 def test_without_a_rule_differentiating_names_defvjp(wrap):
     x = array(4)
-    with pytest.raises(dlhub.Error, match=r"add has no gradient rule.*add\.defvjp"):
-        wrap(jax.grad(lambda x: zoo.add()(x, x).sum()))(x)
-    stopped = jax.grad(lambda x: (x * jax.lax.stop_gradient(zoo.add()(x, x))).sum())
+    with pytest.raises(dlhub.Error, match=r"kernel has no gradient rule.*kernel\.defvjp"):
+        wrap(jax.grad(lambda x: zoo.compiled_add()(x, x).sum()))(x)
+    stopped = jax.grad(lambda x: (x * jax.lax.stop_gradient(zoo.compiled_add()(x, x))).sum())
     assert_same(wrap(stopped)(x), 2 * x)
 
 
@@ -245,7 +245,7 @@ def test_forward_mode_raises(wrap, transform):
         (lambda x: zoo.add()(x, [1.0]), "y must be float32.*got list"),
         (lambda x: zoo.add()(x, x, out=x), "z would be written in place.*Leave it out"),
         (lambda x: zoo.axpy()(1.0, x, x), "y would be written in place.*outputs='y'"),
-        (lambda x: zoo.mixed()(x, x[0], jnp.arange(4)), "scale must be a plain number"),
+        (lambda x: zoo.head()(x, x.argmax()), "m must be a plain number"),
         (lambda x: zoo.add()(x, x, to="torch"), "to must be 'jax'"),
         (lambda x: zoo.add()(x, x, stream=0), "JAX chooses the stream"),
         (lambda x: zoo.add()(x, torch.ones(4, requires_grad=True)), "y must not be tracked"),

@@ -77,10 +77,10 @@ def test_an_absent_optional_output_is_none_for_the_rule():
 
 
 def test_without_a_rule_the_call_succeeds_and_backward_names_defvjp():
-    x, add = leaf(4), dlhub.kernel(zoo.add())
+    x, add = leaf(4), dlhub.kernel(zoo.compiled_add())
     for z in (add(x, x), add(x, x)):  # only the first takes the general path
         assert_close(z, x + x)
-        with pytest.raises(dlhub.Error, match=r"add has no gradient rule.*add\.defvjp"):
+        with pytest.raises(dlhub.Error, match=r"kernel has no gradient rule.*kernel\.defvjp"):
             z.sum().backward()
 
 
@@ -127,9 +127,9 @@ def test_an_update_that_outputs_names_is_differentiated():
         zoo.scale_in_place()(x, start)
 
 
-def test_a_tracked_scalar_is_refused_by_name():
-    with pytest.raises(dlhub.ArgumentError, match="scale must be a plain number"):
-        zoo.mixed()(leaf(2), leaf(), torch.ones(2, dtype=torch.int32))
+def test_a_tracked_integer_scalar_is_refused_by_name():
+    with pytest.raises(dlhub.ArgumentError, match="m must be a plain number"):
+        zoo.head()(leaf(2), leaf())
 
 
 def test_without_a_signature_a_tracked_call_needs_outputs():

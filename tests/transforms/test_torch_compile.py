@@ -115,7 +115,7 @@ def test_torch_func_inside_a_graph():
 
 def test_without_a_rule_only_backward_raises():
     x = leaf(4)
-    z = traced(zoo.add())(x, x)
+    z = traced(zoo.compiled_add())(x, x)
     assert_close(z, 2 * x)
     with pytest.raises(dlhub.Error, match="defvjp"):
         z.sum().backward()
@@ -189,11 +189,11 @@ def test_exporting_a_kernel_with_no_signature_says_to_add_one():
 
 
 def test_a_graph_whose_kernel_is_gone_says_so():
-    holder, x = [dlhub.kernel(zoo.add())], torch.ones(4)
+    holder, x = [dlhub.kernel(lambda x, y: x - 17 * y)], torch.ones(4)
     module = torch.export.export(Calls(lambda x, y: holder[0](x, y)), (x, x + 1)).module()
     holder.clear()
     gc.collect()
-    with pytest.raises(dlhub.Error, match="kernel add, which was deleted"):
+    with pytest.raises(dlhub.Error, match=r"kernel .*lambda.*, which was deleted"):
         module(x, x)
 
 
@@ -206,4 +206,4 @@ def test_the_operators_pass_opcheck():
     operator, site = site_of(zoo.product())
     torch.library.opcheck(operator, (site, [], [leaf(4), leaf(4, seed=1)]))
     operator, site = site_of(lambda x, y: zoo.axpy()(2.0, x, y))
-    torch.library.opcheck(operator, (site, [], [torch.ones(4)], [torch.ones(4)]))
+    torch.library.opcheck(operator, (site, [], [torch.ones(4), torch.ones(4)]))

@@ -33,6 +33,12 @@ def add():
 
 
 @functools.cache
+def compiled_add():
+    """It has no rule, and no TIR to derive one from."""
+    return dlhub.kernel(kernels.compiled(kernels.add()), "x: f32[n], y: f32[n], out z: f32[n]")
+
+
+@functools.cache
 def matmul():
     kernel = dlhub.kernel(kernels.matmul())
     kernel.defvjp(lambda ab, _, g: (kernel(g[0], ab[1].T), kernel(ab[0].T, g[0])))
@@ -61,7 +67,7 @@ def mixed(y_handle: T.handle, x_handle: T.handle, scale: T.float32, k_handle: T.
     @kernel.defvjp
     def _(inputs, outputs, grads):
         _, scale, k = inputs
-        assert type(scale) is float
+        assert type(scale) is float or scale.shape == ()  # one that is traced
         assert grads[1] is None
         assert len(outputs) == 2
         return grads[0] * scale * k, None, None

@@ -7,7 +7,7 @@ from tvm import ir, s_tir, tirx
 
 from dlhub._compiler.analysis.aliases import IrNode
 
-_HARMLESS = (tirx.CallEffectKind.ExprAnnotation, tirx.CallEffectKind.Pure)
+_HARMLESS = (tirx.CallEffectKind.ExprAnnotation.value, tirx.CallEffectKind.Pure.value)
 
 
 def find(root: IrNode, *kinds: type) -> list[IrNode]:

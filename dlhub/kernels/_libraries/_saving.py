@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dlhub._base.errors import ArgumentError, Error, type_name
+from dlhub.kernels._generic._kernel import GenericKernel, unspecialised
 from dlhub.kernels._kernel import Kernel
 from dlhub.kernels._models._model import Model
 
@@ -24,6 +25,8 @@ def check_members(kernels: object) -> None:
                 "save: a name must be a letter and then up to 199 ASCII letters, digits or "
                 f"underscores, got {name!r}. Rename it"
             )
+        if isinstance(member, GenericKernel):
+            raise ArgumentError(f"save: {unspecialised(name)}")
         if not isinstance(member, Kernel | Model):
             raise ArgumentError(
                 f"save: {name} must be a Kernel or a Model, got {type_name(member)}. "

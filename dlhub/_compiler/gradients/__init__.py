@@ -1,0 +1,1 @@
+"""Derivatives of a PrimFunc, as PrimFuncs. docs/gradients.md says how they are made."""

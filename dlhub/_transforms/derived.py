@@ -1,0 +1,200 @@
+"""The kernels that are derived from another's TIR, and how a traced call's arrays reach them."""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import NamedTuple, TypeAlias
+
+from dlhub._base.aliases import Argument, Array, Extent, Gradient
+from dlhub._base.dtypes import DType
+from dlhub._base.errors import ArgumentError
+from dlhub._transforms.batched_rule import BatchedRule
+from dlhub._transforms.gradients import missing_rule
+from dlhub._transforms.traced_call import TracedCall
+from dlhub.kernels._core import KernelCore
+from dlhub.kernels._derivations import Mode, NotDerivableError, Request, Source, Wiring
+from dlhub.kernels._kernel import Kernel, core_of
+from dlhub.kernels._labels import reference_to
+
+Shapes: TypeAlias = Sequence[Sequence[Extent]]
+"""Those of a traced call's arrays, and then of its outputs."""
+Zeros: TypeAlias = Callable[[Sequence[Extent], DType, Array], Array]
+"""Makes them in a shape and a dtype, beside another array."""
+
+
+class Relative(NamedTuple):
+    """A derived kernel, or None if it would give only zeros, and how it is called."""
+
+    kernel: Kernel | None
+    wiring: Wiring
+
+
+def relative(core: KernelCore, request: Request) -> Relative:
+    """It is derived the first time. Raises NotDerivableError."""
+    if (found := core.derived.get(request)) is None:
+        try:
+            found = _derive(core, request)
+        except NotDerivableError as error:
+            found = (error.reason, error.statement)  # the exception would hold its frames
+        found = core.derived.setdefault(request, found)
+    if isinstance(found, Relative):
+        return found
+    raise NotDerivableError(*found)
+
+
+def _derive(core: KernelCore, request: Request) -> Relative:
+    if core.signature is None:
+        raise NotDerivableError
+    derivation = core.program.derive(request, core.signature)
+    if derivation.program is None:
+        return Relative(None, derivation.wiring)
+    # The call that it belongs to has warned of its copies already.
+    kernel = Kernel(derivation.program, derivation.signature, copy=core.copy is not False)
+    core_of(kernel).origin = ["derived", reference_to(core), *request]
+    if request.mode is Mode.BATCHED and core.rule is not None:
+        kernel.defvjp(BatchedRule(core.name, core.signature, core.rule, request, derivation.wiring))
+    return Relative(kernel, derivation.wiring)
+
+
+class DerivedCall:
+    """A derived kernel, wired to the arrays of one form of traced call.
+
+    `inputs` and `outputs` say which of the call's arrays and outputs take part.
+    """
+
+    def __init__(
+        self, traced: TracedCall, mode: Mode, inputs: Sequence[bool], outputs: Sequence[bool]
+    ) -> None:
+        arrays, results = traced.positions, traced.output_positions
+        taking_part = tuple(compress(arrays, inputs)), tuple(compress(results, outputs))
+        self._kernel, wiring = relative(traced.core, Request(mode, *taking_part))
+        seeds, targets = (results, arrays) if mode is Mode.REVERSE else (arrays, results)
+
+        def place(source: Source) -> tuple[str, int, int]:
+            kind, position, axis = source
+            if kind == "size":
+                return kind, (arrays + results).index(position), axis
+            if kind == "seed":
+                return kind, seeds.index(position), 0
+            return (kind, arrays.index(position), 0) if position in arrays else ("", position, 0)
+
+        self._places = [*map(place, wiring.sources)]
+        self._first_seed = len(arrays) if mode is Mode.REVERSE else 0
+        self._targets = [wiring.results.index(i) if i in wiring.results else None for i in targets]
+        self.reads = [index for kind, index, _ in self._places if kind == "value"]
+        """The indices of the call's arrays whose values it needs."""
+
+    @staticmethod
+    def of(
+        traced: TracedCall, mode: Mode, inputs: Sequence[bool], outputs: Sequence[bool]
+    ) -> "DerivedCall":
+        key = (mode, *traced.positions, tuple(inputs), tuple(outputs))
+        found: DerivedCall | None = traced.core.derived.get(key)
+        if found is None:
+            found = traced.core.derived[key] = DerivedCall(traced, mode, inputs, outputs)
+        return found
+
+    def __call__(
+        self,
+        traced: TracedCall,
+        arrays: Sequence[Array] | dict[int, Array],
+        shapes: Shapes,
+        seeds: Sequence[Gradient] = (),
+    ) -> list[Gradient]:
+        """One result for each array in reverse mode, else for each output. None is zero."""
+        if self._kernel is None:
+            return [None] * len(self._targets)
+        arguments: list[Argument] = [
+            arrays[i]
+            if kind == "value"
+            else seeds[i]
+            if kind == "seed"
+            else shapes[i][axis]
+            if kind == "size"
+            else traced.constants[i]
+            for kind, i, axis in self._places
+        ]
+        found = self._kernel(*arguments)
+        found = found if type(found) is tuple else (found,)
+        return [None if i is None else found[i] for i in self._targets]
+
+    def completed(self, grads: Sequence[Gradient], shapes: Shapes, zeros: Zeros) -> list[Gradient]:
+        """A library has only the gradient that takes those of all the outputs."""
+        whole, like = list(grads), next(grad for grad in grads if grad is not None)
+        parameters = core_of(self._kernel).signature if self._kernel else None
+        for (kind, i, _), parameter in zip(self._places, parameters or (), strict=False):
+            if kind == "seed" and whole[i] is None:
+                assert isinstance(parameter.dtype, DType)
+                whole[i] = zeros(shapes[self._first_seed + i], parameter.dtype, like)
+        return whole
+
+
+def read_by_gradient(traced: TracedCall, wanted: Sequence[bool]) -> list[int]:
+    """The indices of the arrays to save for a derived gradient. None are, if there is none."""
+    try:
+        return DerivedCall.of(traced, Mode.REVERSE, wanted, traced.float_outputs).reads
+    except NotDerivableError:
+        return []
+
+
+def obstacle_to_gradient(traced: TracedCall, wanted: Sequence[bool]) -> str:
+    """The refusal that `pull_back` would raise, if any."""
+    try:
+        _derivative(traced, Mode.REVERSE, wanted, traced.float_outputs)
+    except ArgumentError as error:
+        return str(error)
+    return ""
+
+
+def pull_back(
+    traced: TracedCall,
+    arrays: Sequence[Array] | dict[int, Array],
+    shapes: Shapes,
+    grads: Sequence[Gradient],
+    wanted: Sequence[bool],
+    zeros: Zeros,
+) -> list[Gradient]:
+    """The derived gradient, or None, for each array. Only those that it reads must be there."""
+    present = [grad is not None for grad in grads]
+    if not any(present):
+        return [None] * len(wanted)
+    call = _derivative(traced, Mode.REVERSE, wanted, present)
+    found = call(traced, arrays, shapes, call.completed(grads, shapes, zeros))
+    return [each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True)]
+
+
+def push_forward(
+    traced: TracedCall, arrays: Sequence[Array], shapes: Shapes, tangents: Sequence[Gradient]
+) -> list[Gradient]:
+    """The tangent of each output. Raises NotDerivableError if the kernel has a rule, which wins."""
+    if traced.core.rule is not None:
+        raise NotDerivableError("its defvjp rule gives only gradients")
+    moving = [tangent is not None for tangent in tangents]
+    call = DerivedCall.of(traced, Mode.FORWARD, moving, traced.float_outputs)
+    return call(traced, arrays, shapes, tangents)
+
+
+def run_batched(
+    traced: TracedCall, arrays: Sequence[Array], shapes: Shapes, batched: Sequence[bool]
+) -> list[Array] | None:
+    """The outputs for arrays of which some have a new first axis. None if it takes a loop.
+
+    `shapes` are one example's.
+    """
+    inputs = [i in traced.input_positions for i in traced.positions]
+    chosen = [is_input and each for is_input, each in zip(inputs, batched, strict=True)]
+    if not any(chosen) or not traced.core.program.filled.issuperset(traced.given_outputs):
+        return None
+    try:
+        call = DerivedCall.of(traced, Mode.BATCHED, chosen, [True] * len(traced.output_positions))
+    except NotDerivableError:
+        return None
+    return call(traced, arrays, shapes)
+
+
+def _derivative(
+    traced: TracedCall, mode: Mode, inputs: Sequence[bool], outputs: Sequence[bool]
+) -> DerivedCall:
+    try:
+        return DerivedCall.of(traced, mode, inputs, outputs)
+    except NotDerivableError as error:
+        raise ArgumentError(missing_rule(traced, error)) from None

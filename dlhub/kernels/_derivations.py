@@ -1,0 +1,49 @@
+"""How to ask a program for a kernel that is derived from it, and how to call what comes back."""
+
+import enum
+from typing import Literal, NamedTuple
+
+
+class Mode(enum.StrEnum):
+    """What a derived kernel computes. Each value ends its name."""
+
+    REVERSE = "vjp"  # the inputs' gradients, from the outputs'
+    FORWARD = "jvp"  # the outputs' tangents, from the inputs'
+    BATCHED = "vmap"  # the outputs, for inputs with a new first axis
+
+
+class Request(NamedTuple):
+    """A derived kernel, by the positions of the original's parameters that take part."""
+
+    mode: Mode
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Source(NamedTuple):
+    """An argument of a derived kernel: an input, a gradient or tangent, or the size of an axis."""
+
+    kind: Literal["value", "seed", "size"]
+    position: int
+    axis: int = 0
+
+
+class Wiring(NamedTuple):
+    """What a derived kernel takes, and the position that each of its outputs belongs to."""
+
+    sources: tuple[Source, ...]
+    results: tuple[int, ...]
+
+
+class NotDerivableError(Exception):
+    """Why a request can't be met. Callers word the refusal, or find another way."""
+
+    def __init__(self, reason: str = "", statement: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.statement = reason, statement
+
+    @property
+    def clause(self) -> str:
+        """The end of a sentence that says why nothing could be derived, if that is known."""
+        place = f" from `{self.statement}`" if self.statement else ""
+        return f", and none can be derived{place}: {self.reason}" if self.reason else ""

@@ -1,0 +1,67 @@
+"""The ordinary kernels behind a generic one."""
+
+import ast
+from collections.abc import Callable, Sequence
+
+from dlhub._base.aliases import Argument, Array, Gradient
+from dlhub._base.limits import MAX_VARIANTS
+from dlhub._base.locks import RenewedLock
+from dlhub.kernels._core import GradientRule
+from dlhub.kernels._generic._forms import Form
+from dlhub.kernels._kernel import Kernel, core_of
+from dlhub.kernels._rules import checked_gradients
+from dlhub.kernels._signature import Kind, Parameter, Signature
+
+
+class Variants:
+    """One kernel for each form. Each is traced once, and past the limit the oldest goes."""
+
+    def __init__(
+        self, name: str, trace: Callable[[Form], Kernel], on_drop: Callable[[], None]
+    ) -> None:
+        self._name, self._trace, self._on_drop = name, trace, on_drop
+        self._kernels: dict[Form, Kernel] = {}
+        self._rule: GradientRule | None = None
+        self._lock = RenewedLock()
+
+    def __getitem__(self, form: Form) -> Kernel:
+        if (kernel := self._kernels.get(form)) is not None:
+            return kernel
+        with self._lock:
+            if form not in self._kernels:
+                kernel = self._trace(form)
+                core_of(kernel).origin = ["variant", self._name, form.encoded()]
+                self._give_rule(form, kernel)
+                if len(self._kernels) == MAX_VARIANTS:
+                    del self._kernels[next(iter(self._kernels))]
+                    self._on_drop()
+                self._kernels[form] = kernel
+            return self._kernels[form]
+
+    def set_rule(self, rule: GradientRule | None) -> None:
+        with self._lock:
+            self._rule = rule
+            for form, kernel in self._kernels.items():
+                self._give_rule(form, kernel)
+
+    def _give_rule(self, form: Form, kernel: Kernel) -> None:
+        if self._rule is not None:
+            kernel.defvjp(VariantRule(self._name, self._rule, form))
+
+
+class VariantRule:
+    """A generic kernel's rule, which sees the static arguments too, for one of its variants."""
+
+    def __init__(self, name: str, rule: GradientRule, form: Form) -> None:
+        self._name, self.__wrapped__, self._items = name, rule, form.items
+        named = (Parameter(i, Kind.ANY) if isinstance(i, str) else i for i in form.items)
+        self._signature = Signature(tuple(named))
+
+    def __call__(
+        self, inputs: Sequence[Argument], outputs: Sequence[Array], grads: Sequence[Gradient]
+    ) -> list[Gradient]:
+        given = iter(inputs)
+        values = (ast.literal_eval(i) if isinstance(i, str) else next(given) for i in self._items)
+        found = self.__wrapped__(tuple(values), outputs, grads)
+        pairs = zip(self._items, checked_gradients(self._name, self._signature, found), strict=True)
+        return [gradient for item, gradient in pairs if not isinstance(item, str)]

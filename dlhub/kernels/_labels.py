@@ -1,0 +1,72 @@
+"""A kernel's name in a graph. It goes by content, so it means the same in every process."""
+
+import hashlib
+import inspect
+import itertools
+import weakref
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, TypeAlias
+
+from dlhub._base.locks import RenewedLock
+from dlhub.kernels._core import GradientRule, KernelCore
+from dlhub.kernels._rules import contents
+
+Reference: TypeAlias = list[Any]
+"""As JSON: a kernel's name, its label, and its `origin`."""
+
+_DIGITS = 24
+_labelled: weakref.WeakValueDictionary[str, KernelCore] = weakref.WeakValueDictionary()
+_labelling = RenewedLock()
+
+
+def reference_to(core: KernelCore) -> Reference:
+    return [core.name, label_of(core), core.origin]
+
+
+def label_of(core: KernelCore) -> str:
+    """`code.rule.n`. The number parts kernels that are alive at once and differ in another way."""
+    if core.label is None:
+        stem = f"{code_label(core)}.{rule_label(core.rule)}"
+        with _labelling:
+            for label in (f"{stem}.{number}" for number in itertools.count()):
+                other = labelled(label)
+                if other is None or (other.rule is core.rule and other.copy is core.copy):
+                    core.label, _labelled[label] = label, other or core
+                    break
+    assert core.label is not None
+    return core.label
+
+
+def labelled(label: str) -> KernelCore | None:
+    """The kernel that was given this label here, if it lives and has had no new rule since."""
+    core = _labelled.get(label)
+    return core if core is not None and core.label == label else None
+
+
+def code_label(core: KernelCore) -> str:
+    return _hashed((core.program.digest, str(core.signature), core.contract.returned))
+
+
+def rule_label(rule: GradientRule | None) -> str:
+    if rule is None:
+        return ""
+    function = inspect.unwrap(rule)
+    if not inspect.isfunction(function):
+        return _hashed(type(function).__qualname__)
+    held = [*map(contents, function.__closure__ or ()), *(function.__defaults__ or ())]
+    constants = [each for each in held if isinstance(each, int | float | str)]
+    return _hashed((function.__qualname__, constants, *_parts(function.__code__)))
+
+
+def _parts(code: CodeType) -> Iterator[object]:
+    yield code.co_code, code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _parts(constant)
+        elif not isinstance(constant, frozenset):  # whose order changes from run to run
+            yield constant
+
+
+def _hashed(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:_DIGITS]

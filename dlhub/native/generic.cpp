@@ -1,0 +1,64 @@
+// A generic kernel's call: the route whose static values match, and whose variant takes the rest.
+#include "arguments.h"
+#include "kernel.h"
+
+namespace dlhub {
+namespace {
+
+// The fields of Route in kernels/_generic/_routes.py.
+enum Field { kVariant, kKeywords, kGuards, kPicks, kOptions, kIsInferred };
+
+// Unlike Python's equality, this tells 1 from True and from 1.0. `known` is of Python's own types.
+bool is_same(PyObject* known, PyObject* given) {
+  if (known == given) return true;
+  if (Py_TYPE(known) != Py_TYPE(given) || PyFloat_CheckExact(known)) return false;
+  if (!PyTuple_CheckExact(known)) return PyObject_RichCompareBool(known, given, Py_EQ) == 1;
+  if (Py_SIZE(known) != Py_SIZE(given)) return false;
+  for (Py_ssize_t i = 0; i < Py_SIZE(known); ++i) {
+    if (!is_same(PyTuple_GET_ITEM(known, i), PyTuple_GET_ITEM(given, i))) return false;
+  }
+  return true;
+}
+
+bool passes(PyObject* guard, PyObject* value) {
+  if (guard == Py_Ellipsis) return true;
+  if (PyTuple_CheckExact(guard)) return is_same(PyTuple_GET_ITEM(guard, 0), value);
+  return guard == reinterpret_cast<PyObject*>(Py_TYPE(value));
+}
+
+PyObject* try_route(PyObject* route, PyObject* const* args, size_t count, PyObject* keywords) {
+  const auto field = [route](Field index) { return PyTuple_GET_ITEM(route, index); };
+  PyObject *guards = field(kGuards), *picks = field(kPicks), *options = field(kOptions);
+  if (keywords ? !is_same(field(kKeywords), keywords) : Py_SIZE(field(kKeywords))) return nullptr;
+  const Py_ssize_t given = count + Py_SIZE(field(kKeywords));
+  PyObject* picked[Arguments::kMost];
+  if (Py_SIZE(guards) != given || Py_SIZE(picks) > Py_ssize_t{Arguments::kMost}) return nullptr;
+  for (Py_ssize_t i = 0; i < given; ++i) {
+    if (!passes(PyTuple_GET_ITEM(guards, i), args[i])) return nullptr;
+  }
+  for (Py_ssize_t i = 0; i < Py_SIZE(picks); ++i) {
+    PyObject* pick = PyTuple_GET_ITEM(picks, i);
+    picked[i] = PyLong_CheckExact(pick) ? args[PyLong_AsSsize_t(pick)] : PyTuple_GET_ITEM(pick, 0);
+  }
+  return try_launchers(reinterpret_cast<Kernel*>(field(kVariant)), picked,
+                       Py_SIZE(picks) - Py_SIZE(options), Py_SIZE(options) ? options : nullptr,
+                       field(kIsInferred) == Py_True);
+}
+
+}  // namespace
+
+PyObject* try_routes(Kernel* kernel, PyObject* const* args, size_t count, PyObject* keywords) {
+  const Py_ssize_t first = kernel->last_route;
+  // Another thread may change the list whenever Python code runs, so its size is read anew.
+  for (Py_ssize_t turn = 0; turn < Py_SIZE(kernel->routes); ++turn) {
+    Py_ssize_t index = first + turn;
+    if (index >= Py_SIZE(kernel->routes)) index %= Py_SIZE(kernel->routes);
+    const Ref route = Ref::borrow(PyList_GET_ITEM(kernel->routes, index));
+    PyObject* result = try_route(route.get(), args, count, keywords);
+    if (result) kernel->last_route = index;
+    if (result || PyErr_Occurred()) return result;
+  }
+  return nullptr;
+}
+
+}  // namespace dlhub

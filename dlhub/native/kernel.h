@@ -1,0 +1,33 @@
+// The native part of a kernel, and the two ways in which it finds the code for a call.
+#pragma once
+
+#include "launcher.h"
+
+namespace dlhub {
+
+struct Kernel {
+  PyObject head;
+  vectorcallfunc vectorcall;
+  PyObject* launchers;    // a list that only grows, so that a call in flight keeps its own
+  PyObject* routes;       // a generic kernel's list of them; else null
+  Py_ssize_t last_route;  // the one that the last call took
+};
+
+// Both give the call's result, or null with no error if Python must take over.
+inline PyObject* try_launchers(Kernel* kernel, PyObject* const* args, size_t count,
+                               PyObject* keywords, bool sizes_differ = false) {
+  const Ref launchers = Ref::borrow(kernel->launchers);
+  const Py_ssize_t known =
+      launchers && PyList_Check(launchers.get()) ? Py_SIZE(launchers.get()) : 0;
+  for (Py_ssize_t i = known; i-- > 0;) {
+    const Launcher* launcher = as_launcher(PyList_GET_ITEM(launchers.get(), i));
+    if (!launcher) return nullptr;
+    PyObject* result = try_call(*launcher, &kernel->head, args, count, keywords, sizes_differ);
+    if (result || PyErr_Occurred()) return result;
+  }
+  return nullptr;
+}
+
+PyObject* try_routes(Kernel* kernel, PyObject* const* args, size_t count, PyObject* keywords);
+
+}  // namespace dlhub
