@@ -20,7 +20,11 @@ class Nest:
         self._static = chance.choice([0, 0, 0.3, 1])
         self._room = _MAX_POINTS
         self.inputs, self.symbols, self.steps, self._limits = [], [], [], {}
-        x = self._input([self._size() for _ in range(chance.randint(1, 4))])
+        shape = [self._size() for _ in range(chance.randint(1, 4))]
+        if shape[1:] and chance.random() < 0.2:  # an image's channels
+            shape[-1] = tirx.const(chance.choice([2, 3, 4]), self._size_type)
+            self._room = max(self._room // 4, 1)
+        x = self._input(shape)
         for _ in range(chance.randint(1, 4)):
             step = chance.choice(_STEPS if x.shape else [Nest.arithmetic, Nest.choice])
             self.steps.append(step.__name__)

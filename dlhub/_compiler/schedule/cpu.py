@@ -15,7 +15,7 @@ from dlhub._compiler.schedule.independence import is_independent, is_transparent
 from dlhub._compiler.schedule.processor import Processor
 from dlhub._compiler.schedule.reading import joined, read_stages
 from dlhub._compiler.schedule.rows import RowGroup, grouped
-from dlhub._compiler.schedule.rules import contraction, reduction, transpose
+from dlhub._compiler.schedule.rules import channels, contraction, reduction, transpose
 from dlhub._compiler.schedule.stages import Stage, looped
 
 SCHEDULED = "dlhub.scheduled"
@@ -113,9 +113,9 @@ def _step(step: Step | RowGroup, cpu: Processor) -> Stmt:
 
 def _stage(stage: Stage, cpu: Processor) -> Stmt:
     stage = speculated(stage).coalesced()
-    if stage.fold is None:
-        return transpose.schedule(stage, cpu)
-    return contraction.schedule(stage, cpu) or reduction.schedule(stage, cpu)
+    general = reduction if stage.fold else transpose
+    special = contraction.schedule(stage, cpu) or channels.schedule(stage, cpu)
+    return special or general.schedule(stage, cpu)
 
 
 def _loops(node: Stmt, cpu: Processor) -> Stmt:

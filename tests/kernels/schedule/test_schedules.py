@@ -174,3 +174,24 @@ def test_what_is_compiled_already_has_no_script_and_takes_no_schedule():
         dlhub.kernel(function, schedule=False)
     with pytest.raises(dlhub.ArgumentError, match="schedule"):
         dlhub.kernel(kernels.add(), schedule="no")
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("edge", ["repeated", "padded"])
+def test_vectors_run_through_an_images_channels(edge, target):
+    image, gain = te.placeholder((size("h"), size("w"), 3), name="x"), te.placeholder((3,))
+    r, width = te.reduce_axis((0, 5)), image.shape[1]
+
+    def term(y, x, c):
+        if edge == "repeated":
+            return image[y, te.max(te.min(x, width - 1), 0), c]
+        return te.if_then_else(te.all(x >= 0, x < width), image[y, x, c], 1.0)
+
+    blur = te.compute(image.shape, lambda y, x, c: te.sum(term(y, x + r - 2, c) * gain[c], r))
+    function = te.create_prim_func([image, gain, blur])
+    scheduled = dlhub.kernel(function, target=target)
+    written = dlhub.kernel(function, schedule=False)
+    for pixels in (1, 16, 53):
+        values = matrices(2, 3 * pixels, 0)[0].reshape(2, pixels, 3)
+        assert_as_written(scheduled, written, [values, np.float32([1, -2, 3])])
+    assert any(f"T.vectorized(T.int64({3 * n}))" in scheduled.script() for n in (4, 8, 16))
