@@ -9,6 +9,7 @@ from benchmarks.timing import seconds_each
 # name: (title, module, its function that yields the cases, the limit on their geometric mean)
 SUITES = {
     "kernels": ("Kernels, against the faster of torch and XLA", "kernels", "cases", 1.3),
+    "first-calls": ("A kernel's first call, against jax.jit's", "kernels", "first_calls", None),
     "models": ("Models, against torch eager", "models", "cases", 1.5),
     "onnx": ("A model, against ONNX Runtime", "models", "against_onnx_runtime", None),
     "portable": ("Portable libraries, against code for this CPU", "libraries", "portable", 1.15),

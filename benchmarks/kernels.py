@@ -18,6 +18,22 @@ def cases() -> Iterator[Case]:
         yield name, *contenders(workload), 3
 
 
+def first_calls() -> Iterator[Case]:
+    """From the function to its first result, against XLA's compilation of the same."""
+    for name in ("GELU", "softmax", "transpose", "a @ b", "3 x 3 convolution"):
+        workload = WORKLOADS[name]
+        arrays = workload.arrays()
+
+        def ours(workload: Workload = workload, arrays: list[np.ndarray] = arrays) -> object:
+            return dlhub.kernel(workload.function())(*arrays)
+
+        def peer(workload: Workload = workload, arrays: list[np.ndarray] = arrays) -> object:
+            jax.clear_caches()
+            return jax.jit(workload.jax)(*arrays).block_until_ready()
+
+        yield name, ours, peer, None
+
+
 def contenders(workload: Workload) -> tuple[Callable[[], object], tuple[Callable[[], object], ...]]:
     """Each allocates its result. They are checked to agree first."""
     arrays = workload.arrays()

@@ -1,6 +1,8 @@
 """Normalise and blur a photograph with TVM kernels, from NumPy, torch and JAX in turn."""
 
 import argparse
+import functools
+import timeit
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from torch.nn import functional
 from tvm import te
 
 import dlhub
@@ -77,6 +80,36 @@ def reference_blur(image: np.ndarray) -> np.ndarray:
     return windows.mean(axis=(-2, -1))
 
 
+def torch_normalise(pixels: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
+    return (pixels / 255 - mean) / std
+
+
+def torch_blur(sharp: torch.Tensor) -> torch.Tensor:
+    padded = functional.pad(sharp[None].permute(0, 3, 1, 2), [RADIUS] * 4, mode="replicate")
+    return functional.avg_pool2d(padded, 2 * RADIUS + 1, stride=1)[0].permute(1, 2, 0)
+
+
+def torch_restore(normal: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
+    return ((normal * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
+
+
+def compare_with_torch(photograph: np.ndarray) -> None:
+    """Prints each kernel's time on the whole photograph, beside the same work in torch."""
+    torch.set_num_threads(dlhub.get_num_threads())
+    image, statistics = torch.tensor(photograph), (torch.tensor(MEAN), torch.tensor(STD))
+    print(f"\nTimes with {dlhub.get_num_threads()} threads:\n{'':10}{'dlhub':>11}{'torch':>11}")
+    for name, kernel, peer, others in (
+        ("normalise", normalise_kernel(), torch_normalise, statistics),
+        ("blur", blur_kernel(), torch_blur, ()),
+        ("restore", restore_kernel(), torch_restore, statistics),
+    ):
+        calls = [functools.partial(each, image, *others) for each in (kernel, peer)]
+        image, expected = (call() for call in calls)
+        torch.testing.assert_close(image, expected, rtol=0, atol=1 if image.itemsize == 1 else 1e-5)
+        ours, theirs = (min(timeit.repeat(call, number=1, repeat=20)) * 1e3 for call in calls)
+        print(f"{name:10}{ours:8.2f} ms{theirs:8.2f} ms")
+
+
 def run(title: str, kernel: dlhub.Kernel, *args: Any, **options: Any) -> Any:
     print(f"\n{title}\n{kernel.explain(*args, **options)}")
     return kernel(*args, **options, copy=True)
@@ -120,9 +153,10 @@ def main() -> None:
     except OSError as error:
         parser.error(f"can't read {arguments.image} as an image: {error}")
     result = Image.fromarray(process(photograph))
+    compare_with_torch(photograph)
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     result.save(arguments.output)
-    print(f"Wrote {arguments.output}")
+    print(f"\nWrote {arguments.output}")
 
 
 if __name__ == "__main__":
