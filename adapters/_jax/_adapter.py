@@ -19,7 +19,16 @@ from dlhub._arrays.registry import framework_named
 from dlhub._arrays.view import View, to_capsule, with_flag, without_flag
 from dlhub._base.aliases import Array, Place
 from dlhub._base.devices import CPU, Device
-from dlhub._base.dtypes import SCALARS, STANDARD_DTYPES, DType, encode_dtype, parse_dtype, scalar_of
+from dlhub._base.dtypes import (
+    INT,
+    SCALARS,
+    STANDARD_DTYPES,
+    UINT,
+    DType,
+    encode_dtype,
+    parse_dtype,
+    scalar_of,
+)
 from dlhub._base.errors import ExchangeError
 from dlhub._cuda.streams import Stream
 
@@ -154,6 +163,26 @@ class JaxReader(Reader):
             array.shape, dtype, Device(_name(first)), self.adapter.name, reason, gather
         )
 
+    def widened(
+        self, array: Array, source: View | CopyOnlyArray, dtype: DType, stream: StreamSource
+    ) -> CopyOnlyArray | None:
+        if not stands_for(source.dtype, dtype):
+            return None
+        reason = Reason(
+            f"it is widened to {dtype}, which JAX lacks while x64 is off",
+            f"enable x64, or compile for {source.dtype}",
+        )
+        if source.device == CPU:
+            return self._on_host(array, dtype, reason)
+
+        def fetch() -> View:
+            with jax.enable_x64(), jax.ensure_compile_time_eval():
+                return self.adapter.view(
+                    jax.device_put(array, _gpu(source.device)).astype(str(dtype)), stream
+                )
+
+        return CopyOnlyArray(array.shape, dtype, source.device, self.adapter.name, reason, fetch)
+
     def _on_host(self, array: Array, dtype: DType, reason: Reason) -> CopyOnlyArray:
         def fetch() -> View:
             view = _native.allocate(array.shape, encode_dtype(dtype), 0, True, False)
@@ -193,7 +222,8 @@ class JaxReceiver(Receiver):
         if narrowed := _narrowed(scalar_of(dtype)):
             return ExchangeError(
                 f"is {dtype}, which JAX would silently make {narrowed} while x64 is off. "
-                "Convert it with narrow=True, or call jax.config.update('jax_enable_x64', True)"
+                "Convert it with narrow=True (after to='numpy', if it is a call's result), or call "
+                "jax.config.update('jax_enable_x64', True)"
             )
         return super().lacks(dtype)
 
@@ -231,6 +261,11 @@ def report() -> str:
     gpus = [f"cuda:{index}" for index in _gpus()]
     remedy = "" if gpus else ". For a GPU, install JAX's CUDA plugin: jax[cuda13]"
     return f"{jax.__version__}; {', '.join(['cpu', *gpus])}{remedy}"
+
+
+def stands_for(given: DType, wanted: DType) -> bool:
+    """Whether JAX holds `given` integers in place of the `wanted` ones, as x64 is off."""
+    return given.code in (INT, UINT) and _narrowed(wanted) == given
 
 
 def _narrowed(dtype: DType) -> DType | None:

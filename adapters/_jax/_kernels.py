@@ -17,6 +17,7 @@ from dlhub._cuda import driver
 from dlhub._transforms import derived
 from dlhub._transforms.gradients import check_outputs_are_constant, pull_back
 from dlhub._transforms.traced_call import TracedCall
+from dlhub.adapters._jax._adapter import stands_for
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call
 from dlhub.adapters._jax._primitives import Operation, no_forward_mode, type_of
 from dlhub.kernels._arguments import OMITTED, Invocation
@@ -72,9 +73,7 @@ class _KernelOperation(Operation):
 
     def __init__(self, traced: TracedCall, arrays: Sequence[Array]) -> None:
         self.name, self._traced = traced.core.name, traced
-        given = [
-            type_of(traced.subject(i), a) for i, a in zip(traced.positions, arrays, strict=True)
-        ]
+        given = list(map(self._type_as_read, traced.positions, arrays))
         self._types = traced.predict(given, _refuse_unknown_size)
         for type_ in self._types.values():
             check_carried(f"{self.name}: an array", type_)
@@ -83,6 +82,17 @@ class _KernelOperation(Operation):
             i: traced.as_held(self._types[i], framework) for i in traced.output_positions
         }
         self._shapes = [self._types[i].shape for i in traced.positions + traced.output_positions]
+
+    def _type_as_read(self, position: int, array: Array) -> ArrayType:
+        contract, type_ = self._traced.core.contract, type_of(self._traced.subject(position), array)
+        wanted = contract.parameter(position).dtype
+        if (
+            contract.use(position) is Use.READ
+            and isinstance(wanted, DType)
+            and stands_for(type_.dtype, wanted)
+        ):
+            return ArrayType(wanted, type_.shape)
+        return type_
 
     def __call__(self, arrays: Sequence[Array]) -> list[jax.Array]:
         return self._traced.flatten(self._traced.run(arrays))
@@ -181,7 +191,8 @@ class _KernelOperation(Operation):
         item = type_.dtype.bits // 8 * type_.dtype.lanes
         align = contract.needs(position, build).align or item & -item
         if (output := self._outputs.get(position)) is None:
-            return Slot(Role.READ, value, type_, None, align)
+            is_widened = stands_for(DType(value.dtype), type_.dtype)
+            return Slot(Role.READ, _as_halves(value) if is_widened else value, type_, None, align)
         if contract.use(position) is Use.WRITTEN:
             shapes = (each.shape for each in self._types.values())
             if not contract.is_zeroed(position, build, shapes):
@@ -189,6 +200,11 @@ class _KernelOperation(Operation):
             elif value is OMITTED:
                 value = _zeros(output)
         return Slot(Role.WRITTEN, value, type_, output, align)
+
+
+def _as_halves(array: jax.Array) -> jax.Array:
+    """32-bit integers in the bytes of 64-bit ones, which XLA isn't allowed while x64 is off."""
+    return jnp.stack([array, -(array < 0).astype(array.dtype)], axis=-1)
 
 
 def _zeros(type_: ArrayType) -> jax.Array:

@@ -38,6 +38,12 @@ class Reader:
     def read(self, array: Array, stream: StreamSource) -> View | CopyOnlyArray:
         return self.adapter.view(array, stream)
 
+    def widened(
+        self, array: Array, source: View | CopyOnlyArray, dtype: DType, stream: StreamSource
+    ) -> CopyOnlyArray | None:
+        """`array` as `dtype`, if those are wider integers than the framework can hold."""
+        return None
+
     def is_borrowed(self, array: Array) -> bool:
         """Whether the array's memory goes when the callback that received it returns."""
         return False

@@ -111,6 +111,8 @@ class Call:
                 if stands_for_array(parameter, value):
                     value = self._array_of(position)
                 operand = self._read_array(parameter.name, position, value, parameter.type_text)
+                if isinstance(parameter.dtype, DType):
+                    operand.widen_to(parameter.dtype, self._scope)
                 given = ArrayType(operand.source.dtype, operand.source.shape)
                 operand.dtype = bindings.bind_array(parameter, given)
         self._operands.sort(key=lambda operand: operand.position)

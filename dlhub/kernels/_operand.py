@@ -39,6 +39,14 @@ class Operand(CallerArray):
         mine, theirs = self.footprint, other.footprint
         return mine is not None and theirs is not None and overlap(mine, theirs)
 
+    def widen_to(self, dtype: DType, scope: StreamScope) -> None:
+        """Read an input as `dtype`, if its framework has only narrower integers to give."""
+        if self.use is Use.READ:
+            wider = self.framework.reader.widened(
+                self.array, self.source, dtype, scope.producer_stream
+            )
+            self.source = wider or self.source
+
     def make_plan(self, needs: Needs) -> None:
         source, needs = self.source, needs._replace(writable=False)
         self.plan = ArrayPlan(

@@ -80,3 +80,23 @@ def test_a_loaded_kernel_takes_a_rule_in_both_frameworks(tmp_path):
     leaf = torch.tensor(x, requires_grad=True)
     compiled(leaf).backward()
     assert_allclose(leaf.grad, 2 * x)
+
+
+def test_jax_int32_is_widened_for_an_int64_input():
+    class Scaled(torch.nn.Module):
+        def forward(self, ids):
+            return (ids * 2**20).float()
+
+    model = dlhub.model(torch.export.export(Scaled(), (torch.ones(2, 2, dtype=torch.long),)))
+    ids = jax.numpy.array([[-1, 0], [2**30, -(2**31)]])
+    for function in (model, jax.jit(model), lambda x: jax.jit(jax.vmap(model))(x[None])[0]):
+        assert_allclose(function(ids), np.float64(ids) * 2**20)
+    (step,) = model.explain(ids).steps
+    assert (step.copies, step.bytes_copied) == (True, 32)
+    assert "widened to int64" in step.reason
+    with pytest.raises(dlhub.ExchangeError, match="copy=False: it is widened"):
+        model(ids, copy=False)
+    with pytest.raises(dlhub.ArgumentError, match="cast it to int64"):
+        model(np.asarray(ids))
+    with jax.enable_x64(), pytest.raises(dlhub.ArgumentError, match="cast it to int64"):
+        model(ids)
