@@ -74,7 +74,9 @@ class Claims:
         self.distinct: list[Claim] = []  # those that no earlier one implies
         buffers = [p for p in function.params if is_buffer(p)]
         self.sizes = {n for b in buffers for n in b.ty.shape if isinstance(n, ir.Var)}
-        self.parameters = list(dict.fromkeys(find(function.params, ir.Var)))
+        # A buffer's layout may name variables that TVM has since replaced everywhere else.
+        given = [[b.ty.shape, b.ty.strides, b.ty.elem_offset] for b in buffers]
+        self.parameters = list(dict.fromkeys([*find(given, ir.Var), *function.params]))
         self._scalars = {v for v in self.parameters if not is_buffer(v)} - self.sizes
         self._analyzer = tvm.sym.Analyzer()
         for size in self.sizes:
@@ -342,6 +344,10 @@ class Claims:
         parts = [self._analyzer.simplify(part) for part in (*intervals.assumptions, *ends)]
         doubts = {structural_key(part): part for part in parts if not _is_true(part)}
         return tirx.all(tirx.const(True, "bool"), *doubts.values())
+
+    def is_natural(self, value: Expr) -> bool:
+        """Whether the sizes alone keep it from being negative."""
+        return bool(self._analyzer.const_int_bound(value).min_value >= 0)
 
     def is_loaded(self, value: Expr, context: Context) -> bool:
         """Whether it depends on the contents of a buffer."""

@@ -1,6 +1,7 @@
 """Integer expressions, in arithmetic that neither wraps around nor traps."""
 
 import re
+from collections.abc import Callable
 
 from tvm import tirx
 
@@ -36,10 +37,12 @@ def widened(node: IrNode) -> Expr:
     return int64(node)
 
 
-def without_trap(division: IrNode) -> Expr:
+def without_trap(division: IrNode, is_natural: Callable[[Expr], bool]) -> Expr:
     """The division, but by 1 in place of 0. For code that TVM may move ahead of a check."""
     divisor = division.b
     if not is_integer(divisor) or (isinstance(divisor, tirx.IntImm) and divisor.value):
         return division
+    if is_natural(divisor):  # LLVM takes seconds over loops of divisions whose signs it must test
+        return type(division)(division.a, tirx.max(divisor, tirx.const(1, dtype_of(divisor))))
     is_zero = tirx.EQ(divisor, tirx.const(0, dtype_of(divisor)))
     return type(division)(division.a, divisor + is_zero.astype(dtype_of(divisor)))

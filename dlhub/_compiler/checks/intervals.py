@@ -73,7 +73,7 @@ class Intervals:
         if isinstance(node, tirx.Add | tirx.Sub | tirx.Mul | tirx.Min | tirx.Max):
             return self._arithmetic(node, self(node.a), self(node.b))
         if isinstance(node, tirx.FloorDiv | tirx.FloorMod | tirx.Div | tirx.Mod):
-            return self._division(node, self(node.a), self(node.b))
+            return self._division(node, self(node.b))
         if isinstance(node, tirx.RShift) and _is_natural(node.b) and node.b.value < 63:
             return Interval(
                 *(_both(operator.floordiv, end, 2**node.b.value) for end in self(node.a))
@@ -134,7 +134,7 @@ class Intervals:
         self.assumptions += [a.low >= 0, b.low >= 0]
         return Interval(a.low * b.low, _both(operator.mul, a.high, b.high))
 
-    def _division(self, node: IrNode, a: Interval, b: Interval) -> Interval:
+    def _division(self, node: IrNode, b: Interval) -> Interval:
         """A divisor of 0 is another claim's to refuse."""
         if b.low is None or b.high is None:
             return Interval()
@@ -142,6 +142,7 @@ class Intervals:
         least, most = tirx.max(b.low, int64(1)), tirx.max(b.high, int64(1))
         if isinstance(node, tirx.FloorMod):
             return Interval(int64(0), b.high - 1)
+        a = self(node.a)
         if isinstance(node, tirx.FloorDiv) and tvm_ffi.structural_equal(least, most):
             return Interval(*(_both(operator.floordiv, end, least) for end in a))
         if a.low is None:

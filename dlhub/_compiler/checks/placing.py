@@ -55,7 +55,9 @@ def _placed(claims: Claims, claim: Claim, refuse: refusals.Refuse) -> tuple[Stmt
             check = refuse(claim, _holds(claim.kind, value, length), value, length)
             for frame in reversed(around):
                 check = _inside(frame, check)
-            check = tvm_ffi.structural_map(check, (DIVISIONS, without_trap))
+            check = tvm_ffi.structural_map(
+                check, (DIVISIONS, lambda node: without_trap(node, claims.is_natural))
+            )
             if not isinstance(claim.sufficient, tirx.IntImm):
                 check = tirx.IfThenElse(tirx.Not(claim.sufficient), check, None)
             return anchor, check

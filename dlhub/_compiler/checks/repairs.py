@@ -52,8 +52,7 @@ def _is_product_of_loops(claim: Claim) -> bool:
 
 
 def _may_overflow(claims: Claims, claim: Claim) -> bool:
-    may_be_negative = dtype_of(claim.value).startswith("int") and claim.value not in claims.sizes
-    return may_be_negative and claims.is_loaded(claim.user, claim.context)
+    return not claims.is_natural(claim.value) and claims.is_loaded(claim.user, claim.context)
 
 
 def _lazy(node: IrNode) -> Expr:
