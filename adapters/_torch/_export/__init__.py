@@ -12,7 +12,7 @@ from dlhub._compiler.models.progress import Progress
 from dlhub._compiler.targets import compiling
 from dlhub.adapters._torch._export._decompositions import decomposed
 from dlhub.adapters._torch._export._interface import describe_inputs, describe_outputs
-from dlhub.adapters._torch._export._translation import translate
+from dlhub.adapters._torch._export._translation import check_operators, translate
 from dlhub.kernels._models._structure import Node
 
 
@@ -21,6 +21,7 @@ def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:
     with Progress("importing a torch program") as progress:
         progress.stage = "decomposing operators"
         program = decomposed(source)
+        check_operators(program)
         structure = describe_inputs(source), describe_outputs(program)
         progress.stage = "translating to Relax"
         with compiling("model", tvm.target.Target("llvm")):

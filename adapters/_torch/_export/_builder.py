@@ -12,6 +12,8 @@ from dlhub.adapters._torch._export._scalars import Scalar, dtype_of
 from dlhub.adapters._torch._export._shapes import Tensor
 from dlhub.adapters._torch._export._sizes import Sizes
 
+_OPAQUE = 8  # TVM's number for a kernel that it must not fuse
+
 
 class Builder:
     """Emits bindings, each a Relax operator or a kernel made of the computes that a rule wrote."""
@@ -72,6 +74,8 @@ class Builder:
         params = list(kernel.params)
         params[len(inputs) : len(inputs)] = passed
         kernel = tirx.PrimFunc(params, kernel.body, kernel.ret_type, kernel.attrs)
+        if any(isinstance(output.op, te.ExternOp) for output in outputs):
+            kernel = kernel.with_attr("op_pattern", _OPAQUE)
         types = [relax.TensorType(list(output.shape), dtype_of(output)) for output in outputs]
         call = relax.call_tir(self._add(name, kernel), [*map(self.value, inputs), *passed], types)
         result = self._blocks.emit(call)
@@ -91,7 +95,9 @@ class Builder:
         """Refuse each call in which `condition`, on sizes, is false."""
         if self.sizes.proves(condition):
             return
-        check = refusal(condition, message)
+        # Relax takes a function that only asserts for pure, and would drop the call.
+        raising = [refusal(condition, message), tirx.Evaluate(tirx.tvm_throw_last_error())]
+        check = tirx.IfThenElse(tirx.Not(condition), tirx.stmt_seq(*raising), None)
         if self._depth <= 1 and set(self._read_sizes).isdisjoint(self._variables_in(condition)):
             # Checks amid the operators would keep them from being fused.
             self._first_checks.setdefault(str(condition), check)
@@ -131,9 +137,12 @@ class Builder:
     def _block(self, body: Callable[[], list[Tensor]]) -> Any:
         self._depth += 1
         self._blocks._begin_binding_block()
-        results = self._blocks.emit(relax.Tuple([self.value(tensor) for tensor in body()]))
-        self._depth -= 1
-        return self._blocks.normalize(relax.SeqExpr([self._blocks._end_block()], results))
+        try:
+            results = self._blocks.emit(relax.Tuple([self.value(tensor) for tensor in body()]))
+        finally:  # TVM warns on stderr of a block that a refusal leaves open
+            self._depth -= 1
+            block = self._blocks._end_block()
+        return self._blocks.normalize(relax.SeqExpr([block], results))
 
     def _checking(self, checks: list[Any]) -> Any:
         body = tirx.stmt_seq(*checks)

@@ -1,6 +1,7 @@
 """Rewrites a program, in torch, until only operators that have a rule should be left."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -39,7 +40,9 @@ def decomposed(program: Any) -> Any:
         if overload in table:
             del table[overload]
     try:
-        return program.run_decompositions(table)
+        with warnings.catch_warnings():  # torch warns of its own use of a deprecated class
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            return program.run_decompositions(table)
     except Exception as error:
         raise Error(
             f"model: torch can't decompose the program: {detail(error)}\n"
@@ -74,4 +77,32 @@ def _attention(
     return (weights @ v).to(query.dtype)
 
 
-_OWN = {aten.scaled_dot_product_attention.default: _attention}
+def _addbmm(x: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """One product, whose sum runs over the batch too."""
+    return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+def _distances(a: Any, b: Any, p: float, _compute_mode: int | None) -> Any:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
+
+
+def _is_in(x: Any, others: Any, *, assume_unique: bool = False, invert: bool = False) -> Any:
+    """One comparison of every pair, where torch's own decomposition needs a sort and a search."""
+    found = (x.unsqueeze(-1) == others.flatten()).any(-1)
+    return ~found if invert else found
+
+
+def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    x, mask = torch.broadcast_tensors(x, mask)
+    # A source that is too short gives an index out of range.
+    places = mask.flatten().cumsum(0).view(mask.shape) * mask
+    return torch.where(mask, torch.cat([source.new_zeros(1), source.flatten()])[places], x)
+
+
+_OWN = {
+    aten.isin.Tensor_Tensor: _is_in,
+    aten.masked_scatter.default: _masked_scatter,
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.addbmm.default: _addbmm,
+    aten._cdist_forward.default: _distances,
+}

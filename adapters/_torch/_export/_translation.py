@@ -21,11 +21,12 @@ from dlhub.adapters._torch._export._sizes import SYMBOLIC, Sizes
 # Arguments that the result's type already reflects, or that don't change a value.
 _INERT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 _COND = torch.ops.higher_order.cond
+_WITH_EFFECTS = torch.ops.higher_order.with_effects
+_RANDOM = torch.Tag.nondeterministic_seeded
 
 
 def translate(program: Any) -> Any:
     """A Relax module whose `main` takes the program's input tensors and returns its results."""
-    _check_operators(program.graph_module)
     sizes = Sizes(program)
     builder = Builder(sizes)
     nodes = program.graph.find_nodes(op="placeholder")
@@ -61,19 +62,18 @@ def translate(program: Any) -> Any:
     return builder.module(list(params.values()), body)
 
 
-def _check_operators(root: Any) -> None:
-    graphs = [m.graph for m in root.modules() if isinstance(m, torch.fx.GraphModule)]
-    nodes = [node for graph in graphs for node in graph.nodes]
+def check_operators(program: Any) -> None:
+    """Refuse a decomposed program whose operators or dtypes have no rule."""
+    modules = program.graph_module.modules()
+    nodes = [n for m in modules if isinstance(m, torch.fx.GraphModule) for n in m.graph.nodes]
     lacking = [
-        node.target
+        node
         for node in nodes
         if node.op == "call_function"
         and node.target not in (*RULES, _COND, operator.getitem)
         and not _is_arithmetic(node)
     ]
-    if random := [
-        t for t in lacking if torch.Tag.nondeterministic_seeded in getattr(t, "tags", ())
-    ]:
+    if random := [node for node in lacking if _RANDOM in getattr(node.target, "tags", ())]:
         raise Error(
             f"model: it must be deterministic, got {_listed(random)}, which draws random numbers. "
             "Export the module after .eval(), or pass the random numbers as an input"
@@ -93,8 +93,15 @@ def _check_operators(root: Any) -> None:
                 )
 
 
-def _listed(targets: Sequence[Any]) -> str:
-    return ", ".join(sorted(set(map(str, targets))))
+def _listed(nodes: Sequence[Any]) -> str:
+    """Their operators, each with the one that it was decomposed from."""
+
+    def named(node: Any) -> str:
+        own = node.args[1] if node.target is _WITH_EFFECTS else node.target
+        written = node.meta.get("original_aten") or own
+        return str(own) if str(written) in (str(own), str(node.target)) else f"{own} (in {written})"
+
+    return ", ".join(sorted(set(map(named, nodes))))
 
 
 def _dtype(example: Any) -> str:

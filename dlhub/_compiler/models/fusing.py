@@ -1,9 +1,13 @@
 """Which of a model's kernels become one: TVM decides, by the kind that it gives each."""
 
+import itertools
+
 import tvm
-from tvm import tirx
+import tvm_ffi
+from tvm import ir, relax, tirx
 from tvm.relax import transform
 
+from dlhub._compiler.analysis.aliases import Expr
 from dlhub._compiler.analysis.indices import same
 from dlhub._compiler.analysis.nodes import is_buffer
 
@@ -27,4 +31,34 @@ def kept_alone(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def fused(module: tvm.IRModule) -> tvm.IRModule:
-    return transform.FuseTIR()(transform.FuseOps()(module))
+    return transform.FuseTIR()(_with_sizes_in_one_shape(transform.FuseOps()(module)))
+
+
+def _with_sizes_in_one_shape(module: tvm.IRModule) -> tvm.IRModule:
+    """TVM passes a group some sizes as scalars and the others as a shape, and fails on the mix."""
+    groups = set()
+    for variable, function in module.functions_items():
+        if isinstance(function, relax.Function) and function.attrs.get("Primitive"):
+            *others, last = function.params or [None]
+            sizes = list(filter(_is_size, others))
+            if sizes and isinstance(last.ty, relax.ShapeType):
+                shape = ir.Var(last.name, relax.ShapeType([*sizes, *last.ty.values]))
+                params = [*itertools.filterfalse(_is_size, others), shape]
+                module[variable] = relax.Function(params, function.body, attrs=function.attrs)
+                groups.add(variable)
+
+    def gathered(call: Expr) -> Expr:
+        if call.op not in groups:
+            return call
+        *others, last = call.args
+        shape = relax.ShapeExpr([*filter(_is_size, others), *last.values])
+        return ir.Call(call.op, [*itertools.filterfalse(_is_size, others), shape], ret_ty=call.ty)
+
+    for variable, function in module.functions_items() if groups else ():
+        if isinstance(function, relax.Function):
+            module[variable] = tvm_ffi.structural_map(function, (ir.Call, gathered))
+    return module
+
+
+def _is_size(value: Expr) -> bool:
+    return str(value.ty) == "int64"

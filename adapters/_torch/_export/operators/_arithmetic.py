@@ -1,11 +1,10 @@
 """Arithmetic, comparisons and logic."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from tvm import ir, te, tirx
+from tvm import te, tirx
 
 from dlhub.adapters._torch._export import _scalars as scalars
 from dlhub.adapters._torch._export._operation import Operation, aten, translates
@@ -17,6 +16,7 @@ from dlhub.adapters._torch._export.operators._elementwise import (
     overloads,
     translate_each,
 )
+from dlhub.adapters._torch._export.operators._loops import for_each, store, written_by
 
 # torch computes these powers without `pow`, which differs at zeros and infinities.
 _POWERS: dict[float, Callable[[Scalar], Scalar]] = {
@@ -121,26 +121,33 @@ def pow_(op: Operation, base: Any, exponent: Any) -> Tensor:
         and (is_float(op.dtype) or exponent > 1)
     ):
         return elementwise(op, _POWERS[exponent], base)
-    return elementwise(op, tirx.pow if is_float(op.dtype) else _integer_power, base, exponent)
+    if is_float(op.dtype):
+        return elementwise(op, tirx.pow, base, exponent)
+    return op.cast(_integer_power(op, base, exponent), op.dtype)
 
 
-def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
-    """By squaring, once for each bit that the exponent may have."""
-    dtype, one = dtype_of(base), like(base, 1)
-    is_static = isinstance(exponent, tirx.IntImm)
-    steps = max(exponent.value.bit_length(), 1) if is_static else scalars.bits(dtype)
-    squares = [ir.Var("square", dtype) for _ in range(steps)]
-    factors = [
-        tirx.Select(tirx.EQ((exponent >> like(base, bit)) & one, one), square, one)
-        for bit, square in enumerate(squares)
-    ]
-    power = functools.reduce(operator.mul, factors)
-    for square, value in reversed(
-        list(zip(squares, [base, *(s * s for s in squares)], strict=False))
-    ):
-        power = tirx.Let(square, value, power)
-    is_fraction = tirx.all(exponent < like(base, 0), tirx.NE(_absolute(base), one))
-    return tirx.Select(is_fraction, like(base, 0), power)
+def _integer_power(op: Operation, *operands: Any) -> Tensor:
+    """By squaring, from the exponent's highest bit down. As one expression it would crash TVM."""
+    dtype = scalars.working_dtype(op.dtype)
+    zero, one, width = cast(0, dtype), cast(1, dtype), scalars.bits(dtype)
+
+    def statements(result: Any) -> list[Any]:
+        def element(*i: Scalar) -> Any:
+            base, exponent = (scalars.widened(cast(broadcast(x, i), op.dtype)) for x in operands)
+            is_fraction = tirx.all(exponent < zero, tirx.NE(_absolute(base), one))
+
+            def square(step: Scalar) -> Any:
+                bit = (exponent >> cast(width - 1 - step, dtype)) & one
+                factor = tirx.Select(tirx.EQ(bit, one), base, one)
+                return store(result, i, result[i] * result[i] * factor)
+
+            start = store(result, i, tirx.Select(is_fraction, zero, one))
+            return tirx.stmt_seq(start, for_each([width], square))
+
+        return [for_each(op.shape, element)]
+
+    tensors = [each for each in operands if isinstance(each, te.Tensor)]
+    return written_by(op, op.shape, dtype, tensors, statements)
 
 
 def _absolute(a: Scalar) -> Scalar:

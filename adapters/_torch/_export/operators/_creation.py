@@ -1,12 +1,20 @@
 """Tensors made from numbers, and copies in another dtype."""
 
+import math
 from typing import Any
 
 from tvm import tirx
 
 from dlhub.adapters._torch._export._operation import Operation, aten, prims, translates
-from dlhub.adapters._torch._export._scalars import Scalar, accumulator_dtype, bits, cast, dtype_of
-from dlhub.adapters._torch._export._shapes import Shape, Tensor, broadcast
+from dlhub.adapters._torch._export._scalars import (
+    Scalar,
+    accumulator_dtype,
+    bits,
+    cast,
+    dtype_of,
+    like,
+)
+from dlhub.adapters._torch._export._shapes import Shape, Tensor, broadcast, same, size
 
 
 @translates(aten.full.default, aten.full_like.default, aten.fill.Scalar)
@@ -30,6 +38,25 @@ def arange(op: Operation, start: Scalar, _end: Scalar, step: Scalar) -> Tensor:
     return op.compute(lambda i: cast(start, dtype) + cast(i, dtype) * cast(step, dtype))
 
 
+@translates(
+    aten.hamming_window.default,
+    aten.hamming_window.periodic,
+    aten.hamming_window.periodic_alpha,
+    aten.hamming_window.periodic_alpha_beta,
+)
+def hamming_window(
+    op: Operation, length: Scalar, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46
+) -> Tensor:
+    def element(i: Scalar) -> Scalar:
+        turns = cast(i, "float64") / cast(
+            tirx.max(size(length) - int(not periodic), size(1)), "float64"
+        )
+        wave = tirx.cos(turns * like(turns, math.tau)) * like(turns, -beta) + like(turns, alpha)
+        return tirx.Select(same(length, 1), like(turns, 1), wave)
+
+    return op.compute(element)
+
+
 @translates(prims.iota.default)
 def iota(
     op: Operation, _length: Scalar, start: Scalar, step: Scalar, _requires_grad: bool
@@ -46,6 +73,12 @@ def iota(
 )
 def converted(op: Operation, x: Tensor) -> Tensor:
     return op.cast(x, op.dtype)
+
+
+@translates(aten._to_sparse.default)
+def to_sparse(op: Operation, x: Tensor, _block_size: Any, _dense_axes: Any) -> Tensor:
+    """A sparse tensor is held dense."""
+    return x
 
 
 @translates(aten.copy.default)

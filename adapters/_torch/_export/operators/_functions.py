@@ -68,6 +68,11 @@ def round_to_decimals(op: Operation, x: Tensor, decimals: int) -> Tensor:
     return elementwise(op, rounded, x)
 
 
+@translates(aten.ldexp.Tensor)
+def ldexp(op: Operation, x: Tensor, exponent: Tensor) -> Tensor:
+    return elementwise(op, lambda v, e: v * c_function("exp2", e), x, exponent, dtype="float64")
+
+
 @translates(aten.gelu.default)
 def gelu(op: Operation, x: Tensor, approximate: str) -> Tensor:
     def activation(v: Scalar) -> Scalar:

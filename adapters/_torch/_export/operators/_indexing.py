@@ -67,6 +67,13 @@ def index_(op: Operation, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor
     return compute(selection.shape, lambda *i: x(*selection.place(*i)), op.name)
 
 
+@translates(aten.masked_select.default)
+def masked_select(op: Operation, x: Tensor, mask: Tensor) -> Tensor:
+    shape = broadcast_shape([x.shape, mask.shape, [size(1)]])
+    places = true_places(op, op.stored(compute(shape, lambda *i: broadcast(mask, i), "mask")))
+    return compute(places[0].shape, lambda i: broadcast(x, [at(i) for at in places]), op.name)
+
+
 @translates(aten.embedding.default)
 def embedding(op: Operation, table: Tensor, ids: Tensor, *_for_gradients: object) -> Tensor:
     return op.compute(lambda *i: table(cast(ids(*i[:-1]), "int64"), i[-1]))

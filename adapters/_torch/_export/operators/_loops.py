@@ -34,7 +34,7 @@ def written_by(
         inputs,
         lambda _, outputs: tirx.stmt_seq(*body(outputs[0])),
         name=op.name,
-        in_buffers=[tirx.decl_buffer(list(x.shape), x.dtype, "x") for x in inputs],
-        out_buffers=[tirx.decl_buffer(shape, dtype, op.name)],
+        in_buffers=[tirx.decl_buffer(list(x.shape), x.dtype, "x", layout=None) for x in inputs],
+        out_buffers=[tirx.decl_buffer(shape, dtype, op.name, layout=None)],
     )
     return op.stored(tensor)

@@ -5,13 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 
 from dlhub.adapters._torch._export import _scalars as scalars
 from dlhub.adapters._torch._export._operation import Operation, aten, compute, translates
-from dlhub.adapters._torch._export._scalars import Scalar, cast, subtract, widened, working_dtype
+from dlhub.adapters._torch._export._scalars import (
+    Scalar,
+    cast,
+    like,
+    subtract,
+    widened,
+    working_dtype,
+)
 from dlhub.adapters._torch._export._shapes import Shape, Tensor, broadcast, count
 from dlhub.adapters._torch._export.operators._reductions import Axes, Element, largest
+
+_SHORT = 4096  # a float32 total of this many terms is as near as torch's, and faster than float64
 
 
 @translates(aten._softmax.default, aten._log_softmax.default, aten._safe_softmax.default)
@@ -19,7 +28,7 @@ def softmax(op: Operation, x: Tensor, dim: int, _half_to_float: bool = False) ->
     x, axes, dtype = op.cast(x, op.dtype), Axes(x, dim), working_dtype(op.dtype)
     peak = axes.reduce(largest, lambda *i: widened(x(*i)))
     powers = compute(x.shape, lambda *i: tirx.exp(subtract(widened(x(*i)), peak(*i))), "powers")
-    total = axes.total(powers)
+    total = axes.reduce(te.sum, powers) if op.proves(axes.count <= _SHORT) else axes.total(powers)
     if op.node.target is aten._log_softmax.default:
         logarithm = axes.each(lambda *i: tirx.log(cast(total(*i), dtype)), "logarithm")
         return op.compute(lambda *i: subtract(subtract(widened(x(*i)), peak(*i)), logarithm(*i)))
@@ -33,15 +42,37 @@ def softmax(op: Operation, x: Tensor, dim: int, _half_to_float: bool = False) ->
     )
 
 
-def _standardized(x: Tensor, axes: Axes, eps: float) -> tuple[Element, Element, Element]:
+def _short_moments(x: Tensor, axes: Axes) -> tuple[Element, Element]:
+    """The mean and the variance in the working dtype, which an offset in `x` doesn't disturb."""
+    terms = cast(axes.count, working_dtype(scalars.dtype_of(x)))
+
+    def first(*i: Scalar) -> Scalar:
+        return widened(x(*axes.first(i)))
+
+    def square(*i: Scalar) -> Scalar:
+        deviation = subtract(widened(x(*i)), mean(*i))
+        return deviation * deviation
+
+    excess = axes.reduce(te.sum, lambda *i: subtract(widened(x(*i)), first(*i)))
+    mean = axes.each(lambda *i: first(*i) + excess(*i) / terms, "mean")
+    squares = axes.reduce(te.sum, square)
+    return mean, lambda *i: squares(*i) / terms
+
+
+def _standardized(
+    op: Operation, x: Tensor, axes: Axes, eps: float
+) -> tuple[Element, Element, Element]:
     """The elements at zero mean and unit variance, the mean, and one over the deviation."""
     dtype = working_dtype(scalars.dtype_of(x))
-    mean, variance = axes.moments(x)
+    is_short = op.proves(tirx.all(axes.count > 0, axes.count <= _SHORT))
+    mean, variance = _short_moments(x, axes) if is_short else axes.moments(x)
     center = axes.each(lambda *i: cast(mean(*i), dtype), "center")
-    scale = axes.each(
-        lambda *i: cast(cast(1, "float64") / tirx.sqrt(variance(*i) + cast(eps, "float64")), dtype),
-        "scale",
-    )
+
+    def inverse_deviation(*i: Scalar) -> Scalar:
+        spread = variance(*i)
+        return cast(like(spread, 1) / tirx.sqrt(spread + like(spread, eps)), dtype)
+
+    scale = axes.each(inverse_deviation, "scale")
     return lambda *i: subtract(widened(x(*i)), center(*i)) * scale(*i), center, scale
 
 
@@ -56,7 +87,7 @@ def _affine(value: Scalar, weight: Any, bias: Any, index: Sequence[Scalar]) -> S
 def layer_norm(
     op: Operation, x: Tensor, shape: Shape, weight: Any, bias: Any, eps: float
 ) -> list[Tensor]:
-    standard, mean, scale = _standardized(x, Axes(x, range(x.ndim - len(shape), x.ndim)), eps)
+    standard, mean, scale = _standardized(op, x, Axes(x, range(x.ndim - len(shape), x.ndim)), eps)
     result = op.compute(lambda *i: _affine(standard(*i), weight, bias, i))
     return [result, op.compute(mean, 1), op.compute(scale, 2)]
 
@@ -76,7 +107,7 @@ def group_norm(
     batch, channels, *others = x.shape
     members = channels // groups
     x = op.reshape(x, [batch, groups, members, count(others)])
-    standard, mean, scale = _standardized(x, Axes(x, (2, 3)), eps)
+    standard, mean, scale = _standardized(op, x, Axes(x, (2, 3)), eps)
 
     def element(*i: Scalar) -> Scalar:
         return cast(_affine(standard(*i), weight, bias, [i[1] * members + i[2]]), op.dtype)

@@ -7,9 +7,21 @@ from tvm import relax, te, tirx
 from dlhub.adapters._torch._export import _scalars as scalars
 from dlhub.adapters._torch._export._operation import Operation, aten, compute, translates
 from dlhub.adapters._torch._export._scalars import Scalar, cast, dtype_of, like, widened
-from dlhub.adapters._torch._export._shapes import Tensor, axis_of, count, replaced, size
+from dlhub.adapters._torch._export._shapes import (
+    Tensor,
+    axis_of,
+    broadcast,
+    count,
+    replaced,
+    size,
+    static,
+)
+from dlhub.adapters._torch._export.operators._elementwise import common_dtype
 from dlhub.adapters._torch._export.operators._indexing import at_least_1d
+from dlhub.adapters._torch._export.operators._loops import for_each, store, written_by
 from dlhub.adapters._torch._export.operators._reductions import Axes
+
+_MAX_LENGTH = 2**56
 
 
 def _key(value: Scalar) -> Scalar:
@@ -86,3 +98,36 @@ def median(op: Operation, x: Tensor, dim: int | None = None, _keepdim: bool = Fa
 
     values, places = _picked(op, x, axis, 1, place)
     return values if dim is None else [values, places]
+
+
+@translates(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def searchsorted(
+    op: Operation, edges: Tensor, x: Any, _int32: bool, right: bool, side: str | None, sorter: Any
+) -> Tensor:
+    """By bisection, in torch's steps, so that NaN ends up where it does there."""
+    dtype, is_right = common_dtype(edges, x), right or side == "right"
+    steps = (static(edges.shape[-1]) or _MAX_LENGTH).bit_length()
+
+    def statements(ends: Any) -> list[Any]:
+        def element(*i: Scalar) -> Any:
+            row, low, high = i[: edges.ndim - 1], ends[(*i, size(0))], ends[(*i, size(1))]
+            middle = (low + high) // 2
+            place = middle if sorter is None else sorter(*row, middle)
+            edge, value = (widened(cast(v, dtype)) for v in (edges(*row, place), broadcast(x, i)))
+            is_before = scalars.less(value, edge) if is_right else scalars.at_most(value, edge)
+            halve = tirx.IfThenElse(
+                is_before,
+                store(ends, (*i, size(1)), middle),
+                store(ends, (*i, size(0)), middle + 1),
+            )
+            return tirx.stmt_seq(
+                store(ends, (*i, size(0)), size(0)),
+                store(ends, (*i, size(1)), edges.shape[-1]),
+                for_each([steps], lambda _: tirx.IfThenElse(low < high, halve, None)),
+            )
+
+        return [for_each(op.shape, element)]
+
+    tensors = [each for each in (edges, x, sorter) if isinstance(each, te.Tensor)]
+    found = written_by(op, [*op.shape, 2], "int64", tensors, statements)
+    return op.compute(lambda *i: found(*i, size(0)))

@@ -35,7 +35,7 @@ def linear(op: Operation, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     return _with_bias(op, _product(op, x, op.relax(relax.op.permute_dims, weight)), bias)
 
 
-@translates(aten.addmm.default, aten.baddbmm.default)
+@translates(aten.addmm.default, aten._sparse_addmm.default, aten.baddbmm.default)
 def addmm(op: Operation, x: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
     product, dtype = _product(op, a, b), working_dtype(op.dtype)
     if all(isinstance(factor, int | float) and factor == 1 for factor in (alpha, beta)):

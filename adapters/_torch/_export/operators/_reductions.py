@@ -1,6 +1,5 @@
 """Sums, products, extremes and moments over some axes."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from dlhub.adapters._torch._export._shapes import Tensor, axis_of, count, flatte
 Dims = Sequence[int] | int | None
 Element = Callable[..., Scalar]
 
-product = te.comm_reducer(operator.mul, lambda dtype: tirx.const(1, dtype), name="product")
+product = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype), name="product")
 largest = te.comm_reducer(
     scalars.maximum, lambda dtype: scalars.extreme(str(dtype), highest=False), name="largest"
 )
@@ -43,6 +42,11 @@ class Axes:
         if len(index) < len(self._shape):
             return list(index)
         return [i for axis, i in enumerate(index) if axis not in self._axes]
+
+    def first(self, index: Sequence[Scalar]) -> list[Scalar]:
+        """The index of the first of the elements that are reduced together."""
+        kept = iter(self.kept(index))
+        return [size(0) if axis in self._axes else next(kept) for axis in range(len(self._shape))]
 
     def position(self, index: Sequence[Scalar]) -> Scalar:
         """Where an element comes among those that are reduced with it."""

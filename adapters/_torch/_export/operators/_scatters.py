@@ -171,6 +171,16 @@ def index_add(
     return index_reduce(op, x, dim, index, source, "sum", scale=alpha)
 
 
+@translates(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(op: Operation, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """torch's decomposition would refuse the negative indices that the operator takes."""
+    x, index, axis = at_least_1d(op, x), at_least_1d(op, index), axis_of(x, dim)
+    selection = Selection(op, x, [*[None] * axis, index])
+    return _scattered(
+        op, x, selection.shape, selection.place, lambda *_: broadcast(value, ()), [index, value]
+    )
+
+
 @translates(aten.index_put.default)
 def index_put(
     op: Operation, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool

@@ -241,7 +241,7 @@ def diagonal_scatter(
     return op.compute(element)
 
 
-@translates(aten.as_strided.default, prims.as_strided.default)
+@translates(aten.as_strided.default, aten.as_strided_copy.default, prims.as_strided.default)
 def as_strided(op: Operation, x: Tensor, _shape: Shape, strides: Shape, offset: Any) -> Tensor:
     place = strided_places(op, x, op.shape, strides, offset)
     return op.compute(lambda *i: x(*place(*i)))
