@@ -138,8 +138,25 @@ def offset_of(buffer: Buffer, indices: Iterable[Expr]) -> Expr:
     if strides := buffer.ty.strides:
         return sum((i * wide(stride) for i, stride in zip(indices, strides, strict=True)), offset)
     for position, size in zip(indices, buffer.ty.shape, strict=True):
-        offset = offset * wide(size) + position
+        is_remainder = isinstance(position, tirx.FloorMod) and same(position.b, wide(size))
+        if is_remainder and same(offset, tirx.FloorDiv(position.a, position.b)):
+            offset = position.a  # TVM sees this only where it knows the size to be positive
+        else:
+            offset = offset * wide(size) + position
     return offset
+
+
+def by_offsets(root: IrNode, analyzer: sym.Analyzer) -> IrNode:
+    """A reshape takes an offset apart, and this puts it together again, as the last index."""
+
+    def place(buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]]:
+        if not buffer.ty.strides and (before := len(find(indices, *DIVISIONS))):
+            offset = analyzer.simplify(offset_of(buffer, map(wide, indices)))
+            if len(find(offset, *DIVISIONS)) < before:
+                return buffer, [*[index(0)] * (len(indices) - 1), offset]
+        return buffer, indices
+
+    return with_accesses(root, place)
 
 
 def slope(expression: Expr, variable: Expr) -> Expr | None:

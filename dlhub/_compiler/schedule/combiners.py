@@ -10,7 +10,7 @@ from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Expr, Stmt
 from dlhub._compiler.analysis.indices import same, uses
-from dlhub._compiler.analysis.nodes import dtype_of, operation
+from dlhub._compiler.analysis.nodes import dtype_of, find, operation
 from dlhub._compiler.schedule.stages import Fold
 
 Combine: TypeAlias = Callable[[Expr, Expr], Expr]
@@ -46,17 +46,24 @@ def keeping_nan(function: tirx.PrimFunc) -> tirx.PrimFunc:
     TVM's own forgets a NaN at the next term, so its result would depend on the order.
     """
 
-    def kept(store: Stmt) -> Stmt:
-        value = store.value
-        if not isinstance(value, tirx.Max | tirx.Min) or "float" not in dtype_of(value):
-            return store
-        element = tirx.BufferLoad(store.buffer, store.indices)
-        if not (same(value.a, element) or same(value.b, element)):
-            return store
-        choose = _larger if isinstance(value, tirx.Max) else _smaller
-        return tirx.BufferStore(store.buffer, choose(value.a, value.b), store.indices)
+    stores = {store.value: store for store in find(function, tirx.BufferStore)}
 
-    return tvm_ffi.structural_map(function, (tirx.BufferStore, kept))
+    def kept(value: Expr, store: Stmt | None) -> Expr:
+        if store and isinstance(value, tirx.Max | tirx.Min) and "float" in dtype_of(value):
+            element = tirx.BufferLoad(store.buffer, store.indices)
+            if same(value.a, element) or same(value.b, element):
+                return (_larger if isinstance(value, tirx.Max) else _smaller)(value.a, value.b)
+        return value
+
+    def stored(store: Stmt) -> Stmt:
+        value = kept(store.value, store)
+        is_same = value.same_as(store.value)
+        return store if is_same else tirx.BufferStore(store.buffer, value, store.indices)
+
+    def named(name: Stmt) -> Stmt:  # one of several totals
+        return tirx.Bind(name.var, kept(name.value, stores.get(name.var)))
+
+    return tvm_ffi.structural_map(function, [(tirx.BufferStore, stored), (tirx.Bind, named)])
 
 
 def _combiners(dtype: str) -> list[tuple[Combine, int | None]]:

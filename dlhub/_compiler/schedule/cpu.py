@@ -4,10 +4,10 @@ import logging
 
 import tvm
 import tvm_ffi
-from tvm import ir, s_tir, tirx
+from tvm import ir, s_tir, sym, tirx
 
 from dlhub._compiler.analysis.aliases import Buffer, IrNode, Stmt, TvmTarget
-from dlhub._compiler.analysis.indices import folded
+from dlhub._compiler.analysis.indices import by_offsets, folded
 from dlhub._compiler.analysis.nodes import buffers_in, find
 from dlhub._compiler.schedule.branches import speculated
 from dlhub._compiler.schedule.fusion import Step, fused
@@ -121,10 +121,12 @@ def _stage(stage: Stage, cpu: Processor) -> Stmt:
 def _loops(node: Stmt, cpu: Processor) -> Stmt:
     """The last resort: threads for a loop whose turns are independent, and rules for its inside."""
     if not isinstance(node, tirx.For) or node.kind != tirx.ForKind.SERIAL or node.annotations:
-        return node
+        return by_offsets(node, sym.Analyzer())
     is_shared = cpu.threads and is_transparent(node) and is_independent(node)
     body = node.body
     if find(body, tirx.For):
         body = _sequence(body, cpu.one_thread if is_shared else cpu)
+    else:
+        body = by_offsets(body, sym.Analyzer())
     kind = tirx.ForKind.PARALLEL if is_shared else node.kind
     return tirx.For(node.loop_var, node.min, node.extent, kind, body, step=node.step)

@@ -87,7 +87,7 @@ def _pays(producer: Stage, consumers: Sequence[Stage]) -> bool:
     if is_once or not _has_work(producer.value):
         return True
     if any(
-        any(map(consumer.is_window, own)) and Contraction.of(consumer)
+        any(map(consumer.is_window, own)) and Contraction.of(consumer.in_groups())
         for consumer, own in zip(consumers, places, strict=True)
     ):
         return False  # its inner loop must do nothing but load

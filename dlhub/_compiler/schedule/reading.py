@@ -64,8 +64,11 @@ def _read(node: Stmt, loops: list[Stmt], buffers: list[Buffer]) -> list[Stage]:
         return [_stage(store, loops)]
     if not isinstance(node, tirx.SeqStmt):
         raise _Unreadable
-    if len(node.seq) == 2 and (stage := _started_in_first_turn(node.seq[0], node.seq[1], loops)):
-        return [stage]
+    if updates := _updates(node.seq):
+        return [_stage(update, loops) for update in updates]
+    folds = [_started_in_first_turn(*pair, loops) for pair in _by_total(*node.seq)]
+    if folds and all(folds):
+        return list(filter(None, folds))
     # Each statement gets loops of its own, which is the same only if no turn needs another.
     if not all(map(is_independent, loops)):
         raise _Unreadable
@@ -92,10 +95,34 @@ def _as_store(node: Stmt) -> Stmt | None:
     return node if isinstance(node, tirx.BufferStore) else None
 
 
+def _updates(statements: Sequence[Stmt]) -> list[Stmt]:
+    """A store for each total of a reduction that names them first, if none needs another."""
+    names, stores = statements[: len(statements) // 2], statements[len(statements) // 2 :]
+    if [type(x) for x in statements] != [tirx.Bind] * len(names) + [tirx.BufferStore] * len(names):
+        return []
+    updates = [substituted(store, {x.var: x.value}) for x, store in zip(names, stores, strict=True)]
+    for update in updates:
+        others = [other.buffer for other in updates if other is not update]
+        if uses(update, *others, *(name.var for name in names)):
+            return []
+    return updates
+
+
+def _by_total(first: Stmt, *rest: Stmt) -> list[tuple[Stmt, Stmt]]:
+    """`if k == 0: ...` and what follows it, as one such pair for each total."""
+    if not isinstance(first, tirx.IfThenElse) or first.else_case is not None:
+        return []
+    if len(rest) == 1:
+        return [(first, rest[0])]
+    starts, updates = tirx.stmt_list(first.then_case), _updates(rest)
+    if len(starts) != len(updates) or loads_in(first):
+        return []
+    pairs = zip(starts, updates, strict=True)
+    return [(tirx.IfThenElse(first.condition, start, None), update) for start, update in pairs]
+
+
 def _started_in_first_turn(first: Stmt, then: Stmt, loops: list[Stmt]) -> Stage | None:
     """The stage of `if k == 0: y = start` followed by `y = update`."""
-    if not isinstance(first, tirx.IfThenElse) or first.else_case is not None:
-        return None
     start, update = _as_store(first.then_case), _as_store(then)
     if start is None or update is None:
         return None

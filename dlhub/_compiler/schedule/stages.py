@@ -1,5 +1,6 @@
 """`Stage`: a loop nest as the rules see it, with its axes apart from what it computes."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,18 +10,18 @@ from tvm import ir, sym, tirx
 
 from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
 from dlhub._compiler.analysis.indices import (
-    DIVISIONS,
     INDEX,
     are_equal,
+    by_offsets,
     constant,
     index,
     loads_in,
     offset_of,
+    replaced,
     simplified,
     slope,
     substituted,
     uses,
-    with_accesses,
 )
 from dlhub._compiler.analysis.nodes import dtype_of, find
 
@@ -137,21 +138,25 @@ class Stage:
     def substituted(self, values: Mapping[Expr, Expr]) -> "Stage":
         return self.mapped(lambda node: substituted(node, values))
 
+    def in_groups(self) -> "Stage":
+        """It with two axes for each that its terms divide into equal groups, as by `c // 8`."""
+        for division in find(self.fold.update if self.fold else [], tirx.FloorDiv):
+            members = constant(division.b) or 0
+            for at, axis in enumerate(self.axes):
+                extent = constant(axis.extent) or 0
+                if division.a.same_as(axis.var) and 1 < members < extent and not extent % members:
+                    group, member, position = axis.split(members)
+                    axes = (*self.axes[:at], group, member, *self.axes[at + 1 :])
+                    stage = replace(self, axes=axes).substituted({axis.var: position})
+                    changes = [(tirx.FloorDiv(position, division.b), group.var)]
+                    changes += [(tirx.FloorMod(position, division.b), member.var)]
+                    return stage.with_values(functools.partial(replaced, changes=changes))
+        return self
+
     def coalesced(self) -> "Stage":
         """It with neighbouring axes made one where they can be. An index may then pass its size."""
-        analyzer = sym.Analyzer()
-        for axis in (*self.axes, *self.reduced):
-            analyzer.bind(axis.var, ir.Range(index(0), axis.extent))
-
-        def by_offset(buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]]:
-            """A reshape takes an offset apart, and this puts it together again."""
-            if not buffer.ty.strides and (before := len(find(indices, *DIVISIONS))):
-                offset = analyzer.simplify(offset_of(buffer, indices))
-                if len(find(offset, *DIVISIONS)) < before:
-                    return buffer, [*[index(0)] * (len(indices) - 1), offset]
-            return buffer, indices
-
-        stage = self.mapped(lambda node: with_accesses(node, by_offset))
+        analyzer = self._analyzer()
+        stage = self.mapped(lambda node: by_offsets(node, analyzer)).in_groups()
         everything = [stage.element, *stage.expressions]
         axes, dropped = _merged(stage.axes, everything)
         fold = stage.fold
@@ -160,6 +165,12 @@ class Stage:
             fold, dropped = replace(fold, axes=reduced), dropped + also_dropped
         stage = replace(stage, axes=axes, fold=fold)
         return stage.substituted(dict.fromkeys(dropped, index(0)))
+
+    def _analyzer(self) -> sym.Analyzer:
+        analyzer = sym.Analyzer()
+        for axis in (*self.axes, *self.reduced):
+            analyzer.bind(axis.var, ir.Range(index(0), axis.extent))
+        return analyzer
 
 
 def runs_on(outer: Axis, inner: Axis, nodes: Sequence[IrNode]) -> bool:

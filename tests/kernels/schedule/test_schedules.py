@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tvm
-from tvm import s_tir, te, topi
+from tvm import s_tir, te, tirx, topi
 
 import dlhub
 from dlhub._compiler.codegen import masks, pipeline
@@ -30,7 +30,16 @@ def matrices(m, k, n):
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_a_product_has_the_right_values_at_every_edge(target):
     product = dlhub.kernel(kernels.matmul(), target=target)
-    for sizes in [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 1, 1), (7, 257, 65), (241, 513, 17)]:
+    for sizes in [
+        (0, 3, 4),
+        (3, 0, 4),
+        (3, 4, 0),
+        (1, 1, 1),
+        (2, 70, 33),
+        (33, 70, 1),
+        (7, 257, 65),
+        (241, 513, 17),
+    ]:
         assert_as_written(product, np.matmul, matrices(*sizes))
 
 
@@ -96,7 +105,7 @@ def test_bools_are_scheduled_too(dtype, operator, expected, target):
         assert_as_written(kernel, expected, [x])
 
 
-def test_a_reduction_with_several_totals_runs_as_written():
+def test_a_reduction_whose_totals_depend_on_each_other_runs_as_written():
     x = np.random.default_rng(0).standard_normal((50, 70), np.float32)
     result = dlhub.kernel(over_rows(lambda x: topi.argmax(x, 1)))(x)
     np.testing.assert_array_equal(result, x.argmax(1))
@@ -195,3 +204,35 @@ def test_vectors_run_through_an_images_channels(edge, target):
         values = matrices(2, 3 * pixels, 0)[0].reshape(2, pixels, 3)
         assert_as_written(scheduled, written, [values, np.float32([1, -2, 3])])
     assert any(f"T.vectorized(T.int64({3 * n}))" in scheduled.script() for n in (4, 8, 16))
+
+
+def test_totals_that_are_independent_are_each_scheduled():
+    both = te.comm_reducer(
+        lambda a, b: (a[0] + b[0], te.max(a[1], b[1])),
+        lambda *_: (tirx.const(0.0), tirx.const(-9.0)),
+    )
+
+    def spread(x):
+        k = te.reduce_axis((0, x.shape[1]))
+        total, most = te.compute(x.shape[:1], lambda i: both((x[i, k], x[i, k]), k))
+        return te.compute(total.shape, lambda i: total[i] - most[i])
+
+    scheduled = dlhub.kernel(over_rows(spread))
+    rows = matrices(9, 70, 0)[0]
+    assert_as_written(scheduled, lambda x: x.sum(1) - x.max(1), [rows])
+    rows[3, 5] = np.nan
+    largest = dlhub.kernel(over_rows(lambda x: spread(x).op.input_tensors[1] * 1), schedule=False)
+    np.testing.assert_array_equal(largest(rows), rows.max(1))
+    assert scheduled.script().count("T.vectorized") > 2
+
+
+@pytest.mark.parametrize("members", [2, 6, 17])
+def test_a_grouped_convolution_is_a_product_for_each_group(members):
+    x, w = te.placeholder((2, 6, 5, 9), name="x"), te.placeholder((3 * members, 2, 3, 3), name="w")
+    function = te.create_prim_func([x, w, topi.nn.group_conv2d_nchw(x, w, 1, 1, 1, 3)])
+    scheduled, written = (dlhub.kernel(function, schedule=each) for each in (True, False))
+    pixels, weights = matrices(30, 18, 3 * members)
+    assert_as_written(
+        scheduled, written, [pixels.reshape(2, 6, 5, 9), weights.reshape(-1, 2, 3, 3)]
+    )
+    assert ("panels" in scheduled.script()) == (members > 4)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tvm import ir, sym, tirx
 
-from dlhub._compiler.analysis.aliases import Expr, Stmt
+from dlhub._compiler.analysis.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.analysis.indices import (
     constant,
     index,
@@ -21,18 +21,20 @@ from dlhub._compiler.analysis.indices import (
     step_of,
     substituted,
     uses,
+    with_accesses,
 )
 from dlhub._compiler.analysis.nodes import dtype_of
 from dlhub._compiler.schedule.operands import Contraction
 from dlhub._compiler.schedule.processor import Processor
-from dlhub._compiler.schedule.rules import registers, transpose
+from dlhub._compiler.schedule.rules import reduction, registers, transpose
 from dlhub._compiler.schedule.rules.registers import PANEL
-from dlhub._compiler.schedule.stages import Axis, Fold, Stage, looped
+from dlhub._compiler.schedule.stages import Axis, Fold, Stage, joint_extent, looped
 from dlhub._compiler.schedule.tiling import local_buffer
 
 _ROWS = 240
 _COLUMNS = 64
 _TERMS = 256
+_MIN_ROWS = 3  # fewer don't repay the copy into panels
 
 
 def schedule(stage: Stage, cpu: Processor) -> Stmt | None:
@@ -40,7 +42,32 @@ def schedule(stage: Stage, cpu: Processor) -> Stmt | None:
     if found is None or cpu.lanes(replace(stage, value=stage.element)) == 1:
         return None
     task = _Task(stage, found, cpu)
-    return tirx.stmt_seq(*task.preparation, looped(task.axes, task.body, cpu.outer_loop))
+    nest = tirx.stmt_seq(*task.preparation, looped(task.axes, task.body, cpu.outer_loop))
+    # Sizes that are known only in a call may make it a product with a vector.
+    if task.copies_panels:
+        is_thin = simplified(joint_extent(found.rows) < _MIN_ROWS)
+        if constant(is_thin) == 1:
+            return None
+        if constant(is_thin) is None:
+            nest = tirx.IfThenElse(is_thin, reduction.schedule(stage, cpu), nest)
+        if constant(found.column.extent) is None:
+            single = reduction.schedule(_with_one(found.column, stage), cpu)
+            nest = tirx.IfThenElse(found.column.extent.equal(1), single, nest)
+    return nest
+
+
+def _with_one(column: Axis, stage: Stage) -> Stage:
+    """`stage` where it has one column, so that what lay a row apart lies side by side."""
+
+    def place(buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]]:
+        if buffer.ty.strides or not indices:
+            return buffer, indices
+        offset = replaced(offset_of(buffer, indices), [(column.extent, index(1))])
+        return buffer, [*[index(0)] * (len(indices) - 1), simplified(offset)]
+
+    axes = tuple(axis for axis in stage.axes if axis is not column)
+    single = replace(stage.substituted({column.var: index(0)}), axes=axes)
+    return single.mapped(lambda node: with_accesses(node, place))
 
 
 class _Task:
@@ -91,6 +118,10 @@ class _Task:
             looped([slices], tirx.stmt_seq(*self._slice, registers.schedule(products, cpu))),
             transpose.schedule(storing.coalesced(), cpu.one_thread),
         )
+
+    @property
+    def copies_panels(self) -> bool:
+        return bool(self._slice)
 
     def _scalar(self, operand: Expr) -> Expr:
         """The operand as a plain load: from a copy made beforehand, if it takes any work."""

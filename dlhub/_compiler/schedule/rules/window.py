@@ -8,21 +8,24 @@ from dataclasses import replace
 from tvm import tirx
 
 from dlhub._compiler.analysis.aliases import Stmt
-from dlhub._compiler.analysis.indices import loads_in
+from dlhub._compiler.analysis.indices import loads_in, simplified
 from dlhub._compiler.analysis.nodes import dtype_of
 from dlhub._compiler.schedule.edges import as_one, cut_to_size
 from dlhub._compiler.schedule.processor import Processor
-from dlhub._compiler.schedule.stages import Axis, Stage
+from dlhub._compiler.schedule.stages import Axis, Stage, joint_extent
 from dlhub._compiler.schedule.tiling import Tiling, local_buffer, vector_loops
 
 _STRIP = 1024  # totals that stay in the cache while whole rows stream past them
 _FEW_TERMS = 16
+_SHORT_CHAIN = 32  # of terms, whose latency the next tile's can hide
 _POINTS_PER_TASK = 256  # of one row
 
 
 def schedule(stage: Stage, cpu: Processor) -> Stmt:
     *outer, last = stage.axes or [Axis.new("only", 1)]
     lanes = cpu.lanes_along(stage, last)
+    if Axis.new("terms", simplified(joint_extent(stage.reduced))).is_under(_SHORT_CHAIN):
+        lanes = min(lanes, cpu.lanes(stage))  # which makes fewer tiles meet an edge
     is_strip = lanes > 1 and streams(stage) and not last.is_under(lanes + 1)
     width = _STRIP if is_strip else lanes
     tiles, column, position = last.split(width)
