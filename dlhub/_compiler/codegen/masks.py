@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from dlhub._compiler.analysis.aliases import Expr, IrNode, Stmt
+from dlhub._compiler.analysis.aliases import Expr, IrNode, Stmt, TvmTarget
 from dlhub._compiler.analysis.indices import (
     DIVISIONS,
     conjuncts,
@@ -26,7 +26,7 @@ from dlhub._compiler.analysis.indices import (
 )
 from dlhub._compiler.analysis.nodes import dtype_of, find, operation
 from dlhub._compiler.schedule.cpu import SCHEDULED
-from dlhub._compiler.schedule.processor import MAX_STEP
+from dlhub._compiler.schedule.processor import MAX_STEP, Processor
 
 _UNUSED = "dlhub.unused"
 LLVM_IR = """
@@ -37,14 +37,15 @@ define linkonce_odr i32 @dlhub.hidden(i32 %number) alwaysinline {
 """
 
 
-def with_masks(function: tirx.PrimFunc) -> tirx.PrimFunc:
+def with_masks(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc:
     """A scheduled function with flat buffers, with those of its loops vectorized that need this."""
     if not function.attrs.get(SCHEDULED):
         return function
-    return tvm_ffi.structural_map(function, (tirx.For, _vectorized))
+    vectorized = functools.partial(_vectorized, has_masks=Processor.of(target).has_masks)
+    return tvm_ffi.structural_map(function, (tirx.For, vectorized))
 
 
-def _vectorized(loop: Stmt) -> Stmt:
+def _vectorized(loop: Stmt, *, has_masks: bool) -> Stmt:
     if loop.kind != tirx.ForKind.VECTORIZED:
         return loop
     lane, store = loop.loop_var, loop.body
@@ -59,12 +60,14 @@ def _vectorized(loop: Stmt) -> Stmt:
         return loop
     marker = _Marker(loop)
     marked = marker.store(store, guards)
-    if not marker.succeeded:
-        return tirx.For(lane, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+    by_lane = tirx.For(lane, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+    # LLVM would imitate masks with a branch for each lane, and take long over it.
+    if not marker.succeeded or ((guards or branches) and not has_masks):
+        return by_lane
     function = tirx.PrimFunc([], tirx.For(lane, loop.min, loop.extent, loop.kind, marked))
     wide = tirx.transform.VectorizeLoop()(tvm.IRModule({"main": function}))["main"].body
     if find(wide, tirx.For):  # TVM met something that it has no vector form of
-        return tirx.For(lane, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+        return by_lane
     return tvm_ffi.structural_map(_masked_store(wide), (tirx.Select, _masked_load))
 
 

@@ -13,7 +13,7 @@ from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler import math
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.analysis.nodes import find
-from dlhub._compiler.codegen import levels, masks, runtime, scratch, threads
+from dlhub._compiler.codegen import bfloat16, levels, masks, runtime, scratch, threads
 from dlhub._compiler.schedule import cpu
 from dlhub._compiler.schedule.combiners import keeping_nan
 from dlhub._compiler.targets import cpu_levels
@@ -74,7 +74,7 @@ def _compiled(
         tirx.transform.FlattenBuffer(),
         tirx.transform.BF16ComputeLegalize(),
         s_tir.transform.LoopPartition(),
-        _each(masks.with_masks),
+        _each(lambda function: masks.with_masks(function, target)),
         tirx.transform.VectorizeLoop(),
         s_tir.transform.InjectVirtualThread(),
         s_tir.transform.InjectDoubleBuffer(),
@@ -84,6 +84,7 @@ def _compiled(
         # Nothing is simplified from here on.
         _each(threads.with_chunked_loops),
         _each(functions.called_by),
+        _each(bfloat16.with_bits_broadcast),
         tirx.transform.AnnotateEntryFunc(),
         tirx.transform.MakePackedAPI(),
         tirx.transform.FP8StorageLegalize(),

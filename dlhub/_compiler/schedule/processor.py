@@ -40,6 +40,11 @@ class Processor:
         return Processor(128, 32 if "neon" in features else 16)
 
     @property
+    def has_masks(self) -> bool:
+        """Whether it can load and store some lanes of a vector. SSE and NEON can't."""
+        return self.bits > 128
+
+    @property
     def one_thread(self) -> "Processor":
         """It as the inside of a parallel loop has it."""
         return replace(self, threads=False)

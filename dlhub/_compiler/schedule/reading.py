@@ -14,6 +14,8 @@ from dlhub._compiler.analysis.indices import (
     constant,
     index,
     loads_in,
+    offset_of,
+    product,
     same,
     substituted,
     uses,
@@ -182,7 +184,25 @@ def _stage(store: Stmt, loops: list[Stmt], start: Expr | None = None) -> Stage:
         total = ir.Var("total", dtype_of(store.buffer))
         update = with_loads(store.value, store.buffer, lambda load: total)
         stage = replace(stage, value=total, fold=Fold(tuple(axes.values()), total, start, update))
-    return stage.mapped(lambda node: _widened(substituted(node, renamed)))
+    return _without_wrapping(stage.mapped(lambda node: _widened(substituted(node, renamed))))
+
+
+def _without_wrapping(stage: Stage) -> Stage:
+    """topi's reshape takes its first index modulo a size that it can't reach."""
+
+    def place(buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]]:
+        first, pair = next(iter(indices), None), (buffer, stage.buffer)
+        if not isinstance(first, tirx.FloorMod) or any(each.ty.strides for each in pair):
+            return buffer, indices
+        bare = [first.a, *indices[1:]]
+        is_reshape = (
+            same(first.b, wide(buffer.ty.shape[0]))
+            and are_equal(offset_of(buffer, bare), offset_of(stage.buffer, stage.indices))
+            and are_equal(*(product(map(wide, each.ty.shape)) for each in pair))
+        )
+        return buffer, bare if is_reshape else indices
+
+    return stage.with_values(lambda value: with_accesses(value, place))
 
 
 def _widened(root: IrNode) -> IrNode:

@@ -236,3 +236,24 @@ def test_a_grouped_convolution_is_a_product_for_each_group(members):
         scheduled, written, [pixels.reshape(2, 6, 5, 9), weights.reshape(-1, 2, 3, 3)]
     )
     assert ("panels" in scheduled.script()) == (members > 4)
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_one_bfloat16_fills_vectors(is_constant):
+    def filled(x):
+        number = tirx.const(-1.3, "bfloat16")
+        return te.compute(x.shape, lambda i, j: number if is_constant else x[i, 0])
+
+    x = np.zeros((3, 37), ml_dtypes.bfloat16)
+    x[:, 0] = -1.3
+    fill = dlhub.kernel(over_rows(filled, "bfloat16"))
+    assert_as_written(fill, lambda x: np.full_like(x, -1.3), [x])
+
+
+@pytest.mark.parametrize("size_type", ["int32", "int64"])
+def test_a_reshape_of_symbolic_sizes_divides_no_index(size_type):
+    a, b, c = (te.var(name, size_type) for name in "abc")
+    x = te.placeholder((a, b, c), name="x")
+    rows = dlhub.kernel(te.create_prim_func([x, topi.sum(topi.reshape(x, (a, b * c)), 1)]))
+    assert_as_written(rows, lambda x: x.sum((1, 2)), [matrices(3, 70, 0)[0].reshape(3, 7, 10)])
+    assert "%" not in rows.script().partition("T.parallel")[2]
