@@ -25,6 +25,17 @@ def connect_generated_code() -> None:
 
 
 @functools.cache
+def keep_children_off_tvms_pool() -> None:
+    """Code that TVM compiled alone would wait there for threads that a forked child lacks."""
+
+    def in_child() -> None:
+        _native.set_thread_limit(_native.thread_limit())  # our default reads the variable too
+        os.putenv("TVM_NUM_THREADS", "1")  # TVM reads it for each loop
+
+    os.register_at_fork(after_in_child=in_child)
+
+
+@functools.cache
 def load_runtime() -> None:
     """Load what models need, and the workspaces of code that TVM compiled alone."""
     path = _tvm_library("libtvm_runtime.so")

@@ -15,6 +15,7 @@ from dlhub.kernels._generic._kernel import GenericKernel, unspecialised
 from dlhub.kernels._kernel import Kernel, core_of
 from dlhub.kernels._parser import parse_signature
 from dlhub.kernels._program import Build, Program
+from dlhub.kernels._runtime import keep_children_off_tvms_pool
 from dlhub.kernels._signature import Access, Kind, Signature
 
 
@@ -50,6 +51,7 @@ class _Function(Program):
         self.name, self._function, self.devices = name, function, devices
 
     def build(self, device: Device) -> Build:
+        keep_children_off_tvms_pool()
         return Build(self._function)
 
     def __reduce__(self) -> Any:

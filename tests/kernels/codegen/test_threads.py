@@ -3,7 +3,9 @@
 import ctypes
 import os
 import pickle
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import tvm_ffi
 
 import dlhub
 from support.kernels import script
+from support.models import dense
 from support.processes import run_python
 
 COUNTING = """
@@ -49,6 +52,15 @@ def threads_in(kernel, iterations=200):
     threads = np.zeros(iterations, np.int64)
     kernel(threads)
     return len(set(threads))
+
+
+def worker_nanoseconds():
+    """How long each of the pool's threads has run, once it has had time to fall asleep."""
+    time.sleep(0.2)
+    tasks = Path("/proc/self/task").iterdir()
+    workers = [task for task in tasks if (task / "comm").read_text() == "dlhub\n"]
+    # Linux names a thread's clock after its id.
+    return {task: time.clock_gettime_ns(~int(task.name) << 3 | 6) for task in workers}
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +117,31 @@ def test_a_wrong_thread_count_is_refused(count):
 def test_the_default_thread_count(for_tvm, for_openmp, expected):
     source = "import dlhub; print(dlhub.get_num_threads())"
     assert run_python(source, TVM_NUM_THREADS=for_tvm, OMP_NUM_THREADS=for_openmp) == str(expected)
+
+
+def test_the_default_follows_the_affinity_mask():
+    source = """
+        import os, dlhub
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        print(dlhub.get_num_threads())
+    """
+    assert run_python(source, TVM_NUM_THREADS="", OMP_NUM_THREADS="") == "1"
+
+
+def test_kernels_models_and_repacking_wake_the_same_threads_which_then_sleep():
+    x = np.ones((4096, 512), np.float32)
+    count, model = in_place(counting("parallel", "serial", "serial")), dense(x[:512])
+    for work in (
+        lambda: count(x.view(np.int32).reshape(-1, 16, 32).copy()),
+        lambda: model(x),
+        lambda: dlhub.convert(x.T, "numpy", contiguous=True),
+    ):
+        for threads in (3, 1):
+            dlhub.set_num_threads(threads)
+            before = worker_nanoseconds()
+            work()
+            after = worker_nanoseconds()
+            assert sum(after[task] != before.get(task) for task in after) == threads - 1
 
 
 def test_many_callers_share_the_pool():
@@ -253,8 +290,18 @@ def test_small_calls_wake_no_thread_and_forked_children_work():
                 os._exit(workers())
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         running = False
+        compiler.join()
+
+        alone = dlhub.kernel(tvm.compile(tvm.script.from_source(os.environ["SOURCE"], {"T": T})))
+        alone = dlhub.kernel(alone, outputs=[0])
+        run(alone, 100)
+        if not (child := os.fork()):
+            signal.alarm(100)
+            run(alone, 100)
+            os._exit(dlhub.get_num_threads())
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         """,
         SOURCE=counting("parallel", "serial", "serial"),
         TVM_NUM_THREADS="3",
     )
-    assert output.split() == ["0", "2", "2", "2", "2", "2"]
+    assert output.split() == ["0", "2", "2", "2", "2", "2", "3"]

@@ -15,6 +15,7 @@ from dlhub._compiler.codegen import levels
 from dlhub._compiler.targets import CompileTarget, cpu_extensions, cpu_levels
 from dlhub.kernels._libraries import _cpu
 from support import kernels
+from support.models import dense
 from support.processes import run_python
 
 LEVELS = cpu_levels(CompileTarget("cpu").for_any_cpu())
@@ -29,19 +30,10 @@ def layer():
     return kernels.named("layer", [a, b, topi.matmul(topi.tanh(topi.matmul(a, b)), b)])
 
 
-def network():
-    x, builder = relax.Var("x", relax.TensorType([200, 200], "float32")), relax.BlockBuilder()
-    with builder.function("main", [x]):
-        with builder.dataflow():
-            result = builder.emit_output(relax.op.tanh(relax.op.matmul(x, relax.const(B))))
-        builder.emit_func_output(result)
-    return dlhub.model(builder.get())
-
-
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     path = tmp_path_factory.mktemp("portable") / "portable.so"
-    dlhub.save(path, {"layer": dlhub.kernel(layer()), "network": network()})
+    dlhub.save(path, {"layer": dlhub.kernel(layer()), "network": dense(B)})
     return path
 
 
