@@ -1,10 +1,11 @@
 """Links compiled kernels and models into the bytes of one shared library."""
 
+import errno
 import os
+import resource
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,12 @@ from dlhub._base.ffi import ffi
 from dlhub.kernels._libraries import _imports, _manifest
 from dlhub.kernels._libraries._imports import CUDA, EXECUTABLE, LIBRARY, Module
 from dlhub.kernels._libraries._manifest import Record
+from dlhub.kernels._libraries._scratch_folder import scratch_folder
 
 _MAX_REPORT = 2000
+# A tool's report of a lack of room. Past a limit on files' sizes, a signal ends it.
+_NO_ROOM = {os.strerror(code): code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)}
+_NO_ROOM["File size limit exceeded"] = errno.EFBIG
 _STANDALONE = Path(__file__).absolute().with_name("codegen") / "standalone.c"
 # The linker reads the constant from a file, so no name or signature is ever source code.
 _CONSTANT = """
@@ -51,8 +56,8 @@ class Compiled:
 
 
 def link(members: Mapping[str, Compiled]) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="dlhub-") as folder:
-        linker = _Linker(Path(folder))
+    with scratch_folder("saving or pickling") as folder:
+        linker = _Linker(folder)
         is_lone = sum(len(member.parts) for member in members.values()) == 1
         entries = {}
         for name, member in members.items():
@@ -76,7 +81,7 @@ class _Linker:
             self._add_cuda_host(part)
             return part.record
         for host in _modules_of(part.module, "llvm"):
-            host.write_to_file(str(self._folder / self._new_object()))
+            (self._folder / self._new_object()).write_bytes(_object_code(host))
         record = dict(part.record)
         sources = [module.inspect_source("cuda") for module in _modules_of(part.module, CUDA)]
         for module in _serialized(part.module):
@@ -155,13 +160,33 @@ class _Linker:
         return self._objects[-1]
 
     def _run(self, command: Sequence[str]) -> None:
-        done = subprocess.run(command, cwd=self._folder, capture_output=True, check=False)
+        settings = os.environ | {"LC_ALL": "C", "TMPDIR": str(self._folder)}
+        try:
+            done = subprocess.run(
+                command, cwd=self._folder, env=settings, capture_output=True, check=False
+            )
+        except OSError as error:
+            raise Error(f"{command[0]} can't be run: {error.strerror}. Check it, or CC") from error
         if done.returncode:
             report = (done.stdout + done.stderr).decode(errors="replace").strip()[-_MAX_REPORT:]
+            for words, code in _NO_ROOM.items():
+                if words in report:
+                    raise OSError(code, os.strerror(code))
             raise Error(
                 f"{Path(command[0]).name} could not build the library:\n{report}\n"
                 "Change what it objects to, or the target"
             )
+
+
+def _object_code(module: RuntimeModule) -> bytes:
+    """LLVM ends the process if a write fails, so it writes to memory, and only what will fit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    # Assembly is longer than its machine code, apart from some tables.
+    if limit != resource.RLIM_INFINITY and limit < len(module.inspect_source("s")) + (1 << 16):
+        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+    with open(os.memfd_create("dlhub"), "rb") as file:
+        module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+        return file.read()
 
 
 def _modules_of(module: RuntimeModule, kind: str) -> list[RuntimeModule]:

@@ -1,10 +1,12 @@
 """One library's bytes: checked at once, and given to the system's loader when first needed."""
 
+import _ctypes
 import ctypes
 import hashlib
 import itertools
+import os
 import struct
-import tempfile
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,11 @@ from dlhub._base.ffi import ffi
 from dlhub._base.locks import lock_that_delays_fork
 from dlhub.kernels._libraries import _imports, _manifest
 from dlhub.kernels._libraries._elf import Elf
+from dlhub.kernels._libraries._scratch_folder import scratch_folder
 from dlhub.kernels._runtime import (
     LAUNCHER_SYMBOL,
     connect_generated_code,
+    keep_children_off_tvms_pool,
     load_cuda_runtime,
     load_runtime,
 )
@@ -27,8 +31,9 @@ _PREFIX = "__tvm_ffi_"
 _RESERVED = ("_library_", "_metadata_", "_doc_")
 _REGISTRATIONS = ("TVMFFIFunctionSetGlobal", "TVMFFITypeGetOrAllocIndex")
 
-# Code is never unloaded, since a result's deleter may live in it; so each library loads once.
-_archives: dict[tuple[str, str | None], "Archive"] = {}
+_archives: "weakref.WeakValueDictionary[object, Archive]" = weakref.WeakValueDictionary()
+# Loaded code stays, since a result's deleter may live in it. Each such library loads only once.
+_loaded_for_good: list["Archive"] = []
 _loading = lock_that_delays_fork()
 _spellings = itertools.count(1)
 
@@ -52,7 +57,8 @@ class Archive:
         self.functions = sorted(name for name in exported if not name.startswith(_RESERVED))
         services = {text for text in elf.symbols if text.lstrip("_").startswith("TVMBackend")}
         # A barrier needs all of a loop's slices to run at once, which only TVM's pool promises.
-        self._shares_pool = LAUNCHER_SYMBOL in defined and not any("Barrier" in s for s in services)
+        self._has_barriers = any("Barrier" in service for service in services)
+        self._shares_pool = LAUNCHER_SYMBOL in defined and not self._has_barriers
         self._needs_runtime = bool(
             services - {LAUNCHER_SYMBOL} or set(self.kinds) - {_imports.LIBRARY}
         )
@@ -60,6 +66,13 @@ class Archive:
         self.registers = any(text.startswith(_REGISTRATIONS) for text in elf.symbols)
         self.path = path if elf.mentions_origin or self.registers else None
         self._module: RuntimeModule = None
+
+    @property
+    def _can_unload(self) -> bool:
+        """Our own CPU models go with their weights: nothing that they return points into them."""
+        entries = (self.entries or {}).values()
+        devices = {device for entry in entries for device in entry["builds"]}
+        return devices == {"cpu"} and _imports.EXECUTABLE in self.kinds
 
     @staticmethod
     def of(name: str, content: bytes, path: str | None = None, digest: str = "") -> "Archive":
@@ -74,6 +87,8 @@ class Archive:
             if self._module is None:
                 self._load_runtimes()
                 self._module = self._load()
+                if not self._can_unload:
+                    _loaded_for_good.append(self)
             return self._module
 
     def _load_runtimes(self) -> None:
@@ -96,8 +111,8 @@ class Archive:
         path = Path(self.path or "")
         if path.suffix == ".so" and path.is_file() and path.read_bytes() == self._content:
             return self._open(f"{path.parent}{'/.' * next(_spellings)}/{path.name}")
-        with tempfile.TemporaryDirectory(prefix="dlhub-") as folder:
-            copy = Path(folder, f"{self._digest}.so")
+        with scratch_folder(f"loading {self.name}") as folder:
+            copy = folder / f"{self._digest}.so"
             copy.write_bytes(self._content)
             return self._open(str(copy))
 
@@ -105,14 +120,25 @@ class Archive:
         connect_generated_code()
         try:
             library = ctypes.CDLL(path)  # it binds every symbol now; tvm_ffi would exit at a use
-            module = ffi().load_module(path)
+            module = ffi().load_module(path, keep_module_alive=not self._can_unload)
         except (OSError, RuntimeError, ValueError) as error:
+            if os.statvfs(path).f_flag & os.ST_NOEXEC:
+                raise Error(
+                    f"{self.name} can't be loaded: {Path(path).parent} is on a file system that is "
+                    "mounted noexec. Start Python with TMPDIR set to a folder that allows code"
+                    + ", and keep the library in one too"
+                    * bool(self.path)
+                ) from error
             raise Error(
                 f"{self.name} can't be loaded: {str(error).replace(f'{path}: ', '')}. Load or "
                 "install what it depends on first, or build it again with this version of TVM"
             ) from error
         if self._shares_pool:
             ctypes.c_void_p.in_dll(library, LAUNCHER_SYMBOL).value = _native.parallel_launcher()
+        elif self._has_barriers:
+            keep_children_off_tvms_pool()
+        if self._can_unload:
+            _ctypes.dlclose(library._handle)  # the module has a handle of its own
         return module
 
     def __reduce__(self) -> tuple[Any, ...]:

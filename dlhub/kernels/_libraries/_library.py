@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -109,10 +110,16 @@ def checked_path(path: object) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def special_kind(file: Path) -> str:
+    """What is at the path, unless that is a regular file. Raises OSError."""
+    kinds = {stat.S_IFREG: "", stat.S_IFDIR: "a folder", stat.S_IFIFO: "a FIFO"}
+    return kinds.get(stat.S_IFMT(file.stat().st_mode), "a device or a socket")
+
+
 def _read(file: Path) -> bytes:
     try:
-        if file.exists() and not file.is_file():
-            raise Error(f"{file} must be a shared library, got a folder or a device. Name the file")
+        if found := special_kind(file):
+            raise Error(f"{file} must be a shared library, got {found}. Name the file")
         return file.read_bytes()
     except OSError as error:
         hint = suggestion(file.name, (other.name for other in _libraries_beside(file)))

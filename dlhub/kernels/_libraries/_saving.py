@@ -1,7 +1,9 @@
 """The parts of `save` that need no compiler: its checks, and writing the file."""
 
+import contextlib
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 from dlhub._base.errors import ArgumentError, Error, type_name
 from dlhub.kernels._generic._kernel import GenericKernel, unspecialised
 from dlhub.kernels._kernel import Kernel
+from dlhub.kernels._libraries._library import special_kind
 from dlhub.kernels._models._model import Model
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,199}")
@@ -36,22 +39,48 @@ def check_members(kernels: object) -> None:
 
 def check_destination(file: Path) -> None:
     """Refuse a path that can't be written, before the time is spent on compiling."""
+    try:
+        found = special_kind(file)
+    except (FileNotFoundError, NotADirectoryError):
+        found = ""
+    except OSError as error:
+        raise _unwritable(file, error) from error
     if os.path.isdir(file) or not os.path.isdir(file.parent):
         raise Error(f"{file} must be a file in a folder that exists. Create that, or name another")
+    if found:
+        raise Error(f"{file} must be a regular file, got {found}. Save to a file, and copy that")
 
 
 def replace_file(file: Path, content: bytes) -> None:
     """A reader, or a process that has mapped the old file, never sees half of the new one."""
-    real = file.resolve()
+    real = Path(os.path.realpath(file))
     draft = real.with_name(f".dlhub-{uuid.uuid4().hex}")
     try:
-        with open(draft, "xb") as stream:
-            try:
+        replaces = real.exists()
+        try:
+            draft.touch(0o600 if replaces else 0o666, exist_ok=False)
+            with open(draft, "wb") as stream:
+                if replaces:
+                    _copy_permissions(real, draft)
                 stream.write(content)
                 stream.flush()
                 os.fsync(stream.fileno())
-                draft.replace(real)
-            finally:
-                draft.unlink(missing_ok=True)
+            draft.replace(real)
+        finally:
+            draft.unlink(missing_ok=True)
     except OSError as error:
-        raise Error(f"{file} can't be written: {error.strerror}. Save it elsewhere") from error
+        raise _unwritable(file, error) from error
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    status = old.stat()
+    # Only root can give a file away, and some file systems have neither owners nor modes.
+    with contextlib.suppress(OSError):
+        os.chown(new, -1, status.st_gid)
+        os.chown(new, status.st_uid, -1)
+    with contextlib.suppress(PermissionError):
+        shutil.copystat(old, new)
+
+
+def _unwritable(file: Path, error: OSError) -> Error:
+    return Error(f"{file} can't be written: {error.strerror}. Save it elsewhere")
