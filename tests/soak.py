@@ -1,9 +1,13 @@
-"""A million conversions and calls on 8 threads, some failing. Memory and counts must stay flat."""
+"""A million conversions and calls on 8 threads, some failing. Memory and counts must stay flat.
+
+Then models, whose memory must be bounded, and come back when they go.
+"""
 
 import concurrent.futures
 import functools
 import gc
 import itertools
+import pickle
 import random
 import sys
 
@@ -16,9 +20,11 @@ import tvm_ffi
 import dlhub
 from support import kernels
 from support.arrays import FRAMEWORKS, in_framework
+from support.models import dense
 
 THREADS, ROUNDS, OPERATIONS = 8, 10, 1_000_000
 MAX_GROWTH = 2 << 20  # a leak of one pointer in every operation is three times this
+MAX_KEPT = 24 << 20  # what malloc may hold on to; each case would leak several times this
 LENGTHS = range(1, 3000)
 
 X = np.arange(16, dtype="f")
@@ -95,7 +101,51 @@ def measure():
     return psutil.Process().memory_info().rss, list(map(sys.getrefcount, watched))
 
 
-def main():
+def resident():
+    return measure()[0]
+
+
+def call_a_model_with_every_batch():
+    model, x = dense(np.eye(128, dtype="f")), np.ones((1500, 128), "f")
+    model(x[:1])
+    before = resident()
+    for rows in range(1, len(x) + 1):
+        model(x[:rows])
+    return resident() - before
+
+
+def delete_a_model_after_a_large_batch():
+    model, x = dense(np.eye(16, dtype="f")), np.ones((1 << 21, 16), "f")
+    model(x[:1])
+    before = resident()
+    model(x, copy=True)
+    del model
+    return resident() - before
+
+
+def pickle_and_unpickle_models():
+    readings = []
+    for seed in range(3):
+        weights = np.random.default_rng(seed).random((1 << 12, 3 << 10), "f")
+        model = dense(weights, target="native")
+        pickle.loads(pickle.dumps(model))(np.ones((1, len(weights)), "f"))
+        del model, weights
+        readings.append(resident())
+    return readings[-1] - readings[0]
+
+
+def check_models():
+    for case in (
+        call_a_model_with_every_batch,
+        delete_a_model_after_a_large_batch,
+        pickle_and_unpickle_models,
+    ):
+        kept = case()
+        print(f"{case.__name__.replace('_', ' ')}: {kept / 2**20:.1f} MiB kept")
+        assert kept < MAX_KEPT
+
+
+def check_calls():
     for length in LENGTHS:  # jaxlib remembers the last 4,096 shapes that it imported
         jnp.from_dlpack(np.ones(length, "f"))
     seeds, readings = itertools.count(), []
@@ -112,4 +162,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    check_calls()
+    check_models()

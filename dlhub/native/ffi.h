@@ -17,6 +17,7 @@ namespace dlhub {
   X(ErrorMoveFromRaised)                \
   X(ErrorSetRaised)                     \
   X(ErrorSetRaisedFromCStr)             \
+  X(FunctionCreate)                     \
   X(ObjectDecRef)
 
 struct Ffi {

@@ -5,6 +5,7 @@
 #include "launcher.h"
 #include "route.h"
 #include "runtime/runtime.h"
+#include "runtime/storage.h"
 
 namespace dlhub {
 namespace {
@@ -40,7 +41,7 @@ PyMODINIT_FUNC PyInit__native() {
   for (auto add : {add_descriptor_type, add_view_functions, add_exchange_table, add_route_functions,
                    add_ffi_functions, add_launcher_functions, add_kernel_type, add_cuda_functions,
                    add_numpy_route, add_torch_route, add_jax_route, add_tvm_route, add_xla_dispatch,
-                   add_runtime_functions}) {
+                   add_runtime_functions, add_storage_functions}) {
     if (!module || !add(module.get())) return nullptr;
   }
   return module.release();

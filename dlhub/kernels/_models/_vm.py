@@ -1,16 +1,20 @@
 """A Relax executable as one function that any thread may call. This needs only TVM's runtime."""
 
 import contextlib
+import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+from dlhub import _native
 from dlhub._base.aliases import PackedFunction, RuntimeModule
 from dlhub._base.devices import CPU, Device, encode_device
 from dlhub._base.errors import ArgumentError, Error
 from dlhub._base.ffi import ffi
 from dlhub._cuda.launch import running_model, starting_model
 
-_POOLED_ALLOCATOR = 2
+_PLAIN_ALLOCATOR, _POOLED_ALLOCATOR = 1, 2
+_ALLOCATE = "vm.builtin.alloc_storage"
 
 
 def vm_function(
@@ -28,16 +32,19 @@ def vm_function(
     def new_machine() -> PackedFunction:
         try:
             machine = executable["vm_load_executable"]()
+            allocator = _PLAIN_ALLOCATOR if device == CPU else _POOLED_ALLOCATOR
+            if device == CPU:
+                machine.import_module(_own_built_ins())
             devices = dict.fromkeys((device, CPU))  # shapes are computed on the host
             machine["vm_initialization"](
-                *(number for d in devices for number in (*encode_device(d), _POOLED_ALLOCATOR))
+                *(number for d in devices for number in (*encode_device(d), allocator))
             )
         except (RuntimeError, MemoryError) as error:
             raise Error(
                 f"{name} can't start on {device}: {error}. Import what registers the functions "
                 "that it calls, or free some memory"
             ) from error
-        return machine[entry]
+        return _native.keeping_storage(machine[entry]) if device == CPU else machine[entry]
 
     # A VM runs one call at a time. Those on the CPU share the weights, so each thread may have one;
     # each on a GPU would copy them, and its calls only queue work, so there they take turns.
@@ -60,6 +67,15 @@ def vm_function(
             idle.append(machine)
 
     return ffi().convert(call)
+
+
+@functools.cache
+def _own_built_ins() -> RuntimeModule:
+    """A VM looks for a function in its imports first. See native/runtime/storage.cpp."""
+    allocate = _native.storage_allocator(ffi().get_global_func(_ALLOCATE))
+    symbol = f"__tvm_ffi_dlhub.{_ALLOCATE}".encode()
+    ffi().LIB.TVMFFIEnvModRegisterSystemLibSymbol(symbol, ctypes.c_void_p(allocate))
+    return ffi().system_lib("dlhub.")
 
 
 def _check(name: str, bound: dict[str, Any], size: int) -> None:

@@ -1,0 +1,96 @@
+// TVM's pool keeps a block of every size for good, and without a pool each call faults its pages in
+// again. So the VM runs without one, and finds `allocate` in place of its built-in.
+#include "runtime/storage.h"
+
+#include <list>
+
+#include "ffi.h"
+
+namespace dlhub {
+namespace {
+
+// The VM holds a result until its next call ends, so that block is free only for the one after.
+constexpr int kCallsKept = 2;
+
+// One of the VM's storage objects. Each array in it holds a reference.
+struct Block {
+  bool is_free() const {
+    return static_cast<uint32_t>(
+               __atomic_load_n(&storage.v_obj->combined_ref_count, __ATOMIC_ACQUIRE)) == 1;
+  }
+
+  Value storage;
+  int64_t bytes = 0;
+  int age = 0;  // in calls since its last use
+};
+
+// A function of one VM, with the blocks that its last calls used. It runs one call at a time.
+struct Machine {
+  Value function;
+  std::list<Block> blocks;
+};
+
+Value* built_in;  // It lasts as long as the process.
+thread_local Machine* running;
+
+// The arguments are the VM, a shape, a device's index, a dtype and a scope. 0 if it isn't plain.
+int64_t bytes_in(const TVMFFIAny* args, int32_t count) {
+  if (count != 5 || args[1].type_index != kTVMFFIShape || args[3].type_index != kTVMFFIDataType) {
+    return 0;
+  }
+  const TVMFFIShapeCell& shape = *TVMFFIShapeGetCellPtr(args[1].v_obj);
+  const DLDataType dtype = args[3].v_dtype;
+  return shape.size == 1 && dtype.bits * dtype.lanes == 8 ? shape.data[0] : 0;
+}
+
+int allocate(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+  const int64_t bytes = running ? bytes_in(args, count) : 0;
+  if (!bytes) return call_packed(built_in->v_obj, args, count, result);
+  for (Block& block : running->blocks) {
+    if (block.bytes != bytes || !block.is_free()) continue;
+    block.age = 0;
+    return ffi.AnyViewToOwnedAny(&block.storage, result);
+  }
+  if (const int status = call_packed(built_in->v_obj, args, count, result)) return status;
+  Block& block = running->blocks.emplace_back();
+  block.bytes = bytes;
+  return ffi.AnyViewToOwnedAny(result, &block.storage);
+}
+
+int run(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+  Machine* machine = static_cast<Machine*>(self);
+  Machine* outer = std::exchange(running, machine);
+  const int status = call_packed(machine->function.v_obj, args, count, result);
+  running = outer;
+  machine->blocks.remove_if([](const Block& block) { return block.age == kCallsKept; });
+  for (Block& block : machine->blocks) ++block.age;
+  return status;
+}
+
+PyObject* storage_allocator(PyObject*, PyObject* function) {
+  if (!unbox(function, built_in = new Value)) return nullptr;
+  return PyLong_FromVoidPtr(reinterpret_cast<void*>(allocate));
+}
+
+PyObject* keeping_storage(PyObject*, PyObject* function) {
+  Machine* machine = new Machine;
+  const auto release = [](void* self) { delete static_cast<Machine*>(self); };
+  Value wrapped;
+  if (ffi.FunctionCreate(machine, run, release, &wrapped.v_ptr) != 0) return PyErr_NoMemory();
+  wrapped.type_index = kTVMFFIFunction;
+  return unbox(function, &machine->function) ? box(&wrapped) : nullptr;
+}
+
+PyMethodDef functions[] = {
+    {"storage_allocator", storage_allocator, METH_O, nullptr},
+    {"keeping_storage", keeping_storage, METH_O, nullptr},
+    {},
+};
+
+}  // namespace
+
+bool add_storage_functions(PyObject* module) {
+  return PyModule_AddFunctions(module, functions) == 0;
+}
+
+}  // namespace dlhub
