@@ -31,6 +31,13 @@ test-schedules: build/venv-test/ready
 test-math: build/venv-test/ready
 	$(TEST)/python tests/every_float.py
 
+# Each library has a process of its own, since they aren't made to share one.
+.PHONY: test-libraries
+test-libraries: build/venv-libraries/ready test-neighbours
+	for file in tests/libraries/test_*.py tests/adapters/test_libraries.py; do \
+	    build/venv-libraries/bin/pytest -q $$file || exit; \
+	done
+
 api: build/venv-test/ready
 	$(TEST)/python scripts/api_reference.py
 
@@ -79,9 +86,11 @@ include scripts/installing.mk
 clean:
 	rm -rf build dlhub/*.so *.egg-info
 
+PINS := --constraint requirements/pins.txt
+build/venv-libraries/packages: PINS :=
 build/venv-%/packages: requirements/%.txt requirements/pins.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --requirement $< --constraint requirements/pins.txt
+	$(@D)/bin/pip install --quiet --requirement $< $(PINS)
 	touch $@
 
 build/venv-%/ready: build/venv-%/packages $(NATIVE) pyproject.toml setup.py

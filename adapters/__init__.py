@@ -3,10 +3,12 @@
 Importing this only declares them. Each is imported when its framework is first met.
 """
 
+from dlhub._arrays import quirks
 from dlhub._arrays.registry import BuiltIn, declare
 from dlhub._base import tracers
 from dlhub._exchange.containers import add_registry
 from dlhub.adapters._pytrees import open_jax_node, open_torch_node
+from dlhub.adapters._quirks import QUIRKS
 from dlhub.adapters._tracing import call_in_python, call_untraced
 
 declare(
@@ -28,5 +30,6 @@ declare(
     BuiltIn("dlpack", f"{__name__}._dlpack"),
 )
 tracers.install(call_untraced, call_in_python)
+quirks.BY_PACKAGE.update(QUIRKS)
 add_registry(open_jax_node)
 add_registry(open_torch_node)

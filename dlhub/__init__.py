@@ -14,14 +14,15 @@ import dlhub._arrays.exporting as _exporting  # noqa: F401 (View's exports come 
 import dlhub.adapters as _adapters  # noqa: F401 (it declares the built-in frameworks)
 from dlhub._api import kernel, model, save
 from dlhub._arrays.adapter import Adapter
+from dlhub._arrays.libraries import register_adapter
 from dlhub._arrays.reading import view
-from dlhub._arrays.registry import register_adapter
 from dlhub._arrays.view import View
 from dlhub._base.devices import Device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, CopyWarning, Error, ExchangeError
 from dlhub._base.threads import get_num_threads, set_num_threads
 from dlhub._exchange.convert import convert, explain
+from dlhub._exchange.profile import profile
 from dlhub._exchange.report import Plan
 from dlhub._transforms.bridge import bridge
 from dlhub.kernels._kernel import Kernel
@@ -49,6 +50,7 @@ __all__ = [
     "kernel",
     "load",
     "model",
+    "profile",
     "register_adapter",
     "save",
     "set_num_threads",

@@ -309,3 +309,33 @@ def test_what_jax_cannot_do_with_a_bridge_is_refused():
         jax.jvp(dlhub.bridge(torch.sin, "torch"), [x], [x])
     with pytest.raises(dlhub.ArgumentError, match=r"args\[1\] must not be tracked"):
         jax.jit(lambda x: dlhub.bridge(np.add, "numpy")(x, leaf(2)))(x)
+
+
+@both_ways
+@pytest.mark.parametrize("policy", [None, jax.checkpoint_policies.dots_saveable])
+def test_a_checkpoint_keeps_the_forward_passs_draws(wrap, policy):
+    norm = torch.nn.BatchNorm1d(3)
+    dropout = dlhub.bridge(torch.nn.Dropout(0.5), "torch")
+    noise = dlhub.bridge(lambda x: np.random.default_rng().random(x.shape, "f"), "numpy")
+
+    def block(x):
+        y = jax.jit(dropout)(x) * noise(jax.lax.stop_gradient(x))
+        return y.sum() + (dlhub.bridge(norm, "torch")(x) ** 2).sum() * 0, y
+
+    step = jax.grad(jax.checkpoint(block, policy=policy), has_aux=True)
+    gradient, y = wrap(step)(jnp.ones((50, 3)))
+    assert_allclose(gradient, y, rtol=1e-6)
+    assert norm.num_batches_tracked == 1
+
+
+@both_ways
+def test_a_branch_that_is_not_taken_gets_no_gradient_under_vmap(wrap):
+    def gradients(root):
+        def branching(x):
+            return jax.lax.cond(x[0, 0] > 2, lambda x: root(x).sum(), jnp.sum, x)
+
+        return wrap(jax.vmap(jax.grad(branching)))(jnp.float32([[[4]], [[1]]]))
+
+    # This one would raise on the zeros that JAX gives such a branch.
+    cholesky = dlhub.bridge(torch.linalg.cholesky, "torch")
+    assert_same(gradients(lambda x: cholesky(x * 1)), gradients(jnp.sqrt))

@@ -2,6 +2,8 @@
 
 import collections
 import ctypes
+import os
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -212,6 +214,30 @@ def test_the_public_names_are_the_designed_ones():
     assert public == set(dlhub.__all__)
     assert public == {
         *("convert", "view", "explain", "kernel", "save", "load", "model", "bridge"),
+        *("profile", "get_num_threads", "set_num_threads"),
         *("View", "DType", "Device", "Plan", "Kernel", "Library", "Model"),
         *("Adapter", "register_adapter", "Error", "ExchangeError", "ArgumentError", "CopyWarning"),
     }
+
+
+def test_a_framework_that_is_blocked_counts_as_absent():
+    output = run_python(
+        """
+        import sys
+        sys.modules["torch"] = sys.modules["jax"] = sys.modules["cupy"] = None
+        import dataclasses, numpy as np, dlhub
+        from support import kernels
+
+        x = np.ones(2, "f")
+        Held = dataclasses.make_dataclass("Held", ["x"])
+        tensor = dlhub.convert(Held(x[::-1]), "tvm").x
+        total = dlhub.kernel(kernels.add())(x, tensor)
+        print(dlhub.bridge(np.negative, "numpy")(tensor).numpy(), total, dlhub.view(x).shape)
+        try:
+            dlhub.convert(x, "torch")
+        except dlhub.Error as error:
+            print(str(error).rpartition(" ")[2])
+    """,
+        PYTHONPATH=os.pathsep.join(sys.path),
+    )
+    assert output.splitlines() == ["[-1. -1.] [2. 2.] (2,)", "dlhub[torch]"]

@@ -15,10 +15,13 @@ from dlhub._arrays.reading import is_traced, view
 from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View
+from dlhub._base import copy_log
 from dlhub._base.aliases import Array, Context, Gradient
 from dlhub._base.devices import CPU
 from dlhub._base.errors import ArgumentError, ExchangeError, naming_errors, type_name
 from dlhub._base.ffi import ffi
+from dlhub._exchange.plan import record
+from dlhub._exchange.report import Step
 from dlhub._exchange.targets import Target, resolve_target
 from dlhub._transforms.flat_function import FlatFunction, scatter
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call
@@ -53,6 +56,7 @@ class _BridgedOperation(Operation):
         self._known = known  # the results' types, where they need no trial
         self._types: list[ArrayType] | None = None
         self._state_count = 0
+        self.is_repeatable = known is not None  # a pullback replays the state that it is given
 
     def results(self, arrays: Sequence[Array]) -> list[jax.Array]:
         outputs = self.apply(arrays)
@@ -169,6 +173,14 @@ class _Callback:
                         "its type can't depend on the arguments' values: pad it, or call it outside"
                     )
                 copy_into(destination, result, scope)
+                if copy_log.listeners:
+                    record(_into_xla(flat.name, result))
+
+
+def _into_xla(name: str, result: View) -> Step:
+    why = "XLA owns the outputs of a compiled function", "call it outside jit, or make it a kernel"
+    target = f"jax {result.device}"
+    return Step(f"{name}: the result", repr(result), target, True, result.nbytes, *why)
 
 
 def _is_narrower(destination: View, result: View) -> bool:

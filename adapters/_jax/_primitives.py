@@ -3,13 +3,14 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.ad_checkpoint
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from dlhub._base.aliases import Array, Context, Gradient, Result
 from dlhub._base.dtypes import parse_dtype
@@ -24,6 +25,8 @@ class Operation(ABC):
     """One call, from arrays to arrays. Since it is callable, JAX's caches hold it weakly."""
 
     name: str
+    is_repeatable = True
+    """Whether a second run gives the same outputs, and has no other effect."""
 
     @abstractmethod
     def __call__(self, arrays: Sequence[Array]) -> list[jax.Array]:
@@ -240,6 +243,25 @@ def _differentiate_tangents(
     return jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])
 
 
+def _split_for_checkpoint(
+    is_saved: Callable[..., object],
+    unknown: Sequence[bool],
+    at_hand: Sequence[bool],
+    equation: JaxValue,
+) -> Result:
+    """Where jax.checkpoint runs a call: going forwards, going backwards, or both times."""
+    count = len(equation.outvars)
+    pairs = zip(equation.invars, at_hand, strict=True)
+    residuals = [value for value, is_at_hand in pairs if not is_at_hand]
+    if any(unknown):
+        return None, equation, [True] * count, [True] * count, residuals
+    inputs = [value.aval for value in equation.invars]
+    saves = is_saved(_call, *inputs, **equation.params) in (True, jax.ad_checkpoint.Saveable)
+    if saves or not equation.params["operation"].is_repeatable:
+        return equation, None, [False] * count, [False] * count, []
+    return equation, equation, [False] * count, [True] * count, residuals
+
+
 _call = Primitive("dlhub_call")
 _call.multiple_results = True
 _call.def_impl(lambda *arrays, operation: operation([jnp.asarray(each) for each in arrays]))
@@ -248,6 +270,7 @@ for _platform in ("cpu", "cuda"):
     mlir.register_lowering(_call, functools.partial(_lower, platform=_platform), platform=_platform)
 batching.primitive_batchers[_call] = _batch
 ad.primitive_jvps[_call] = _differentiate
+partial_eval.partial_eval_jaxpr_custom_rules[_call] = _split_for_checkpoint
 
 _tangents = Primitive("dlhub_tangents")
 _tangents.multiple_results = True

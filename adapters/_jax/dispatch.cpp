@@ -300,6 +300,8 @@ PyMethodDef functions[] = {
 
 }  // namespace
 
+bool is_within_xla_call() { return calls_in_progress; }
+
 bool add_xla_dispatch(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
 
 }  // namespace dlhub

@@ -68,8 +68,8 @@ class JaxRoute : public Route {
   }
 
   PyObject* wrap(const Tensor& tensor, PyObject* owner, PyObject* like) override {
-    Ref device(like && several_devices ? PyObject_GetAttr(like, device_name_.get())
-                                       : Py_NewRef(first_device));
+    Ref device(like && has_several_places ? PyObject_GetAttr(like, device_name_.get())
+                                          : Py_NewRef(first_device));
     Loan* loan = device ? Loan::make(tensor, owner) : nullptr;
     if (!loan) return nullptr;
     loan->remember(tensor.data);
@@ -81,7 +81,6 @@ class JaxRoute : public Route {
   bool current_stream(DLDevice, void**) override { return false; }
 
   PyObject *import, *config, *first_device;
-  int several_devices;
 
  private:
   // Waits for the values, and keeps the buffer through deletion and donation.
@@ -118,10 +117,12 @@ class JaxRoute : public Route {
 
 PyObject* jax_route(PyObject*, PyObject* args) {
   auto* route = new JaxRoute;
+  int several_devices;
   if (!PyArg_ParseTuple(args, "OOOp", &route->import, &route->config, &route->first_device,
-                        &route->several_devices)) {
+                        &several_devices)) {
     return nullptr;
   }
+  route->has_several_places = several_devices;
   Py_INCREF(args);
   return route_capsule(route);
 }

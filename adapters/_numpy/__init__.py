@@ -108,6 +108,7 @@ class NumpyReceiver(Receiver):
     """The way into NumPy, where ml_dtypes gives each small element a byte."""
 
     padded = True
+    loose_bools = True
 
     def is_finished(self, array: Array, place: Place) -> bool:
         return isinstance(array, np.ndarray)

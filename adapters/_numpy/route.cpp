@@ -35,7 +35,7 @@ class NumpyRoute : public Route {
       if (bytes & ((1 << shift) - 1) && PyArray_DIM(array, i) > 1) return false;
       strides[i] = bytes >> shift;
     }
-    uint32_t flags = kPadded | (PyArray_ISWRITEABLE(array) ? 0u : +kReadOnly);
+    uint32_t flags = kPadded | kLooseBools | (PyArray_ISWRITEABLE(array) ? 0u : +kReadOnly);
     if (const Descriptor* view = view_behind(array)) {
       flags |= view->tensor.flags & kBorrowed;
       reading->owner = Ref::borrow(view->owner);

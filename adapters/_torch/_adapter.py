@@ -1,5 +1,7 @@
 """Reading and making torch tensors."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -34,7 +36,12 @@ class TorchAdapter(Adapter):
         self.is_probed = probe is not None
         fields = None if probe is None else probe._asdict()
         self.route = _native.torch_route(
-            Tensor, torch._C.TensorBase.untyped_storage, vars(forward_ad), SHELLS, fields
+            Tensor,
+            torch._C.TensorBase.untyped_storage,
+            vars(forward_ad),
+            SHELLS,
+            fields,
+            _allocation_samples(),
         )
 
     def owns(self, cls: type) -> bool:
@@ -83,6 +90,10 @@ class TorchReader(Reader):
             reason = Reason("it is a zero tensor, which has no memory", "clone it once")
             return self._copy_only(array, reason, None)
         if not array.is_conj() and not array.is_neg():
+            if not self.adapter.is_probed and _may_be_sent(array):
+                cause = "a DataLoader's worker frees the memory of a tensor that it sends"
+                reason = Reason(cause, "call share_memory_() first")
+                return self._copy_only(array, reason, self.adapter.view(array, stream))
             return _read_publicly(array, self.adapter.route)
         raw = array.detach()
         raw = raw.conj() if raw.is_conj() else raw
@@ -159,6 +170,22 @@ def report() -> str:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     remedy = "" if torch.version.cuda else ". For a GPU, install a CUDA build of torch"
     return f"{torch.__version__}; {', '.join(['cpu', *gpus])}{remedy}"
+
+
+def _allocation_samples() -> list[Tensor]:
+    """Tensors with each kind of memory that allocations.h may hold, torch's own first."""
+
+    def make() -> list[Tensor]:
+        return [torch.empty(1, device="cpu"), torch.frombuffer(bytearray(4), dtype=torch.uint8)]
+
+    with ThreadPoolExecutor(1) as thread:  # where none of the caller's modes is on
+        return thread.submit(make).result()
+
+
+def _may_be_sent(tensor: Tensor) -> bool:
+    """Whether it is likely to be moved into shared memory, which only a probed route survives."""
+    is_worker = torch.utils.data.get_worker_info() is not None
+    return is_worker and tensor.is_cpu and not tensor.is_shared()
 
 
 def _has_cuda() -> bool:

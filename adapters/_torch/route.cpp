@@ -2,6 +2,7 @@
 // by the probe that _probe.py has located and tried in the running torch.
 #include "route.h"
 
+#include "allocations.h"
 #include "capsule.h"
 #include "loan.h"
 
@@ -46,8 +47,11 @@ class TorchRoute : public Route {
     adopt_loan(Loan::find(identity_of(array), *reading), reading);
   }
 
-  // The storage, not the tensor: `set_` and `.data =` give the tensor another.
-  PyObject* hold(PyObject* array, const Reading&) override {
+  // Not the tensor: `set_` and `.data =` give that another storage.
+  PyObject* hold(PyObject* array, const Reading& reading) override {
+    if (reading.on_host() && allocations.can_hold(pointer_of(array))) {
+      return allocations.hold(pointer_of(array));
+    }
     return PyObject_CallOneArg(untyped_storage, array);
   }
 
@@ -96,6 +100,11 @@ class TorchRoute : public Route {
   PyObject *untyped_storage, *forward_ad, *shell_dtypes;
   bool probed = false;
   Probe probe;
+  Allocations allocations;
+
+  DataPointer pointer_of(PyObject* array) const {
+    return &field<void*>(storage_of(array), probe.data);
+  }
 
  private:
   const void* impl_of(PyObject* array) const { return field<void*>(array, probe.impl); }
@@ -155,9 +164,10 @@ bool parse_probe(PyObject* fields, Probe* p) {
 
 PyObject* torch_route(PyObject*, PyObject* args) {
   auto* route = new TorchRoute;
-  PyObject *tensor_class, *found;
-  if (!PyArg_ParseTuple(args, "OOO!O!O", &tensor_class, &route->untyped_storage, &PyDict_Type,
-                        &route->forward_ad, &PyFrozenSet_Type, &route->shell_dtypes, &found)) {
+  PyObject *tensor_class, *found, *samples;
+  if (!PyArg_ParseTuple(args, "OOO!O!OO!", &tensor_class, &route->untyped_storage, &PyDict_Type,
+                        &route->forward_ad, &PyFrozenSet_Type, &route->shell_dtypes, &found,
+                        &PyList_Type, &samples)) {
     return nullptr;
   }
   Py_INCREF(args);
@@ -166,6 +176,10 @@ PyObject* torch_route(PyObject*, PyObject* args) {
   }
   route->traces = route->probed = found != Py_None;
   if (route->probed && !parse_probe(found, &route->probe)) return nullptr;
+  for (Py_ssize_t i = 0; route->probed && i < PyList_GET_SIZE(samples); ++i) {
+    route->allocations.learn(route->pointer_of(PyList_GET_ITEM(samples, i)));
+  }
+  PyList_SetSlice(samples, 0, PY_SSIZE_T_MAX, nullptr);
   return route_capsule(route);
 }
 

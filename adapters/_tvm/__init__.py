@@ -19,7 +19,7 @@ from dlhub.adapters._tvm._convention import TvmConvention
 from dlhub.kernels._program import TVM_ALIGNMENT
 
 ffi()  # connects tvm_ffi to the native core
-_ROUTE = _native.tvm_route(_private_apis.are_allowed())
+_ROUTE = _native.tvm_route(tvm_ffi.core.Tensor, vars(tvm_ffi.core), _private_apis.are_allowed())
 
 
 class TvmAdapter(Adapter):

@@ -62,6 +62,10 @@ class Adapter(ABC):
         """Whether the framework has `dtype`. By default, those of the array API standard."""
         return dtype in STANDARD_DTYPES
 
+    @_absent  # noqa: B027
+    def mark_written(self, array: Array) -> None:
+        """Learn that dlhub wrote `array`, to drop a cache or to count a version, say."""
+
     def current_stream(self, device: Device) -> StreamLike:
         """The CUDA stream that the framework works on, or None if it can't be reached.
 
@@ -79,6 +83,11 @@ class Adapter(ABC):
 
         Both have the same shape and an integer dtype. Their strides may be negative or zero.
         """
+
+
+def minds_writes(adapter: Adapter) -> bool:
+    """Whether its `mark_written` does anything."""
+    return not getattr(adapter.mark_written, "is_absent", False)
 
 
 def can_copy(adapter: Adapter) -> bool:

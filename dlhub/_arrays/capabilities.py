@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from dlhub._arrays.adapter import Adapter, StreamSource
+from dlhub import _native
+from dlhub._arrays.adapter import Adapter, StreamSource, minds_writes
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
 from dlhub._arrays.needs import Flag, Layout, Needs
 from dlhub._arrays.view import View, without_flag
@@ -53,10 +54,11 @@ class Reader:
 
     def write_alias(self, array: Array) -> Array:
         """What a View keeps to give `mark_written` later, or None."""
-        return None
+        return array if minds_writes(self.adapter) else None
 
     def mark_written(self, array: Array) -> None:
         """Tell the framework that something else wrote `array`."""
+        self.adapter.mark_written(array)
 
 
 class Receiver:
@@ -66,6 +68,10 @@ class Receiver:
     """Whether types of under 8 bits take a byte each."""
     takes_results_as_they_lie = False
     """Whether a function's own result is handed on in any layout, whatever `needs` prefers."""
+    copies_on_import = False
+    """Whether `deliver` itself copies host memory."""
+    loose_bools = False
+    """Whether it takes any byte but 0 for true."""
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
@@ -77,11 +83,12 @@ class Receiver:
             max(align or 0, adapter.alignment or 0),
             writable=not adapter.keeps_readonly,
             padded=self.padded,
+            loose_bools=self.loose_bools,
         )
 
     def deliver(self, view: View, place: Place = None) -> Array:
         """`Adapter.wrap`, on `place` if there is one."""
-        if not self.adapter.keeps_readonly:
+        if view.readonly and not self.adapter.keeps_readonly:
             # Whoever asked has promised not to write; with the flag, a legacy export would copy.
             view = without_flag(view, Flag.READ_ONLY)
         return self.adapter.wrap(view)
@@ -151,6 +158,14 @@ class NativeRoute:
     """With `export_on`: an array from `Adapter.empty` anew, so that it waits for a stream."""
     obstacle: str = ""
     """Why its arrays take the framework's slower, public interfaces, if they do."""
+    readers: dict[type, Callable[[Array], object]] | None = None
+    """Only of `through_dlpack`: what describes each type that DLPack alone doesn't."""
+
+    @classmethod
+    def through_dlpack(cls, makes: Callable[[DType], bool] | None = None) -> "NativeRoute":
+        """The way of a library with no C++ of its own. It reads a type once the plan has."""
+        readers: dict[type, Callable[[Array], object]] = {}
+        return cls(_native.producer_route(readers), lambda _: False, makes, readers=readers)
 
 
 class Tracing(Protocol):
@@ -188,7 +203,7 @@ class HiddenState(Protocol):
     """What a framework's functions read and change besides their arguments, such as a seed."""
 
     def recording(self, arrays: list[Array]) -> AbstractContextManager[list[Array]]:
-        """Around a function of `arrays`: gives the state that it starts from, as arrays."""
+        """Around a function of `arrays`: gives its starting state, as arrays that aren't all 0."""
 
     def replaying(
         self, function: object, arrays: list[Array], state: list[Array]

@@ -50,6 +50,11 @@ def regrouped(shape: Shape, dtype: DType, wanted: DType) -> Shape | None:
     return shape[:-1] if shape[-1:] == (wanted.lanes,) else None
 
 
+def identity(view: View | None) -> object:
+    """Equal for views of the very same elements."""
+    return view and (view.data_ptr, view.shape, view.strides, view.dtype, view.device)
+
+
 def overlap(a: View, b: View) -> bool:
     (a_low, a_high), (b_low, b_high) = byte_span(a), byte_span(b)
     if a.device != b.device or a_low >= b_high or b_low >= a_high:

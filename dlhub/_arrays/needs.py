@@ -11,6 +11,7 @@ class Flag(enum.IntEnum):
     PADDED = 2  # a type of under 8 bits, stored one to a byte
     MANAGED = 4  # CUDA memory that the host can address too
     BORROWED = 8  # valid only until the callback that received it returns
+    LOOSE_BOOLS = 32  # its producer may store any byte but 0 for true
 
 
 class Layout(enum.IntEnum):
@@ -30,6 +31,7 @@ class Misfit(enum.IntEnum):
     ALIGNMENT = 2
     WRITABILITY = 4
     PACKING = 8
+    TRUTH = 16
 
 
 class Needs(NamedTuple):
@@ -39,3 +41,4 @@ class Needs(NamedTuple):
     align: int = 0  # bytes; 0 is the element's own
     writable: bool = False
     padded: bool = False
+    loose_bools: bool = False  # it takes any byte but 0 for true, as NumPy does

@@ -8,6 +8,7 @@ import numpy as np
 
 from dlhub import _native
 from dlhub._arrays.needs import Flag
+from dlhub._arrays.quirks import quirks_of
 from dlhub._arrays.view import View, claim, mark_ready_on, with_flag
 from dlhub._base.aliases import Array
 from dlhub._base.devices import CPU, Device, decode_device, encode_device
@@ -21,8 +22,12 @@ DLPACK_VERSION = (1, 4)
 
 
 def read_protocols(array: Array, stream: Callable[[Device], int]) -> View:
+    if quirks := quirks_of(type(array)):
+        return quirks.read(array, lambda plain: read_dlpack(plain, stream))
     if isinstance(array, Capsule):
         return _native.from_capsule(array)
+    if _native.has_table(type(array)):
+        return _read_table(array, stream)
     if hasattr(array, "__dlpack__"):
         return read_dlpack(array, stream)
     if hasattr(array, "__cuda_array_interface__"):
@@ -39,14 +44,25 @@ def is_producer(value: object) -> bool:
 
 
 def is_producer_type(cls: type) -> bool:
-    return any(
+    return _native.has_table(cls) or any(
         hasattr(cls, name)
         for name in ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
     )
 
 
 def has_device_protocol(value: object) -> bool:
-    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+    has_method = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+    return has_method or _native.has_table(type(value))
+
+
+def is_plain_dlpack_type(cls: type) -> bool:
+    """Whether `read_protocols` reads its host arrays just as the native path does."""
+    return (_native.has_table(cls) or hasattr(cls, "__dlpack__")) and not quirks_of(cls)
+
+
+def is_array_like(value: object) -> bool:
+    """Whether NumPy can ask it for an array, as it can a table's column."""
+    return hasattr(type(value), "__array__")
 
 
 def has_host_protocol(value: object) -> bool:
@@ -58,18 +74,29 @@ def as_ndarray(array: Array) -> np.ndarray[Any, Any]:
     return np.asarray(memoryview(array) if _has_buffer(array) else array)
 
 
+def _read_table(array: Array, stream: Callable[[Device], int]) -> View:
+    """An exchange table orders no streams, so it serves only the host."""
+    if _device_of(array) == CPU and (view := _native.from_table(array)).device == CPU:
+        return view
+    return read_dlpack(array, stream)
+
+
+def _device_of(array: Array) -> Device:
+    if not hasattr(array, "__dlpack_device__"):
+        return CPU
+    code, index = array.__dlpack_device__()
+    return decode_device(int(code), max(int(index or 0), 0))  # Paddle's host has the index None
+
+
 def read_dlpack(array: Array, stream: Callable[[Device], int]) -> View:
-    device = CPU
-    if hasattr(array, "__dlpack_device__"):
-        code, index = array.__dlpack_device__()
-        device = decode_device(int(code), max(int(index), 0))
+    device = _device_of(array)
     ordering = {"stream": stream(device)} if device.type == "cuda" else {}
     try:
         capsule = array.__dlpack__(**ordering, max_version=DLPACK_VERSION)
-    except TypeError:  # a producer from before DLPack 1.0
+    except (TypeError, NotImplementedError):  # a producer from before DLPack 1.0
         try:
             capsule = array.__dlpack__(**ordering)
-        except TypeError:
+        except (TypeError, NotImplementedError):
             capsule, ordering = array.__dlpack__(), {}  # ready on the legacy stream
     view = _native.from_capsule(capsule)
     claim(view)
@@ -126,7 +153,7 @@ def describe_interface(
                 f"{type_name(owner)}. Make it contiguous first"
             )
         strides = [stride // item for stride in strides]
-    flags = Flag.PADDED | (Flag.READ_ONLY if readonly else 0)
+    flags = Flag.PADDED | Flag.LOOSE_BOOLS | (Flag.READ_ONLY if readonly else 0)
     return _native.describe(
         address, shape, strides, encode_dtype(dtype), encode_device(device), flags, owner
     )

@@ -2,7 +2,8 @@
 
 from dlhub._arrays.copy_only import CopyOnlyArray
 from dlhub._arrays.framework import Framework, mark_origin
-from dlhub._arrays.registry import framework_of
+from dlhub._arrays.protocols import is_array_like
+from dlhub._arrays.registry import framework_named, framework_of, learn_type
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, claim, keep_write_alias, mark_ready_on, ready_stream
 from dlhub._base import tracers
@@ -51,6 +52,8 @@ def is_traced(array: Array) -> bool:
 def checked_framework(name: str, value: object, expected: str = "an array") -> Framework:
     """The framework of an argument that must be an array."""
     if (framework := framework_of(value)) is None:
+        if is_array_like(value):
+            return framework_named("dlpack")
         raise ArgumentError(
             f"{name} must be {expected}, got {type_name(value)}. Pass an array of NumPy, torch, "
             "JAX, CuPy or TVM, or another DLPack producer; np.asarray makes one from numbers"
@@ -77,4 +80,5 @@ def read(array: Array, framework: Framework, scope: StreamScope) -> Source:
         ) from error
     if isinstance(source, View):
         mark_origin(source, framework)
+        learn_type(type(array), framework, source.device)
     return source

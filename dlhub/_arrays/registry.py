@@ -3,18 +3,23 @@
 import importlib
 import sys
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 from typing import Literal, NamedTuple
 
 from dlhub import _native
-from dlhub._arrays.adapter import Adapter
+from dlhub._arrays.adapter import Adapter, minds_writes
+from dlhub._arrays.capabilities import NativeRoute
 from dlhub._arrays.framework import Framework, origin_of
-from dlhub._arrays.protocols import is_producer, is_producer_type
+from dlhub._arrays.protocols import is_plain_dlpack_type, is_producer, is_producer_type
+from dlhub._arrays.quirks import packages_of
 from dlhub._arrays.view import View
-from dlhub._base.dtypes import SCALARS, DType, encode_dtype
+from dlhub._base.aliases import Array
+from dlhub._base.devices import CPU, Device
+from dlhub._base.dtypes import decode_dtype
 from dlhub._base.environment import release_of
-from dlhub._base.errors import ArgumentError, Error, require, suggestion, type_name
+from dlhub._base.errors import ArgumentError, Error, ExchangeError, require, suggestion, type_name
 from dlhub._base.options import check_alignment
 
 ENTRY_POINT_GROUP = "dlhub.adapters"
@@ -50,6 +55,8 @@ _synonyms: dict[str, str] = {}
 _by_name: dict[str, Framework] = {}
 _by_type: dict[type, Framework | None] = {}
 _registered: list[Framework] = []
+_learned: dict[type, dict[type, Callable[[Array], object]]] = {}  # each with its route's readers
+_off_host: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def declare(*adapters: BuiltIn) -> None:
@@ -58,17 +65,21 @@ def declare(*adapters: BuiltIn) -> None:
         _synonyms.update(dict.fromkeys(adapter.synonyms, adapter.name))
 
 
-def register_adapter(adapter: Adapter | type[Adapter]) -> None:
-    """Make a framework known, from its adapter or the adapter's class.
+def built_in_packages() -> set[str]:
+    return {adapter.package or name for name, adapter in _built_in.items()} | {
+        *_built_in,
+        *_synonyms,
+    }
 
-    Registering a name again replaces the earlier adapter. The built-in names are taken.
-    """
+
+def add_adapter(adapter: Adapter | type[Adapter]) -> None:
+    """Check a third party's adapter, and register it."""
     if isinstance(adapter, type) and issubclass(adapter, Adapter):
         adapter = adapter()
     if not isinstance(adapter, Adapter) or not isinstance(getattr(adapter, "name", None), str):
         raise ArgumentError(
             f"register_adapter takes a dlhub.Adapter that has a name, got {type_name(adapter)}. "
-            "Subclass dlhub.Adapter and set `name`"
+            "Subclass dlhub.Adapter and set `name`, or pass a module that has from_dlpack"
         )
     if (name := _canonical(adapter.name)) in _built_in:
         raise ArgumentError(f"the adapter name {name!r} is built in. Choose another")
@@ -81,7 +92,7 @@ def register_adapter(adapter: Adapter | type[Adapter]) -> None:
         raise ArgumentError(
             f"an adapter's devices must be a tuple such as ('cpu',), got {adapter.devices!r}"
         )
-    register_framework(Framework(adapter))
+    register_framework(Framework(adapter, route=NativeRoute.through_dlpack()))
 
 
 def register_framework(framework: Framework) -> None:
@@ -93,6 +104,20 @@ def register_framework(framework: Framework) -> None:
         ]
         _install(name, framework)
         _forget_types()
+
+
+def install_unlisted(framework: Framework) -> None:
+    """Give the native path a framework that is a target, but that no name or array leads to."""
+    with _lock:
+        _install_route(None, framework)
+
+
+def loaded_framework(name: str) -> Framework | None:
+    return _by_name.get(_canonical(name))
+
+
+def find_framework(name: str) -> Framework | None:
+    return _by_name.get(name) or _load(_canonical(name))
 
 
 def framework_named(name: str) -> Framework:
@@ -130,10 +155,31 @@ def _owner_of(cls: type) -> Framework | None:
 
 def frameworks_near(cls: type) -> Iterator[Framework]:
     """Those of the packages that define `cls` and its bases."""
-    packages = dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__)
-    for package in packages:
-        if package != "builtins" and (framework := _load(_canonical(package))):
-            yield framework
+    return filter(None, map(find_framework, packages_of(cls)))
+
+
+def learn_type(cls: type, framework: Framework, device: Device) -> None:
+    """Let the native path read a third party's type, for as long as its arrays are on the host.
+
+    Exporting a device's array takes a stream, which only the plan can choose.
+    """
+    route = framework.route
+    if route is None or route.readers is None or cls in (_learned if device == CPU else _off_host):
+        return
+    is_learnable = cls not in _off_host and is_array_type(cls)
+    with _lock:
+        if device != CPU:
+            _off_host.add(cls)
+            _forget_types()
+        elif is_learnable and cls not in _learned and cls in _by_type:
+            if type(framework.adapter).view is not Adapter.view or not is_plain_dlpack_type(cls):
+                route.readers[cls] = lambda array: framework.reader.read(array, _no_stream)
+            _learned[cls] = route.readers
+            _native.bind_type(cls, route.handle)
+
+
+def _no_stream(device: Device) -> int:
+    raise ExchangeError(f"is on {device}, which is for the plan")
 
 
 def loaded_frameworks() -> list[Framework]:
@@ -175,6 +221,10 @@ def _classify(cls: type) -> Framework | None:
 def _forget_types() -> None:
     _by_type.clear()
     _native.forget_types()
+    _native.forget_recipes()
+    while _learned:
+        cls, readers = _learned.popitem()
+        readers.pop(cls, None)
 
 
 def _load(name: str) -> Framework | None:
@@ -193,7 +243,7 @@ def _load(name: str) -> Framework | None:
         return framework
     for entry_point in entry_points(group=ENTRY_POINT_GROUP, name=name):
         try:
-            register_adapter(entry_point.load())
+            add_adapter(entry_point.load())
         except ImportError as error:
             raise Error(
                 f"the adapter {entry_point.value} can't be imported ({error}). "
@@ -203,6 +253,11 @@ def _load(name: str) -> Framework | None:
 
 
 def _install(name: str, framework: Framework) -> None:
+    _install_route(name, framework)
+    _by_name[name] = framework
+
+
+def _install_route(name: str | None, framework: Framework) -> None:
     if (route := framework.route) is not None:
         adapter, receiver = framework.adapter, framework.receiver
         makes = route.makes or (
@@ -215,12 +270,14 @@ def _install(name: str, framework: Framework) -> None:
             needs=receiver.needs(),
             precedence=framework.precedence,
             holds_host="cpu" in adapter.devices,
-            dtypes=[encode_dtype(dtype) for dtype in map(DType, SCALARS) if makes(dtype)],
+            has_arrays=framework.has_arrays,
+            makes=lambda *encoding: bool(makes(decode_dtype(*encoding))),
             empty=adapter.empty,
             deliver=receiver.deliver,
             stream_handle=framework.streams.current_handle,
-            mark_written=framework.reader.mark_written,
+            mark_written=framework.reader.mark_written
+            if route.readers is None or minds_writes(adapter)
+            else None,
             export_on=route.export_on,
             adopt=route.adopt,
         )
-    _by_name[name] = framework

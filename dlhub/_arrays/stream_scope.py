@@ -181,7 +181,8 @@ class StreamScope:
             lease.cover_user(consumer.streams.last, device)
             if not consumer.streams.names_the_stream:
                 lease.cover(Stream(device, LEGACY))
-            if consumer.route is None:  # its arrays may keep the view itself
+            # A third party's arrays may keep the view itself.
+            if consumer.route is None or consumer.route.readers is not None:
                 ours = ours.for_later()
         lent = redescribe(view, owner=lease)
         mark_origin(lent, None)

@@ -20,6 +20,7 @@ from dlhub._cuda.streams import Stream
 Shape = tuple[int, ...]
 
 _MAX_ALIGNMENT_SHOWN = 4096
+_UNSAID = Flag.READ_ONLY | Flag.PADDED  # by a legacy capsule
 
 
 class View(_native.Descriptor):
@@ -54,7 +55,7 @@ class View(_native.Descriptor):
             return _native.from_address(int(address), 0, owner)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return encode_device(self.device)
+        return (1, 0) if self._on_host else encode_device(self.device)
 
     def __dlpack__(
         self,
@@ -69,8 +70,11 @@ class View(_native.Descriptor):
         A legacy capsule has no flags, so read-only or padded memory is copied into one.
         """
         versioned = max_version is not None and max_version[0] >= 1
+        is_plain = stream is dl_device is None and not copy and self._on_host
+        if is_plain and (versioned or not self._flags & _UNSAID):
+            return self._capsule(versioned)
         device = self.device if dl_device is None else self._requested(dl_device)
-        flagged = not versioned and self._flags & (Flag.READ_ONLY | Flag.PADDED)
+        flagged = not versioned and self._flags & _UNSAID
         if copy is False and (flagged or device != self.device):
             raise ExchangeError(
                 f"a view on {self.device} can't be shared on {device}. Pass copy=None"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from dlhub._base import pictures
-from dlhub._base.text import MAX_ROWS, PlanRow
+from dlhub._base.text import MAX_ROWS, PlanRow, ProfileRow, byte_size
 
 _CELL_STYLE = "text-align:left;vertical-align:middle;padding:3px 14px 3px 0"
 
@@ -20,11 +20,25 @@ def plan(steps: Iterable[PlanRow], summary: str) -> str:
             _code(step.source),
             pictures.arrow(step.action, copies=step.copies),
             _code(step.target),
-            escape(step.reason) + (_note(f"To avoid it, {step.remedy}.") if step.remedy else ""),
+            _reason(step.reason, step.remedy),
         )
         for step in steps
     ]
     return _card(f"Plan: {escape(summary)}", _table(rows))
+
+
+def profile(found: Sequence[ProfileRow], summary: str) -> str:
+    most = max((row.nbytes for row in found), default=0)
+    rows = [
+        (
+            _code(row.location) + _note(row.array),
+            f"{row.times:,}&nbsp;&times;",
+            _bar(byte_size(row.nbytes), row.nbytes / (most or 1)),
+            _reason(row.reason, row.remedy),
+        )
+        for row in found
+    ]
+    return _card(f"Profile: {escape(summary)}", _table(rows))
 
 
 def kernel(name: str, parameters: Iterable[tuple[str, str]] | None) -> str:
@@ -60,6 +74,18 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     more = _note(f"and {len(rows) - MAX_ROWS} more") if len(rows) > MAX_ROWS else ""
     return (
         f'<table style="border-collapse:collapse;color:inherit;font:inherit">{body}</table>{more}'
+    )
+
+
+def _reason(reason: str, remedy: str) -> str:
+    return escape(reason) + (_note(f"To avoid it, {remedy}.") if remedy else "")
+
+
+def _bar(label: str, share: float) -> str:
+    width = max(round(90 * share), 1)
+    return (
+        f'<div style="white-space:nowrap">{escape(label)}</div>'
+        f'<div style="width:{width}px;height:5px;background:{pictures.COPIED}"></div>'
     )
 
 

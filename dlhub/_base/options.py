@@ -23,13 +23,21 @@ class Options:
     dtype: DType | None = None
     in_container: bool = False  # `dtype` is then only for arrays of its own kind
 
+    def spelled(self) -> dict[str, Argument]:
+        """Those that aren't the defaults, as `convert` takes them."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value is not getattr(Options, name) and name != "in_container"
+        }
+
 
 def checked_options(
-    copy: Argument,
-    readonly: Argument,
-    contiguous: Argument,
-    align: Argument,
-    narrow: Argument,
+    copy: Argument = None,
+    readonly: Argument = False,
+    contiguous: Argument = None,
+    align: Argument = None,
+    narrow: Argument = False,
     dtype: Argument = None,
 ) -> Options:
     return Options(

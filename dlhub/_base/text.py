@@ -18,6 +18,17 @@ class PlanRow(NamedTuple):
     copies: bool
 
 
+class ProfileRow(NamedTuple):
+    """The copies that one source line made for one reason, in words."""
+
+    location: str
+    array: str
+    times: int
+    nbytes: int
+    reason: str
+    remedy: str
+
+
 def array_text(dtype: object, shape: tuple[object, ...]) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
@@ -33,6 +44,20 @@ def plan(steps: Sequence[PlanRow], summary: str) -> str:
         rows.append((step.name, step.source, step.target, step.action, step.reason))
         if step.remedy:
             rows.append(("", "", "", "", f"to avoid it, {step.remedy}"))
+    return _table(rows, summary)
+
+
+def profile(found: Sequence[ProfileRow], summary: str) -> str:
+    rows = [("line", "copies", "bytes", "reason")] * bool(found)
+    for row in found:
+        what = f"{row.array}: {row.reason}"
+        rows.append((row.location, f"{row.times:,}", byte_size(row.nbytes), what))
+        if row.remedy:
+            rows.append(("", "", "", f"to avoid it, {row.remedy}"))
+    return _table(rows, summary)
+
+
+def _table(rows: Sequence[Sequence[str]], summary: str) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([*lines, summary])

@@ -8,11 +8,12 @@ from dlhub._arrays.needs import Flag, Needs
 from dlhub._arrays.reading import read
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, claim, has_flag, redescribe
+from dlhub._base import copy_log
 from dlhub._base.aliases import Array
 from dlhub._base.devices import CPU
 from dlhub._base.dtypes import DType, scalar_of
 from dlhub._base.options import Options
-from dlhub._exchange.plan import ArrayPlan
+from dlhub._exchange.plan import ArrayPlan, record
 from dlhub._exchange.staging import CallerArray
 from dlhub._exchange.targets import Target
 
@@ -32,9 +33,10 @@ class Conversion:
         self._managed = None
         if isinstance(source, View) and has_flag(source, Flag.MANAGED) and device == CPU:
             self._managed, source = source, redescribe(source, device=CPU)
-        self._given = CallerArray(array, origin, source)
+        self.given = CallerArray(array, origin, source)
 
-        at_home = self._at_home = origin is framework and receiver.is_finished(array, target.place)
+        is_own = origin is framework or not origin.has_arrays  # a library may be unregistered
+        at_home = self._at_home = is_own and receiver.is_finished(array, target.place)
         cast = requested_cast(source.dtype, options)
         wide = cast or scalar_of(source.dtype)
         self._narrowed = receiver.narrowed(wide) if options.narrow else None
@@ -59,7 +61,7 @@ class Conversion:
         reasons = []
         if cast:
             how = "narrowed" if self._narrowed else "cast"
-            cause = f"{scalar_of(self._given.source.dtype)} is {how} to {cast}"
+            cause = f"{scalar_of(self.given.source.dtype)} is {how} to {cast}"
             reasons.append(Reason(cause, f"make it {cast} at its source"))
         if not self._at_home and (cost := self._target.framework.receiver.import_cost(dtype)):
             reasons.append(cost)
@@ -67,9 +69,11 @@ class Conversion:
             reasons.append(Reason("copy=True", "leave copy out"))
         return reasons
 
-    def run(self) -> Array:
-        """The target's array."""
-        given, plan, scope = self._given, self.plan, self._scope
+    def run(self, name: str = "x") -> Array:
+        """The target's array. A profile knows it by `name`."""
+        given, plan, scope = self.given, self.plan, self._scope
+        if copy_log.listeners:
+            record(plan.step(name))
         if self._at_home and not plan.copies:
             if isinstance(given.source, View):
                 scope.leave(given.source)
@@ -83,6 +87,7 @@ class Conversion:
         values = given.values(scope)
         view, is_fresh = plan.elements(values), values is not given.source
         framework = self._target.framework
+        is_fresh |= framework.receiver.copies_on_import and plan.device == CPU
         if plan.cast:
             remedy = NARROWING_FAILS if self._narrowed else CAST_FAILS
             view = cast_copy(view, plan.cast, plan.device, plan.needs, scope, framework, remedy)

@@ -1,7 +1,14 @@
 """`convert` and `explain`."""
 
+import functools
+import inspect
+import types
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar, cast
 
+from dlhub import _native
+from dlhub._arrays.protocols import is_array_like
 from dlhub._arrays.reading import checked_framework
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._base import tracers
@@ -14,17 +21,48 @@ from dlhub._base.aliases import (
     Nested,
     StreamLike,
 )
-from dlhub._base.errors import ArgumentError, naming_errors, suggestion
+from dlhub._base.errors import ArgumentError, naming_errors, suggestion, type_name
 from dlhub._base.options import Options, checked_options
+from dlhub._exchange import recipes
 from dlhub._exchange.containers import open_container
 from dlhub._exchange.conversion import Conversion
 from dlhub._exchange.filling import Filling, separate
-from dlhub._exchange.report import Plan
+from dlhub._exchange.report import Plan, Step
 from dlhub._exchange.targets import Target, resolve_target
-from dlhub._exchange.trees import Tree
-from dlhub._native import convert_plainly
+from dlhub._exchange.trees import Tree, is_array
+
+_Function = TypeVar("_Function", bound=Callable[..., Nested])
 
 
+class _NativeFirst(_native.NativeConvert):
+    """`convert` as it is called: the native path, and then the function that this wraps."""
+
+    __wrapped__: Callable[..., Nested]
+
+    def __call__(self, /, *args: Argument, **named: Argument) -> Nested:
+        # A call goes straight to the native slot. Only a tracer comes here.
+        return self.__wrapped__(*args, **named)
+
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        """As a function has, which also makes `help` show it as one."""
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return "convert"
+
+    def __repr__(self) -> str:
+        return "<function dlhub.convert>"
+
+
+_NativeFirst._restore_native_call()
+recipes.connect()
+
+
+def _native_first(function: _Function) -> _Function:
+    return cast(_Function, functools.update_wrapper(_NativeFirst(), function))
+
+
+@_native_first
 def convert(
     x: Nested,
     to: FrameworkLike,
@@ -43,7 +81,7 @@ def convert(
 
     Args:
         x: An array of any framework, a DLPack capsule or producer, or a container of them.
-        to: A framework's name, its module, or an example array.
+        to: A framework's name, any module with `from_dlpack`, or an example array.
         device: Where the result lives. By default it stays, if the target can hold it there.
         copy: False refuses to copy, True always does, and None copies when it must.
         readonly: A promise only to read the result, so read-only memory may be shared.
@@ -58,10 +96,6 @@ def convert(
     >>> convert({"weights": np.arange(3.0)}, "torch")
     {'weights': tensor([0., 1., 2.], dtype=torch.float64)}
     """
-    if device is contiguous is align is stream is dtype is out is None and narrow is False:
-        converted = convert_plainly(x, to, readonly, copy)
-        if converted is not None:
-            return converted
     options = checked_options(copy, readonly, contiguous, align, narrow, dtype)
     return tracers.call_untraced(_convert_planned, x, to, device, options, stream, out)
 
@@ -99,7 +133,7 @@ def explain(x: Nested, to: FrameworkLike, **options: Argument) -> Plan:
 
 
 def _explain(x: Nested, to: FrameworkLike, options: dict[str, Argument]) -> Plan:
-    defaults = dict(convert.__kwdefaults__ or {})
+    defaults = dict(inspect.unwrap(convert).__kwdefaults__)
     for name in options.keys() - defaults.keys():
         raise ArgumentError(
             f"explain takes convert's options, got {name!r}.{suggestion(name, defaults)} "
@@ -114,7 +148,18 @@ def _explain(x: Nested, to: FrameworkLike, options: dict[str, Argument]) -> Plan
         steps = [conversion.plan.step(name) for name, conversion in planned]
     else:
         steps = [filling.step() for filling in _plan_fillings(tree, out, target, checked, scope)]
-    return Plan(tuple(steps))
+    passed = {
+        i: _passed_through(name, leaf)
+        for i, (name, leaf) in enumerate(zip(tree.names(), tree.leaves, strict=True))
+        if not tree.is_bare and is_array_like(leaf) and not is_array(leaf)
+    }
+    in_order = sorted((dict(zip(positions, steps, strict=True)) | passed).items())
+    return Plan(tuple(step for _, step in in_order))
+
+
+def _passed_through(name: str, leaf: Argument) -> Step:
+    reason = "it has only __array__, so in a container it is passed through"
+    return Step(name, type_name(leaf), type_name(leaf), False, 0, reason, "convert it by itself")
 
 
 def convert_tree(
@@ -124,23 +169,17 @@ def convert_tree(
 
     No capsule is consumed until every leaf has been planned, so a refusal loses none.
     """
-    leaves, pending, done = list(tree.leaves), _arrays(tree, bare_is_array), set()
-    if (
-        target == Target(target.framework)
-        and options.contiguous is options.align is None
-        and not options.dtype
-    ):
-        for i in pending:
-            converted = convert_plainly(
-                leaves[i], target.framework.name, options.readonly, options.copy
-            )
-            if converted is not None:
-                leaves[i] = converted
-                done.add(i)
-    pending = [i for i in pending if i not in done]
+    leaves, pending = list(tree.leaves), _arrays(tree, bare_is_array)
+    is_tried = tree.is_bare and bare_is_array
+    if target == Target(target.framework) and options.dtype is None and not is_tried:
+        # One leaf that needs the plan shouldn't slow the others.
+        spelled = options.spelled()
+        made = {i: _native.try_convert(leaves[i], target.framework, **spelled) for i in pending}
+        pending = [i for i in pending if made[i] is None]
+        leaves = [leaf if made.get(i) is None else made[i] for i, leaf in enumerate(leaves)]
     for i, (name, conversion) in _plan(tree, pending, target, options, scope).items():
         with naming_errors(name):
-            leaves[i] = conversion.run()
+            leaves[i] = conversion.run(name)
     return tree.rebuild(leaves)
 
 

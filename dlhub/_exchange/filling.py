@@ -4,19 +4,20 @@ from collections.abc import Sequence
 
 from dlhub._arrays.casts import cast_into, check_fit
 from dlhub._arrays.copy_only import Reason
-from dlhub._arrays.layouts import regrouped, unfold_lanes, unfolded_shape
+from dlhub._arrays.layouts import identity, regrouped, unfold_lanes, unfolded_shape
 from dlhub._arrays.memory import duplicate
 from dlhub._arrays.needs import Flag, Layout, Needs
 from dlhub._arrays.overlaps import find_overlaps
 from dlhub._arrays.reading import checked_framework, read
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, claim, has_flag, misfit, redescribe
+from dlhub._base import copy_log
 from dlhub._base.aliases import Array
 from dlhub._base.errors import ArgumentError, ExchangeError, naming_errors, type_name
 from dlhub._base.options import Options
 from dlhub._base.text import array_text
 from dlhub._exchange.conversion import requested_cast
-from dlhub._exchange.plan import ArrayPlan
+from dlhub._exchange.plan import ArrayPlan, record
 from dlhub._exchange.report import Step
 from dlhub._exchange.staging import CallerArray
 from dlhub._exchange.targets import Target
@@ -61,7 +62,11 @@ class Filling:
         shape, dtype = source.shape, self._cast or source.dtype
         if self._cast:
             shape = unfolded_shape(shape, source.dtype)
-        wanted = Needs(Layout.ROW_MAJOR if options.contiguous else Layout.ANY, options.align or 1)
+        wanted = Needs(
+            Layout.ROW_MAJOR if options.contiguous else Layout.ANY,
+            options.align or 1,
+            loose_bools=True,
+        )
         with naming_errors(self.out_name):
             if regrouped(shape, dtype, place.dtype) != place.shape:
                 remedy = f"pass dtype='{place.dtype}'" if place.shape == shape else "reshape one"
@@ -108,6 +113,8 @@ class Filling:
         self._values = values
 
     def write(self) -> None:
+        if copy_log.listeners:
+            record(self.step())
         values, scope = unfold_lanes(self._values), self._scope
         place = self.out.values(scope)
         elements = unfold_lanes(place)
@@ -126,7 +133,7 @@ def separate(fillings: Sequence[Filling]) -> None:
     count = len(fillings)
     views = [f.out.footprint for f in fillings] + [f.given.footprint for f in fillings]
     # Tied weights come twice, each time with the same source.
-    distinct = {(_identity(views[i]), _identity(views[count + i]) or i): i for i in range(count)}
+    distinct = {(identity(views[i]), identity(views[count + i]) or i): i for i in range(count)}
     places = distinct.values()
     for i, j in find_overlaps(views, places, places).items():
         raise ExchangeError(
@@ -138,10 +145,6 @@ def separate(fillings: Sequence[Filling]) -> None:
         filling.is_staged = True
         cause = f"it overlaps {fillings[j].out_name}, so it is staged"
         filling.plan.copy_because(Reason(cause, "give out= its own memory"))
-
-
-def _identity(view: View | None) -> object:
-    return view and (view.data_ptr, view.shape, view.strides, view.dtype, view.device)
 
 
 def _caller_array(name: str, array: Array, scope: StreamScope) -> CallerArray:

@@ -7,6 +7,7 @@ from dlhub._arrays.layouts import regrouped, unfold_lanes, unfolded_shape
 from dlhub._arrays.needs import Layout, Misfit, Needs
 from dlhub._arrays.reading import Source
 from dlhub._arrays.view import View, misfit, redescribe, required_alignment
+from dlhub._base import copy_log
 from dlhub._base.devices import Device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ExchangeError
@@ -118,6 +119,16 @@ class ArrayPlan:
         )
 
 
+def record(step: Step) -> None:
+    """Tell the open profiles of a step that is being carried out."""
+    if step.copies:
+        copy_log.report(
+            copy_log.Copy(
+                step.name, step.source, step.target, step.bytes_copied, step.reason, step.remedy
+            )
+        )
+
+
 def _misfits(view: View, needs: Needs, consumer: str) -> list[Reason]:
     """The native test's verdict, in words."""
     found, reasons = misfit(view, needs), []
@@ -134,4 +145,7 @@ def _misfits(view: View, needs: Needs, consumer: str) -> list[Reason]:
     if found & Misfit.PACKING:
         form = "one element to a byte" if needs.padded else "its elements packed"
         reasons.append(Reason(f"{consumer} needs {view.dtype} with {form}", "convert it once"))
+    if found & Misfit.TRUTH:
+        cause = f"it stores true as bytes other than 1, which {consumer} would misread"
+        reasons.append(Reason(cause, "convert it once"))
     return reasons

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from dlhub._arrays.framework import Framework
-from dlhub._arrays.protocols import Capsule
+from dlhub._arrays.libraries import framework_for_example, framework_for_module
+from dlhub._arrays.protocols import Capsule, is_array_like
 from dlhub._arrays.reading import read
 from dlhub._arrays.registry import framework_named, framework_of, frameworks_near
 from dlhub._arrays.stream_scope import StreamScope
@@ -62,7 +63,7 @@ def resolve_target(to: FrameworkLike, device: DeviceLike = None) -> Target:
     if isinstance(to, str):
         framework = framework_named(to)
     elif isinstance(to, ModuleType):
-        framework = framework_named(to.__name__.partition(".")[0])
+        framework = framework_for_module(to) or framework_named(to.__name__.partition(".")[0])
     else:
         framework, located = _example(to)
     if device is not None:
@@ -73,14 +74,17 @@ def resolve_target(to: FrameworkLike, device: DeviceLike = None) -> Target:
 
 def _example(array: Array) -> tuple[Framework, tuple[str, Place]]:
     framework = framework_of(array)
-    if framework is None or not (framework.has_arrays or isinstance(array, View | Capsule)):
+    origin = framework
+    if not (isinstance(array, View | Capsule) or (framework and framework.has_arrays)):
+        framework = framework_for_example(array) if framework or is_array_like(array) else None
+    if framework is None:
         raise ArgumentError(
             f"to must be a framework's name, its module or one of its arrays, got "
             f"{type_name(array)}. Pass a name such as 'torch', or register an adapter for it"
         )
     with naming_errors("to"):
         return framework, framework.receiver.locate(array) or (
-            str(read(array, framework, StreamScope()).device),
+            str(read(array, origin or framework_named("dlpack"), StreamScope()).device),
             None,
         )
 

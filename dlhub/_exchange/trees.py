@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from dlhub._arrays.registry import framework_of
 from dlhub._base.aliases import Argument, Nested
@@ -29,11 +28,8 @@ class _Node:
     assemble: Callable[[list[Argument]], Nested] | None = None  # None if it is to be kept
 
 
-class Rebuilt(NamedTuple):
-    """A container, and the one that was made in its place."""
-
-    original: Nested
-    made: Nested
+Rebuilt = dict[int, tuple[Nested, Nested]]
+"""By its id, each container that was made anew, and the one made in its place."""
 
 
 class Tree:
@@ -118,8 +114,8 @@ class Tree:
         """Equal for trees whose containers have the same types and keys."""
         return [node and (node.cls, list(node.keys)) for node in self._nodes]
 
-    def rebuild(self, leaves: Iterable[Argument], log: list[Rebuilt] | None = None) -> Nested:
-        """The value with these leaves. Each container that is made anew is added to `log`."""
+    def rebuild(self, leaves: Iterable[Argument], log: Rebuilt | None = None) -> Nested:
+        """The value with these leaves. With a `log`, a container that comes twice is made once."""
         leaves = iter(leaves)
         done: list[Argument] = []
         for node in self._nodes:
@@ -134,12 +130,12 @@ class Tree:
                     f"{self._name or 'the arguments'}: a {node.cls.__name__} can't be made again "
                     f"around converted arrays ({type_name(error)}: {error}). Pass a dict of them"
                 ) from error
-            done[first:] = [made]
             if log is not None and node.assemble:
-                log.append(Rebuilt(node.container, made))
+                _, made = log.setdefault(id(node.container), (node.container, made))
+            done[first:] = [made]
         return done[0]
 
-    def with_arrays(self, arrays: Iterable[Argument], log: list[Rebuilt] | None = None) -> Nested:
+    def with_arrays(self, arrays: Iterable[Argument], log: Rebuilt | None = None) -> Nested:
         """`rebuild`, with only the arrays replaced."""
         leaves = list(self.leaves)
         for i, array in zip(self.arrays, arrays, strict=True):

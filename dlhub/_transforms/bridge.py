@@ -1,9 +1,9 @@
 """`bridge`: a function of one framework, called with another's arrays."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 
+from dlhub import _native
 from dlhub._arrays.capabilities import CallingConvention
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.reading import checked_framework, is_traced, read
@@ -14,13 +14,16 @@ from dlhub._base import tracers
 from dlhub._base.aliases import Argument, Array, FrameworkLike, Result
 from dlhub._base.errors import ArgumentError, naming_errors, type_name
 from dlhub._base.options import Options, checked_options
-from dlhub._exchange.containers import open_container
+from dlhub._exchange.containers import Parts, open_container
 from dlhub._exchange.convert import convert_tree
+from dlhub._exchange.recipes import open_natively
 from dlhub._exchange.targets import Target, resolve_target
-from dlhub._exchange.trees import Tree, is_array
-from dlhub._transforms.bridged_arguments import BridgedArguments, is_borrowed
+from dlhub._exchange.trees import Rebuilt, Tree, is_array
+from dlhub._transforms.bridged_arguments import BridgedArguments, is_borrowed, keeps_writes
+from dlhub._transforms.bridged_containers import BridgedContainers
+from dlhub._transforms.bridged_writes import CopiedArgument, write_back
 from dlhub._transforms.flat_function import FlatFunction
-from dlhub._transforms.templates import ResultTemplate, Template
+from dlhub._transforms.templates import ResultTemplate
 
 
 def bridge(
@@ -36,7 +39,7 @@ def bridge(
     Gradients flow between torch and JAX. The result can also be registered as a TVM function.
 
     Args:
-        fn: Any callable. Its arguments and results may be nested in lists, tuples and dicts.
+        fn: Any callable. Its arguments and results may be nested in containers.
         framework: The name or the module of the framework whose arrays `fn` takes.
         copy: False refuses to copy. True gives `fn` copies, so that its writes stay its own.
         readonly: A promise that arguments and results are only read, so that any may be shared.
@@ -77,55 +80,122 @@ def _possible_callers(args: tuple[Argument, ...]) -> list[CallingConvention]:
     ]
 
 
-@dataclass(frozen=True)
+def _unpacked(value: Argument) -> Argument:
+    """With the containers of compiled code as Python's."""
+    for framework in frameworks_offering("callbacks"):
+        if framework.convention:
+            value = framework.convention.unpack_argument(value)
+    return value
+
+
+def _open_natively(value: Argument) -> Parts | bool | None:
+    return open_natively(value) if _unpacked(value) is value else False
+
+
+def _labels(tree: Tree) -> list[str]:
+    """From ['args'][0] to args[0], for each array."""
+    paths = tree.paths()
+    return [paths[i][2:].replace("']", "", 1) for i in tree.arrays]
+
+
 class _Bridge:
     """A function of the framework `home`, and how other frameworks' arrays cross to it."""
 
-    name: str
-    fn: Callable[..., Result]
-    home: Framework
-    options: Options
+    def __init__(
+        self, name: str, fn: Callable[..., Result], home: Framework, options: Options
+    ) -> None:
+        self.name, self.fn, self.home, self.options = name, fn, home, options
+        self._spelled, self._keeps_writes = options.spelled(), keeps_writes(home, options)
 
     def call(self, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Result:
+        """The native way, if all the arrays are plain ones on the host."""
+        values = (*args, *kwargs.values()) if kwargs else args
+        entry = _native.try_enter(
+            values, self._keeps_writes, _open_natively, self.home, **self._spelled
+        )
+        if entry is None:
+            return self._call_planned(args, kwargs)
+        given, caller, to, copies, rebuilt, arrays = entry
+        if caller.convention:
+            caller.convention.forget_error()
+        containers = BridgedContainers(rebuilt, arrays) if rebuilt else None
+        try:
+            if kwargs:
+                named = dict(zip(kwargs, given[len(args) :], strict=True))
+                result = self.fn(*given[: len(args)], **named)
+            else:
+                result = self.fn(*given)
+            for _, views in copies:
+                if not _native.same(*views):
+                    self._write_back(copies, self._tree(args, kwargs))
+                    break
+        finally:
+            if containers:
+                containers.leave(lambda value: self._leave(value, self._host_target(caller, to)))
+        if result is None:
+            return None
+        spelled = {} if caller is self.home else self._spelled
+        converted = _native.try_convert(result, to if caller.has_arrays else "tvm", **spelled)
+        return (
+            self._leave(result, self._host_target(caller, to)) if converted is None else converted
+        )
+
+    def _write_back(self, copies: Iterable[tuple[Array, tuple[View, View]]], tree: Tree) -> None:
+        names = dict(zip((id(tree.leaves[i]) for i in tree.arrays), self._names(tree), strict=True))
+        write_back(
+            [
+                CopiedArgument(
+                    array, _framework(array), source, names.get(id(array), self.name), copy
+                )
+                for array, (source, copy) in copies
+            ],
+            self.home,
+        )
+
+    def _call_planned(self, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Result:
         for framework in frameworks_offering("callbacks"):
-            if convention := framework.convention:
-                convention.forget_error()
-                args = tuple(map(convention.unpack_argument, args))
-        arguments = {"args": args, "kwargs": kwargs}
-        template, arrays = Template.split("", arguments, self._crosses)
+            if framework.convention:
+                framework.convention.forget_error()
+        args = tuple(map(_unpacked, args))
+        tree = self._tree(args, kwargs)
+        arrays = [tree.leaves[i] for i in tree.arrays]
         if not arrays:
             return self.fn(*args, **kwargs)
-        # From ['args'][0] to args[0].
-        labels = [name[2:].replace("']", "", 1) for name in template.names()]
-
-        def run(entered: list[Array]) -> Result:
-            given = template.fill(entered)
-            return self.fn(*given["args"], **given["kwargs"])
-
         if traced := [array for array in arrays if is_traced(array)]:
-            return self._call_traced(_framework(traced[0]), run, arrays, labels)
-        target = self._target([*filter(is_array, Tree("", (args, kwargs), open_container).leaves)])
-        names = [f"{self.name}: {label}" for label in labels]
-        bridged = BridgedArguments(names, arrays, self.home, self.options)
-        result = run(bridged.arrays)
-        bridged.leave()
+            return self._call_traced(_framework(traced[0]), tree)
+        target = self._target(args, kwargs)
+        crossing = set(tree.arrays)
+        others = [leaf for i, leaf in enumerate(tree.leaves) if i not in crossing]
+        bridged = BridgedArguments(self._names(tree), arrays, others, self.home, self.options)
+        rebuilt: Rebuilt = {}
+        given = tree.with_arrays(bridged.arrays, rebuilt)
+        containers = BridgedContainers(rebuilt.values(), zip(arrays, bridged.arrays, strict=True))
+        try:
+            result = self.fn(*given["args"], **given["kwargs"])
+            bridged.leave()
+        finally:
+            containers.leave(lambda value: self._leave(value, target))
+        return self._leave(result, target)
+
+    def _tree(self, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Tree:
+        return Tree("", {"args": args, "kwargs": kwargs}, open_container, self._crosses)
+
+    def _names(self, tree: Tree) -> list[str]:
+        return [f"{self.name}: {label}" for label in _labels(tree)]
+
+    def _leave(self, value: Result, target: Target) -> Result:
         options = Options() if target.framework is self.home else self.options
         with StreamScope(None, [target.framework]) as scope:
-            return convert_tree(
-                Tree(f"{self.name}: the result", result, open_container), target, options, scope
-            )
+            tree = Tree(f"{self.name}: the result", value, open_container)
+            return convert_tree(tree, target, options, scope)
 
-    def _call_traced(
-        self,
-        caller: Framework,
-        run: Callable[[list[Array]], Array],
-        arrays: list[Array],
-        labels: list[str],
-    ) -> Result:
+    def _call_traced(self, caller: Framework, tree: Tree) -> Result:
+        labels, arrays = _labels(tree), tree.release_arrays()
         returns = ResultTemplate(self.name)
 
         def function(entered: list[Array]) -> list[Array]:
-            results = returns.flatten(run(entered))
+            given = tree.with_arrays(entered)
+            results = returns.flatten(self.fn(*given["args"], **given["kwargs"]))
             # Any other object may hide arrays, which the transform would lose.
             returns.allow_only(int | float | complex | str, "under a transform")
             return results
@@ -140,8 +210,16 @@ class _Bridge:
         framework = _framework(leaf)
         return framework is not self.home or isinstance(leaf, View) or is_borrowed(leaf, framework)
 
-    def _target(self, arrays: list[Array]) -> Target:
+    def _host_target(self, caller: Framework, like: Array) -> Target:
+        """What `_target` gives for a call that went the native way."""
+        if caller is self.home:
+            return Target(caller)
+        name, place = caller.receiver.locate(like) or ("cpu", None)
+        return Target(caller if caller.has_arrays else framework_named("tvm"), name, place)
+
+    def _target(self, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Target:
         """As for a kernel's outputs: the first array's framework, and its device."""
+        arrays = filter(is_array, Tree("", (args, kwargs), open_container).leaves)
         first = max(arrays, key=lambda array: (is_traced(array), _framework(array).precedence))
         framework = _framework(first)
         if framework is self.home:

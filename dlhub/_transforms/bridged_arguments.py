@@ -1,28 +1,28 @@
-"""The arguments of a plain bridged call: there and, if the function wrote to a copy, back."""
+"""The arguments of a plain bridged call, on their way into the function."""
 
-import os
-from collections.abc import Sequence
-from ctypes import c_char
+import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from dlhub import _native
 from dlhub._arrays.framework import Framework
-from dlhub._arrays.layouts import overlap
-from dlhub._arrays.memory import duplicate
-from dlhub._arrays.needs import Flag, Needs
+from dlhub._arrays.layouts import identity
+from dlhub._arrays.needs import Flag
+from dlhub._arrays.overlaps import find_overlaps
 from dlhub._arrays.reading import checked_framework, read
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, has_flag, redescribe
-from dlhub._base.aliases import Array
+from dlhub._base.aliases import Argument, Array
 from dlhub._base.devices import CPU
 from dlhub._base.errors import ExchangeError, naming_errors
 from dlhub._base.options import Options
 from dlhub._exchange.conversion import Conversion
 from dlhub._exchange.staging import CallerArray
 from dlhub._exchange.targets import Target
+from dlhub._exchange.trees import is_array
+from dlhub._transforms.bridged_writes import CopiedArgument, write_back
 
 
-class BridgedArgument(CallerArray):
+class BridgedArgument:
     """One of the caller's arrays, for a function of the framework `home`.
 
     Its refusals are worded to follow its name.
@@ -32,91 +32,90 @@ class BridgedArgument(CallerArray):
         self, name: str, array: Array, home: Framework, options: Options, scope: StreamScope
     ) -> None:
         origin = checked_framework(name, array)
-        super().__init__(array, origin, read(array, origin, scope))
-        self.name, self._home = name, home
-        self._is_borrowed = is_borrowed(array, origin)
+        self.name, self._home, self._is_borrowed = name, home, is_borrowed(array, origin)
         if self._is_borrowed and options.copy is False:
             raise ExchangeError(
                 "must be copied, but copy=False: TVM only lends it until the function returns. "
                 "Allow the copy, or have the caller pass an owned tensor"
             )
-        self._keeps_writes = not (options.copy or options.readonly or home.reader.immutable)
-        options = replace(options, copy=True) if self._is_borrowed else options
-        self._conversion = Conversion(array, origin, Target(home), options, scope)
-        self.is_copied = self._conversion.plan.copies
-        self._copy: View | None = None
-        self._before: View | None = None
-
-    def enter(self, scope: StreamScope, shared: Sequence[View]) -> Array:
-        """What the function is given. `shared` is the memory of the uncopied arguments."""
-        array = self._conversion.run()
+        asked = replace(options, copy=True) if self._is_borrowed else options
+        self.conversion = Conversion(array, origin, Target(home), asked, scope)
+        self.given, self.is_copied = self.conversion.given, self.conversion.plan.copies
         # Comparing on CUDA goes through the host, which is too slow to spend on an error.
-        is_checked = self.source.device == CPU or not self.source.readonly
-        if self.is_copied and self._keeps_writes and is_checked:
-            copy = read(array, self._home, scope)
-            assert isinstance(copy, View)
-            if copy.dtype != self.source.dtype:  # the same bytes, in other lanes
-                copy = redescribe(copy, shape=self.source.shape, dtype=self.source.dtype)
-            self._copy = copy
-            # A write through another argument must not look like one to this copy.
-            if self.footprint is not None and any(overlap(self.footprint, v) for v in shared):
-                self._before = duplicate(copy, CPU, Needs(), scope)
-        return array
+        is_checked = self.given.source.device == CPU or not self.given.source.readonly
+        self.is_watched = self.is_copied and is_checked and keeps_writes(home, options)
 
-    def must_write_back(self, scope: StreamScope) -> bool:
-        if self._copy is None:
-            return False
-        before = self._before or self.values(scope)
-        if _native.same(_on_host(self._copy, scope), _on_host(before, scope)):
-            return False
-        if problem := self.unwritable():
-            raise ExchangeError(
-                f"{problem}, and the function wrote to its copy. It is unchanged. Pass a writable "
-                "array, or give the function copies of its own with bridge(..., copy=True)"
-            )
-        return True
+    @property
+    def elements(self) -> object:
+        """Equal for arguments that are the very same elements, which one copy serves."""
+        source = self.given.source
+        return (
+            (identity(source), source.readonly)
+            if isinstance(source, View)
+            else id(self.given.array)
+        )
 
-    def unwritable(self) -> str | None:
-        view = self.footprint
-        if self._is_borrowed and view and view.device == CPU and _is_write_protected(view):
-            return "is read-only"
-        return super().unwritable()
-
-    def leave(self, scope: StreamScope) -> None:
-        assert self._copy is not None
-        self.write_back(self._copy, self.values(scope), scope)
-        self.mark_written()
+    def watch(self, entered: Array, scope: StreamScope) -> CopiedArgument:
+        given, copy = self.given, read(entered, self._home, scope)
+        assert isinstance(copy, View)
+        if copy.dtype != given.source.dtype:  # the same bytes, in other lanes
+            copy = redescribe(copy, shape=given.source.shape, dtype=given.source.dtype)
+        return CopiedArgument(
+            given.array, given.framework, given.source, self.name, copy, self._is_borrowed
+        )
 
 
 class BridgedArguments:
-    """All the arrays of one call. `arrays` has them in the framework `home`."""
+    """All the arrays of one call that cross. `arrays` has them in the framework `home`."""
 
     def __init__(
-        self, names: Sequence[str], arrays: Sequence[Array], home: Framework, options: Options
+        self,
+        names: Sequence[str],
+        arrays: Sequence[Array],
+        others: Iterable[Argument],
+        home: Framework,
+        options: Options,
     ) -> None:
-        self._home, self._arguments, self.arrays = home, [], []
+        """`others` are the call's other leaves, through which the function may also write."""
+        self._home, arguments = home, []
+        self.arrays: list[Array] = []
+        self._copied: list[CopiedArgument] = []
         with StreamScope(None, [home]) as scope:
             for name, array in zip(names, arrays, strict=True):
                 with naming_errors(name):
-                    self._arguments.append(BridgedArgument(name, array, home, options, scope))
-            self._shared = [a.footprint for a in self._arguments if not a.is_copied and a.footprint]
-            for argument in self._arguments:
+                    arguments.append(BridgedArgument(name, array, home, options, scope))
+            copies: dict[object, Array] = {}
+            for argument in arguments:
                 with naming_errors(argument.name):
-                    self.arrays.append(argument.enter(scope, self._shared))
+                    self.arrays.append(self._enter(argument, copies, scope))
+            self._shared = [a.given.footprint for a in arguments if not a.is_copied]
+            if self._copied:
+                self._guard_overlaps([*self._shared, *_footprints(others, scope)], scope)
+
+    def _enter(
+        self, argument: BridgedArgument, copies: dict[object, Array], scope: StreamScope
+    ) -> Array:
+        if not argument.is_watched:
+            return argument.conversion.run(argument.name)
+        if (elements := argument.elements) not in copies:
+            copies[elements] = argument.conversion.run(argument.name)
+            self._copied.append(argument.watch(copies[elements], scope))
+        return copies[elements]
+
+    def _guard_overlaps(self, shared: list[View | None], scope: StreamScope) -> None:
+        views = [argument.footprint for argument in self._copied] + shared
+        for i in find_overlaps(views, range(len(self._copied)), range(len(views))):
+            with naming_errors(self._copied[i].name):
+                self._copied[i].remember(scope)
 
     def leave(self) -> None:
-        """Write back what changed. All are compared first, since they may overlap."""
-        with StreamScope(None, [self._home]) as scope:
-            for view in self._shared:
-                if view.device.type == "cuda":
-                    scope.use(view)  # its own framework's stream waits for the function's writes
-            changed = []
-            for argument in self._arguments:
-                with naming_errors(argument.name):
-                    changed += [argument] * argument.must_write_back(scope)
-            for argument in changed:
-                with naming_errors(argument.name):
-                    argument.leave(scope)
+        """Write back what the function changed in its copies."""
+        write_back(self._copied, self._home, filter(None, self._shared))
+
+
+def keeps_writes(home: Framework, options: Options) -> bool:
+    """Whether what a function writes to a copy must reach the caller."""
+    return not (options.copy or options.readonly or home.reader.immutable)
 
 
 def is_borrowed(array: Array, framework: Framework) -> bool:
@@ -126,20 +125,10 @@ def is_borrowed(array: Array, framework: Framework) -> bool:
     return framework.reader.is_borrowed(array)
 
 
-def _is_write_protected(view: View) -> bool:
-    """A borrowed tensor has no read-only flag. The system can try a write without crashing."""
-    first = (c_char * 1).from_address(view.data_ptr)
-    reader, writer = os.pipe()
-    try:
-        os.write(writer, first)
-        os.readv(reader, [first])
-    except OSError:
-        return True
-    finally:
-        os.close(reader)
-        os.close(writer)
-    return False
-
-
-def _on_host(view: View, scope: StreamScope) -> View:
-    return view if view.device == CPU else duplicate(view, CPU, Needs(), scope)
+def _footprints(leaves: Iterable[Argument], scope: StreamScope) -> list[View | None]:
+    found = []
+    for array in filter(is_array, leaves):
+        framework = checked_framework("an argument", array)
+        with contextlib.suppress(ExchangeError):  # a sparse tensor, say, which overlaps nothing
+            found.append(CallerArray(array, framework, read(array, framework, scope)).footprint)
+    return found

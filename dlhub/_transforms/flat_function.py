@@ -49,7 +49,8 @@ class FlatFunction:
                 subject = f"{self.name}: {label}"
                 origin = checked_framework(subject, array)
                 with naming_errors(subject):
-                    converted.append(Conversion(array, origin, target, options, scope).run())
+                    conversion = Conversion(array, origin, target, options, scope)
+                    converted.append(conversion.run(subject))
         return converted
 
     @property
@@ -87,7 +88,13 @@ class FlatFunction:
 
         def gradients(arrays: list[Array]) -> list[Array]:
             inputs, grads = arrays[: len(wanted)], arrays[len(wanted) : len(arrays) - state]
-            with self.replaying(inputs, arrays[len(arrays) - state :]):
+            recorded = arrays[len(arrays) - state :]
+            if recorded and not recorded[0].any():
+                # vmap runs the branches that `cond` didn't take on zeros, and drops their results.
+                return list(
+                    replace(self, function=lambda _: []).differentiate(inputs, wanted)[1]([])
+                )
+            with self.replaying(inputs, recorded):
                 _, pull = self.differentiate(inputs, wanted)
                 return list(pull(scatter(grads, given)))
 

@@ -1,12 +1,12 @@
 """Containers with their arrays taken out, since transforms deal in flat lists."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import UnionType
 
-from dlhub._base.aliases import Argument, Array, Nested, Result
+from dlhub._base.aliases import Array, Nested, Result
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._exchange.containers import open_container
-from dlhub._exchange.trees import Tree, is_array
+from dlhub._exchange.trees import Tree
 
 
 class Template:
@@ -16,15 +16,9 @@ class Template:
         self._tree = tree
 
     @classmethod
-    def split(
-        cls, name: str, value: Nested, takes: Callable[[Argument], bool] = is_array
-    ) -> tuple["Template", list[Array]]:
-        tree = Tree(name, value, open_container, takes)
+    def split(cls, name: str, value: Nested) -> tuple["Template", list[Array]]:
+        tree = Tree(name, value, open_container)
         return cls(tree), tree.release_arrays()
-
-    def names(self) -> list[str]:
-        names = self._tree.names()
-        return [names[i] for i in self._tree.arrays]
 
     def fill(self, arrays: Iterable[Array]) -> Result:
         return self._tree.with_arrays(arrays)

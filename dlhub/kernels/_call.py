@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import itertools
 import warnings
+from dataclasses import replace
 
 from dlhub import _native
 from dlhub._arrays.copy_only import Reason
 from dlhub._arrays.memory import allocate
 from dlhub._arrays.needs import Needs
+from dlhub._arrays.overlaps import find_overlaps
 from dlhub._arrays.reading import checked_framework, read
 from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, byte_span, claim, item_bits
+from dlhub._base import copy_log
 from dlhub._base.aliases import Argument, Array, FrameworkLike, Result, StreamLike
 from dlhub._base.devices import CPU, Device
 from dlhub._base.dtypes import DType
@@ -23,6 +25,7 @@ from dlhub._base.options import Options
 from dlhub._base.text import byte_size
 from dlhub._cuda.launch import launching, uncapturable
 from dlhub._exchange.conversion import Conversion
+from dlhub._exchange.plan import record
 from dlhub._exchange.report import Plan
 from dlhub._exchange.targets import Target, resolve_target
 from dlhub._exchange.trees import Tree
@@ -128,7 +131,8 @@ class Call:
             if device is None or parameter.on_host:
                 return array
             target = resolve_target("tvm", device)
-            return Conversion(array, framework_named("numpy"), target, Options(), self._scope).run()
+            conversion = Conversion(array, framework_named("numpy"), target, Options(), self._scope)
+            return conversion.run(f"{self._core.name}: {parameter.name}")
 
     def _read_array(self, name: str, position: int, array: Array, expected: str) -> Operand:
         framework = checked_framework(f"{self._core.name}: {name}", array, expected)
@@ -193,27 +197,32 @@ class Call:
             operand.is_filled = position in self._build.filled
             with self._naming_errors(operand.name):
                 operand.make_plan(self._contract.needs(position, self._build))
-        written = [
-            operand
-            for operand in self._operands
-            if operand.use in (Use.WRITTEN, Use.UPDATED) and not operand.is_replaced
-        ]
-        for first, second in itertools.combinations(written, 2):
-            if first.overlaps(second):
-                raise ExchangeError(
-                    f"{self._core.name}: {first.name} and {second.name} are both written, and "
-                    "overlap in memory. Give each its own"
-                )
+        self._separate()
         for operand in self._operands:
-            if operand.use is Use.READ and not operand.plan.copies:
-                # A staged output is written only after the kernel has read its inputs.
-                for output in written:
-                    if not output.plan.copies and operand.overlaps(output):
-                        cause = f"it overlaps the output {output.name}"
-                        operand.plan.copy_because(Reason(cause, "give the output its own memory"))
             if operand.plan.copies and self._copy is False:
                 with self._naming_errors(operand.name):
                     raise operand.plan.refusal()
+
+    def _separate(self) -> None:
+        """Refuse outputs that overlap, and stage each input that an output overlaps."""
+        operands = self._operands
+        views = [operand.footprint for operand in operands]
+        written = [
+            i
+            for i, operand in enumerate(operands)
+            if operand.use in (Use.WRITTEN, Use.UPDATED) and not operand.is_replaced
+        ]
+        for i, j in find_overlaps(views, written, written).items():
+            raise ExchangeError(
+                f"{self._core.name}: {operands[i].name} and {operands[j].name} are both written, "
+                "and overlap in memory. Give each its own"
+            )
+        # A staged output is written only after the kernel has read its inputs.
+        in_place = [i for i in written if not operands[i].plan.copies]
+        inputs = [i for i, o in enumerate(operands) if o.use is Use.READ and not o.plan.copies]
+        for i, j in find_overlaps(views, inputs, in_place).items():
+            cause = f"it overlaps the output {operands[j].name}"
+            operands[i].plan.copy_because(Reason(cause, "give the output its own memory"))
 
     def _check_extents(self) -> bool:
         shapes = {operand.position: operand.plan.shape for operand in self._operands}
@@ -272,6 +281,8 @@ class Call:
                 if isinstance(operand.source, View):
                     claim(operand.source)
                 views.setdefault(operand.position, []).append(operand.stage(self._scope))
+            if copy_log.listeners:
+                record(replace(operand.step(), name=f"{self._core.name}: {operand.name}"))
         for position in range(len(arguments)):
             tree = self._trees.get(position)
             if tree is not None and not tree.is_bare:

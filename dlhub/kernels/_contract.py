@@ -85,7 +85,8 @@ class Contract:
         if self.strided and not build.generated:  # else it has shaped the signature already
             layout = Layout.ANY
         align = build.align if self.align is None else self.align
-        return Needs(layout, align, writable=self.use(position) is not Use.READ)
+        use = self.use(position)
+        return Needs(layout, align, writable=use is not Use.READ, loose_bools=use is Use.WRITTEN)
 
     def is_zeroed(
         self, position: int, build: Build, shapes: Iterable[tuple[int, ...]] = ()

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from dlhub import _native
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
-from dlhub._arrays.layouts import overlap
 from dlhub._arrays.memory import allocate, check_staging, copy_into
 from dlhub._arrays.needs import Needs
 from dlhub._arrays.stream_scope import StreamScope
@@ -34,10 +33,6 @@ class Operand(CallerArray):
     is_replaced: bool = False
     is_filled: bool = False  # the kernel writes all of it, so its old values needn't be staged
     _is_guarded: bool = False  # it must not change, although the kernel might write it
-
-    def overlaps(self, other: "Operand") -> bool:
-        mine, theirs = self.footprint, other.footprint
-        return mine is not None and theirs is not None and overlap(mine, theirs)
 
     def widen_to(self, dtype: DType, scope: StreamScope) -> None:
         """Read an input as `dtype`, if its framework has only narrower integers to give."""

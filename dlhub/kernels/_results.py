@@ -77,7 +77,9 @@ class Output:
     def deliver(self, view: View, scope: StreamScope) -> Array:
         if self._is_as_wanted and not self._detour:
             return deliver(view, self.target, scope, is_fresh=True)
-        return Conversion(view, framework_named("dlpack"), self.target, Options(), scope).run()
+        return Conversion(view, framework_named("dlpack"), self.target, Options(), scope).run(
+            self.name
+        )
 
 
 def convert_result(kernel: str, result: Result, target: Target, scope: StreamScope) -> Result:

@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include "converter.h"
+
 namespace dlhub {
 
 bool Arguments::assign_keywords(PyObject* keywords, PyObject* const* values) {
@@ -11,7 +13,7 @@ bool Arguments::assign_keywords(PyObject* keywords, PyObject* const* values) {
 
 bool Arguments::assign_keyword(PyObject* keyword, PyObject* value) {
   if (is_named(keyword, "out")) return value == Py_None || assign_outputs(value);
-  if (is_named(keyword, "to")) return value == Py_None || (to = route_for_name(value));
+  if (is_named(keyword, "to")) return value == Py_None || (to = route_for_target(value));
   if (is_named(keyword, "stream")) return value == Py_None;
   if (is_named(keyword, "copy")) return (copy = value) == Py_None || PyBool_Check(value);
   for (size_t i = 0; i < count && !launcher_.variadic; ++i) {

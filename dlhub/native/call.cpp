@@ -11,8 +11,12 @@
 namespace dlhub {
 namespace {
 
-// Up to here planning in Python would cost more than the copy.
-constexpr int64_t kMaxStagedBytes = 256 << 10;
+// Past this the plan takes over, since it may warn of the copy.
+constexpr int64_t kMaxStagedBytes = 16 << 20;
+
+void transfer(const Tensor& destination, const Tensor& source) {
+  without_gil_if_long(source.nbytes(), [&] { copy_elements(destination, source); });
+}
 
 // The host's call is compiled apart from CUDA's, so that it pays for none of that.
 template <bool kOnHost>
@@ -45,7 +49,7 @@ class Call {
     if (!kOnHost) succeeded &= cuda_.finish();
     for (size_t i : written_) {
       Argument& argument = arguments_[i];
-      if (succeeded && staged_.has(i)) copy_elements(argument.given, argument.extras->staged);
+      if (succeeded && staged_.has(i)) transfer(argument.given, argument.extras->staged);
       const Descriptor* view = as_descriptor(argument.object);
       PyObject* array = view ? view->write_alias : argument.object;
       if (argument.parameter.access != Parameter::kUnknown && array != Py_None) {
@@ -75,6 +79,10 @@ class Call {
       }
       if (!argument.object && !(argument.object = argument.parameter.fallback.get())) return false;
       if (!(is_array(argument) ? read_tensor(i) : read_value(argument, &packed_[i]))) return false;
+    }
+    if (target_ && !target_->has_arrays && !arguments_.to) {  // unknown producers give TVM tensors
+      static PyObject* tvm = PyUnicode_InternFromString("tvm");
+      if (!(target_ = route_for_name(tvm))) return false;
     }
     return is_placed_ || (kOnHost && launcher_.is_default);
   }
@@ -207,6 +215,7 @@ class Call {
   }
 
   bool stage() {
+    if (hooks.is_profiling) return false;
     const bool may_copy =
         arguments_.copy == Py_None ? launcher_.stages : arguments_.copy == Py_True;
     for (size_t i : staged_) {
@@ -218,7 +227,7 @@ class Call {
           Ref(allocate_like(argument.given, 0, parameter.needs.align, &copy.staged));
       if (!copy.staged_owner) return decline();
       const bool is_filled = arguments_.is_output(i) && launcher_.generated && !parameter.zeroed;
-      if (!is_filled) copy_elements(copy.staged, argument.given);
+      if (!is_filled) transfer(copy.staged, argument.given);
       packed_[i] = packed(kTVMFFIDLTensorPtr, &copy.staged);
     }
     return true;

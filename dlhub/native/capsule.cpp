@@ -72,7 +72,7 @@ bool peek(const DLManagedTensorVersioned* managed, LocalTensor* tensor) {
   if (const Loan* loan = Loan::behind(managed)) {
     return describe_or_raise(loan->tensor, loan->tensor.flags, tensor);
   }
-  uint32_t flags = 0;
+  uint32_t flags = kLooseBools;
   if (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) flags |= kReadOnly;
   if (managed->flags & DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED) flags |= kPadded;
   return describe_or_raise(managed->dl_tensor, flags, tensor);
@@ -83,7 +83,7 @@ bool peek_capsule(PyObject* capsule, LocalTensor* tensor) {
   void* managed = open(capsule, &is_versioned);
   if (!managed) return false;
   if (is_versioned) return peek(static_cast<DLManagedTensorVersioned*>(managed), tensor);
-  return describe_or_raise(static_cast<DLManagedTensor*>(managed)->dl_tensor, 0, tensor);
+  return describe_or_raise(static_cast<DLManagedTensor*>(managed)->dl_tensor, kLooseBools, tensor);
 }
 
 PyObject* claim(DLManagedTensorVersioned* managed) { return owner_of(managed); }
@@ -97,11 +97,21 @@ PyObject* claim_capsule(PyObject* capsule) {
                       : owner_of(static_cast<DLManagedTensor*>(managed));
 }
 
+PyObject* take_from_table(const DLPackExchangeAPI& table, PyObject* array, LocalTensor* tensor) {
+  DLManagedTensorVersioned* managed;
+  if (table.managed_tensor_from_py_object_no_sync(array, &managed) != 0) return nullptr;
+  const bool valid = peek(managed, tensor);
+  Ref owner(claim(managed));
+  return valid ? owner.release() : nullptr;
+}
+
 const DLPackExchangeAPI* exchange_table(PyObject* type) {
-  Ref capsule(PyObject_GetAttrString(type, "__dlpack_c_exchange_api__"));
+  static PyObject* name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+  // Unlike getattr, this makes no exception for a type that has none.
+  PyObject* capsule = _PyType_Lookup(reinterpret_cast<PyTypeObject*>(type), name);
+  if (!capsule || !PyCapsule_IsValid(capsule, "dlpack_exchange_api")) return nullptr;
   auto* header = static_cast<const DLPackExchangeAPIHeader*>(
-      capsule ? PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api") : nullptr);
-  PyErr_Clear();
+      PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
   while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
   return reinterpret_cast<const DLPackExchangeAPI*>(header);
 }

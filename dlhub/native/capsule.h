@@ -18,5 +18,7 @@ PyObject* claim_capsule(PyObject* capsule);
 
 // The C exchange table that `type` offers, or null.
 const DLPackExchangeAPI* exchange_table(PyObject* type);
+// Describes `array` through its table, and returns the owner.
+PyObject* take_from_table(const DLPackExchangeAPI& table, PyObject* array, LocalTensor* tensor);
 
 }  // namespace dlhub

@@ -89,6 +89,7 @@ PyGetSetDef properties[] = {
     PROPERTY("nbytes", PyLong_FromLongLong(t.nbytes()), "The bytes that its elements fill."),
     PROPERTY("readonly", PyBool_FromLong(t.has(kReadOnly)), "Whether writing is forbidden."),
     PROPERTY("contiguous", PyBool_FromLong(t.has(kContiguous)), "Whether it is packed row-major."),
+    PROPERTY("_on_host", PyBool_FromLong(t.on_host()), nullptr),
     PROPERTY("_flags", PyLong_FromLong(t.flags), nullptr),
     PROPERTY("_item_bits", PyLong_FromLongLong(t.item_bits()), nullptr),
     PROPERTY("_byte_offset", PyLong_FromUnsignedLongLong(t.byte_offset), nullptr),
@@ -153,10 +154,11 @@ int parse_view(PyObject* object, void* descriptor) {
 }
 
 int parse_needs(PyObject* object, void* out) {
-  int layout, writable, padded;
+  int layout, writable, padded, loose_bools;
   long long align;
-  if (!PyArg_Parse(object, "(iLpp)", &layout, &align, &writable, &padded)) return 0;
-  *static_cast<Needs*>(out) = {static_cast<Layout>(layout), align, writable != 0, padded != 0};
+  if (!PyArg_Parse(object, "(iLppp)", &layout, &align, &writable, &padded, &loose_bools)) return 0;
+  *static_cast<Needs*>(out) = {static_cast<Layout>(layout), align, writable != 0, padded != 0,
+                               loose_bools != 0};
   return 1;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cast.h"
 #include "repack/repack.h"
 
 namespace dlhub {
@@ -105,6 +106,11 @@ PyObject* allocate_like(const DLTensor& prototype, uint32_t flags, int64_t align
 
 void copy_elements(const Tensor& destination, const Tensor& source) {
   if (source.count == 0) return;
+  if (has_odd_truths(source)) {
+    Tensor bytes = destination;
+    bytes.dtype.code = kDLUInt;
+    return void(cast_elements(bytes, source));
+  }
   if (!is_bytewise(destination, source)) {
     const SmallLanes to(destination), from(source);
     for_each_lane(destination, source, [&](int64_t in_to, int64_t in_from) {
@@ -126,6 +132,11 @@ void copy_elements(const Tensor& destination, const Tensor& source) {
 
 bool same_elements(const Tensor& a, const Tensor& b) {
   if (a.count == 0) return true;
+  if (has_odd_truths(a) || has_odd_truths(b)) {
+    return for_each_index(a, b, a.ndim, [&](int64_t i, int64_t j) {
+      return !static_cast<char*>(a.data)[i] == !static_cast<char*>(b.data)[j];
+    });
+  }
   if (!is_bytewise(a, b)) {
     const SmallLanes left(a), right(b);
     return for_each_lane(a, b, [&](int64_t i, int64_t j) { return left.get(i) == right.get(j); });
@@ -140,6 +151,17 @@ bool same_elements(const Tensor& a, const Tensor& b) {
     return std::memcmp(static_cast<char*>(a.data) + i * item, static_cast<char*>(b.data) + j * item,
                        run * item) == 0;
   });
+}
+
+bool any_marked_overlaps(std::vector<Span>* spans) {
+  std::sort(spans->begin(), spans->end(), [](Span a, Span b) { return a.low < b.low; });
+  uintptr_t end = 0, marked_end = 0;
+  for (const Span& span : *spans) {
+    if (span.low < span.high && span.low < (span.is_marked ? end : marked_end)) return true;
+    end = std::max(end, span.high);
+    if (span.is_marked) marked_end = std::max(marked_end, span.high);
+  }
+  return false;
 }
 
 }  // namespace dlhub

@@ -40,14 +40,6 @@ void dealloc(PyObject* self) {
   Py_DECREF(type);
 }
 
-// Defining `__call__` in Python took these slots over. Tracers read the method; calls use the
-// slots.
-PyObject* restore_native_call(PyObject* type, PyObject*) {
-  reinterpret_cast<PyTypeObject*>(type)->tp_call = PyVectorcall_Call;
-  reinterpret_cast<PyTypeObject*>(type)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-  Py_RETURN_NONE;
-}
-
 PyMethodDef methods[] = {
     {"_restore_native_call", restore_native_call, METH_CLASS | METH_NOARGS, nullptr},
     {"_call_natively", method(call), METH_FASTCALL | METH_KEYWORDS, nullptr},

@@ -1,4 +1,5 @@
 // The extension module, dlhub._native. Its types are in _native.pyi.
+#include "converter.h"
 #include "cuda.h"
 #include "descriptor.h"
 #include "ffi.h"
@@ -24,8 +25,14 @@ PyObject* close(PyObject*, PyObject*) {
   Py_RETURN_NONE;
 }
 
+PyObject* set_profiling(PyObject*, PyObject* is_on) {
+  hooks.is_profiling = is_on == Py_True;
+  Py_RETURN_NONE;
+}
+
 PyMethodDef functions[] = {
     {"connect", connect, METH_VARARGS, nullptr},
+    {"set_profiling", set_profiling, METH_O, nullptr},
     {"close", close, METH_NOARGS, nullptr},
     {},
 };
@@ -39,6 +46,7 @@ PyMODINIT_FUNC PyInit__native() {
   using namespace dlhub;
   Ref module(PyModule_Create(&definition));
   for (auto add : {add_descriptor_type, add_view_functions, add_exchange_table, add_route_functions,
+                   add_producer_routes, add_convert_functions, add_bridge_functions,
                    add_ffi_functions, add_launcher_functions, add_kernel_type, add_cuda_functions,
                    add_numpy_route, add_torch_route, add_jax_route, add_tvm_route, add_xla_dispatch,
                    add_runtime_functions, add_storage_functions}) {

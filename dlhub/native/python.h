@@ -74,6 +74,7 @@ void with_gil(Work work) {
 
 // A native route that fails leaves the explanation to the Python plan.
 inline bool decline() {
+  if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();  // raised again soon
   PyErr_Clear();
   return false;
 }
@@ -97,6 +98,14 @@ PyCFunction method(Function function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
+// A class method. Defining `__call__` in Python took these slots over. Tracers read the method;
+// calls use the slots.
+inline PyObject* restore_native_call(PyObject* type, PyObject*) {
+  reinterpret_cast<PyTypeObject*>(type)->tp_call = PyVectorcall_Call;
+  reinterpret_cast<PyTypeObject*>(type)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+  Py_RETURN_NONE;
+}
+
 // What the Python half hands over at import.
 struct Hooks {
   PyTypeObject* view_class = nullptr;
@@ -105,6 +114,7 @@ struct Hooks {
   PyObject* decode_device = nullptr;
   // The sets of types that count as an int and as a float, besides Python's own.
   PyObject *integer_types = nullptr, *real_types = nullptr;
+  bool is_profiling = false;  // copies are then left to the plan, which records them
 };
 inline Hooks hooks;
 

@@ -1,4 +1,4 @@
-// A framework's native way into and out of the hub. Each built-in adapter may bring one.
+// A framework's native way into and out of the hub. A built-in adapter brings its own.
 #pragma once
 
 #include <bitset>
@@ -28,10 +28,14 @@ class Route {
   // Whether the framework is tracing this thread, and whether it wants this array's gradient.
   virtual bool is_tracing() { return false; }
   virtual bool is_tracked(PyObject*) { return false; }
+  // Whether this thread's arrays may only be lent, until a callback returns.
+  virtual bool is_lending() { return false; }
   virtual void mark_written(PyObject*) {}
   // The framework's array over `tensor`, placed like the array `like`, which may be null.
   virtual PyObject* wrap(const Tensor& tensor, PyObject* owner, PyObject* like);
-  virtual bool can_wrap(DLDataType dtype) { return dtype.lanes == 1 && dtypes[slot(dtype)]; }
+  virtual bool can_wrap(DLDataType dtype) {
+    return dtype.lanes == 1 && (dtypes_[slot(dtype)] || (!asked_[slot(dtype)] && ask_about(dtype)));
+  }
   // The framework's current stream, with the legacy one as null. False if it has none to give.
   virtual bool current_stream(DLDevice device, void** stream);
 
@@ -46,14 +50,20 @@ class Route {
   static size_t slot(DLDataType dtype) { return dtype.code * 8 + (31 - __builtin_clz(dtype.bits)); }
 
   PyObject* framework = nullptr;
-  // What it calls in Python. _arrays/registry.py installs them; the last two may be None.
-  PyObject *empty = nullptr, *deliver = nullptr, *stream_handle = nullptr;
+  // What it calls in Python. _arrays/registry.py installs them; the last three may be None.
+  PyObject *makes = nullptr, *empty = nullptr, *deliver = nullptr, *stream_handle = nullptr;
   PyObject *mark_written_in_python = nullptr, *export_on = nullptr, *adopt = nullptr;
   bool holds_host = false;
-  bool traces = false;  // whether `is_tracing` and `is_tracked` are worth asking
-  Needs needs;          // what a converted array gets by default
-  int precedence = 0;   // outputs go to the first argument with the highest
-  std::bitset<256> dtypes;
+  bool has_arrays = true;           // false for bare DLPack
+  bool has_several_places = false;  // whether `wrap` minds `like`
+  bool traces = false;              // whether `is_tracing` and `is_tracked` are worth asking
+  Needs needs;                      // what a converted array gets by default
+  int precedence = 0;               // outputs go to the first argument with the highest
+
+ private:
+  bool ask_about(DLDataType dtype);
+
+  std::bitset<256> asked_, dtypes_;
 };
 
 struct RouteEntry {
@@ -81,8 +91,10 @@ inline bool read_array(PyObject* array, Reading* reading, Route** route) {
 
 // Routes live as long as the process.
 PyObject* route_capsule(Route* route);
+int parse_route(PyObject* capsule, void* route);  // for PyArg_ParseTuple's "O&"
 
 bool add_route_functions(PyObject* module);
+bool add_producer_routes(PyObject* module);
 
 // Defined beside each adapter.
 bool add_jax_route(PyObject* module);
@@ -90,5 +102,6 @@ bool add_numpy_route(PyObject* module);
 bool add_torch_route(PyObject* module);
 bool add_tvm_route(PyObject* module);
 bool add_xla_dispatch(PyObject* module);
+bool is_within_xla_call();
 
 }  // namespace dlhub

@@ -62,7 +62,28 @@ bool is_dense(const Tensor& tensor) {
   return is_forward(tensor);
 }
 
+// The OR of the bytes along `count` axes, which start at `first` and run upwards.
+uint8_t all_bits(const uint8_t* first, const std::pair<int64_t, int64_t>* axes, int count) {
+  if (count == 0) return *first;
+  const auto [stride, size] = axes[count - 1];
+  uint8_t bits = 0;
+  if (count == 1 && stride == 1) {
+    for (int64_t i = 0; i < size; ++i) bits |= first[i];
+  } else {
+    for (int64_t i = 0; i < (stride ? size : 1); ++i)
+      bits |= all_bits(first + i * stride, axes, count - 1);
+  }
+  return bits;
+}
+
 }  // namespace
+
+bool has_byte_over_one(const Tensor& tensor) {
+  if (!tensor.on_host() || tensor.dtype.lanes != 1 || tensor.count == 0) return false;
+  std::pair<int64_t, int64_t> axes[kMaxRank] = {{1, tensor.count}};
+  const int count = is_dense(tensor) ? 1 : sorted_axes(tensor, axes);
+  return all_bits(reinterpret_cast<const uint8_t*>(tensor.low), axes, count) > 1;
+}
 
 bool has_layout(const Tensor& tensor, Layout layout) {
   if (tensor.has(kContiguous)) return true;

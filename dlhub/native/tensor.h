@@ -25,6 +25,7 @@ enum Flag : uint32_t {
   kManaged = 4,   // CUDA memory that the host can address too
   kBorrowed = 8,  // valid only until the callback that received it returns
   kContiguous = 16,
+  kLooseBools = 32,  // its producer may store any byte but 0 for true
 };
 
 // Strides are always present, and a byte offset is folded in wherever `data` is an address.
@@ -75,12 +76,19 @@ struct Needs {
   int64_t align = 0;  // bytes; 0 is the element's own
   bool writable = false;
   bool padded = false;
+  bool loose_bools = false;
 };
 
-enum Misfit : unsigned { kOrder = 1, kAlignment = 2, kWritability = 4, kPacking = 8 };
+enum Misfit : unsigned { kOrder = 1, kAlignment = 2, kWritability = 4, kPacking = 8, kTruth = 16 };
 
 bool has_layout(const Tensor& tensor, Layout layout);
 bool may_overlap_itself(const Tensor& tensor);
+
+bool has_byte_over_one(const Tensor& tensor);
+// Whether it has a true value that isn't 1, as a bilevel image has. Compiled code misreads those.
+inline bool has_odd_truths(const Tensor& tensor) {
+  return tensor.dtype.code == kDLBool && tensor.has(kLooseBools) && has_byte_over_one(tensor);
+}
 
 inline int64_t required_alignment(const Tensor& tensor, const Needs& needs) {
   if (needs.align) return needs.align;
@@ -95,6 +103,7 @@ inline unsigned misfit(const Tensor& tensor, const Needs& needs) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
   if (first & (required_alignment(tensor, needs) - 1)) found |= kAlignment;
   if (needs.writable && tensor.has(kReadOnly)) found |= kWritability;
+  if (!needs.loose_bools && has_odd_truths(tensor)) found |= kTruth;
   return found;
 }
 

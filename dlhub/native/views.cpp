@@ -80,12 +80,13 @@ PyObject* from_capsule(PyObject*, PyObject* capsule) {
 PyObject* from_table(PyObject*, PyObject* array) {
   const DLPackExchangeAPI* table = exchange_table(reinterpret_cast<PyObject*>(Py_TYPE(array)));
   if (!table) return PyErr_Format(hooks.exchange_error, "offers no DLPack exchange table");
-  DLManagedTensorVersioned* managed;
-  if (table->managed_tensor_from_py_object_no_sync(array, &managed) != 0) return nullptr;
   LocalTensor tensor;
-  const bool valid = peek(managed, &tensor);
-  Ref owner(claim(managed));
-  return valid && owner ? make_view(tensor, owner.get()) : nullptr;
+  Ref owner(take_from_table(*table, array, &tensor));
+  return owner ? make_view(tensor, owner.get()) : nullptr;
+}
+
+PyObject* has_table(PyObject*, PyObject* type) {
+  return PyBool_FromLong(PyType_Check(type) && exchange_table(type));
 }
 
 PyObject* allocate(PyObject*, PyObject* args) {
@@ -157,6 +158,7 @@ PyMethodDef functions[] = {
     {"from_address", from_address, METH_VARARGS, nullptr},
     {"from_capsule", from_capsule, METH_O, nullptr},
     {"from_table", from_table, METH_O, nullptr},
+    {"has_table", has_table, METH_O, nullptr},
     {"allocate", allocate, METH_VARARGS, nullptr},
     {"copy", copy, METH_VARARGS, nullptr},
     {"cast", cast, METH_VARARGS, nullptr},

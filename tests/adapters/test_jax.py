@@ -19,7 +19,6 @@ def route(request, monkeypatch):
     if request.param == "public":
         registry.framework_named("jax")
         monkeypatch.setitem(registry._by_name, "jax", jax_framework(None))
-        monkeypatch.setattr("dlhub._exchange.convert.convert_plainly", lambda *_: None)
     registry._forget_types()
     yield
     registry._forget_types()

@@ -108,3 +108,62 @@ def test_a_borrowed_tvm_tensor_is_usable_during_its_callback():
 
     dlhub._native.launch(tvm_ffi.convert_func(callback), (dlhub.view(x),), True, None)
     assert seen == [(0, address(x))]
+
+
+class LikePaddle:
+    def __dlpack__(self, *, stream=None, max_version=None):
+        if max_version is not None:
+            raise NotImplementedError
+        return EXPECTED.copy().__dlpack__()
+
+    def __dlpack_device__(self):
+        return 1, None
+
+
+def test_a_host_with_no_index_and_no_versioned_capsule_converts():
+    for target in FRAMEWORKS:
+        assert_same(dlhub.convert(LikePaddle(), target), EXPECTED)
+
+
+def test_a_legacy_capsule_stays_writable():
+    assert dlhub.convert(LegacyOnly(), "numpy").flags.writeable
+
+
+def test_true_bytes_other_than_one_are_true_everywhere():
+    image = Image.new("1", (64, 2), 1)
+    raw = filled(np.full((2, 64), 255), "uint8").view(bool)
+    assert np.asarray(image).view("uint8").max() == 255
+    as_numbers = dlhub.kernel(kernels.identity("bool", 2))
+    for mask in (image, raw, raw[:, ::-1], raw.__dlpack__):
+        for target in ("jax", "torch", "tvm"):
+            result = dlhub.convert(mask() if callable(mask) else mask, target)
+            assert_same(result, np.ones((2, 64), bool))
+    assert (dlhub.convert(image, "jax") == True).all()  # noqa: E712
+    assert_same(as_numbers(raw), np.ones((2, 64), bool))
+    assert_same(dlhub.convert(raw, "torch", dtype="uint8"), np.ones((2, 64), "uint8"))
+    assert not dlhub.explain(raw, "numpy").copies
+    assert not dlhub.explain(filled([1, 0], bool), "jax").copies
+
+
+def test_a_type_that_was_read_once_takes_the_native_route():
+    x = np.ones(3, "f")
+
+    class Offered:
+        def __dlpack__(self, **options):
+            return x.__dlpack__(**options)
+
+    dlhub.convert(Offered(), "torch")
+    assert address(dlhub._native.try_convert(Offered(), "torch")) == address(x)
+
+
+def test_a_producer_with_only_one_capsule_keeps_it_for_the_plan():
+    class Once:
+        def __init__(self):
+            self.capsule = EXPECTED[::-1].__dlpack__()
+
+        def __dlpack__(self, **options):
+            return self.capsule
+
+    for _ in range(2):
+        with dlhub.profile():  # so that the native path declines the copy
+            assert dlhub.convert(Once(), "torch").tolist() == [3, 2, 1]

@@ -132,3 +132,48 @@ def test_the_example_package_is_found_through_its_entry_point(tmp_path):
         "Tensor [12.  5.  7.]",
         "x must have a dtype that pyarrow has, got bool",
     ]
+
+
+@pytest.mark.parametrize("protocol", ["adapter", "__dlpack__", "table"])
+def test_its_arrays_take_the_native_route_and_it_is_told_of_writes(protocol, monkeypatch):
+    class Plain(Box):
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options)
+
+    class Tabled(torch.Tensor):
+        pass
+
+    cls = {"adapter": Box, "__dlpack__": Plain, "table": Tabled}[protocol]
+    make = (lambda x: torch.from_numpy(x).as_subclass(Tabled)) if cls is Tabled else cls
+    written = []
+
+    class Minding(dlhub.Adapter):
+        name = "box"
+        view = BoxAdapter.view if cls is Box else dlhub.Adapter.view
+
+        def owns(self, other):
+            return other is cls
+
+        def wrap(self, view):
+            return make(np.from_dlpack(view))
+
+        def mark_written(self, array):
+            written.append(dlhub.view(array).data_ptr)
+
+    dlhub.register_adapter(Minding)
+    add, memory = dlhub.kernel(kernels.add()), filled([0, 0])
+    x, out = make(filled([1, 2])), make(memory)
+
+    def write():
+        assert type(add(x, x)) is cls
+        assert add(x, x, out=out) is out
+        assert memory.tolist() == [2, 4]
+        assert dlhub.convert(x, "box", out=out) is out
+        assert memory.tolist() == [1, 2]
+
+    write()
+    add(x, x, out=dlhub.view(out))
+    monkeypatch.setattr(dlhub.Kernel, "_call_planned", None)
+    monkeypatch.setattr(dlhub.convert, "__wrapped__", None)
+    write()
+    assert written == [memory.ctypes.data] * 5

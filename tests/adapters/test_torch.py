@@ -253,3 +253,28 @@ def test_reading_does_not_count_as_a_write(add):
     x = torch.ones(4)
     add(x, x), add(x, x)
     assert x._version == 0
+
+
+@pytest.mark.parametrize("route", ["probed"], indirect=True)
+def test_a_result_outlives_a_move_into_shared_memory(route):
+    tensor = torch.arange(1 << 18, dtype=torch.float32)
+    results = [dlhub.convert(tensor, target) for target in ("numpy", "jax", "tvm")]
+    tensor.share_memory_()
+    litter = [torch.zeros(1 << 18) for _ in range(4)]
+    for result in results:
+        assert_same(result, np.arange(len(litter[0]), dtype="f"))
+
+
+class Both(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        tensor = torch.full((1 << 16,), float(i + 1))
+        return tensor, dlhub.convert(tensor, "numpy")
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_a_loaders_worker_may_return_a_tensor_and_its_conversion():
+    loader = torch.utils.data.DataLoader(Both(), None, num_workers=1, collate_fn=tuple, timeout=60)
+    assert [np.array_equal(tensor.numpy(), array) for tensor, array in loader] == [True] * 4

@@ -13,6 +13,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import dlhub
+from dlhub._arrays import overlaps
 from support import arrays, dlpack, kernels
 from support.arrays import FRAMEWORKS, LAYOUTS, address, aligned, assert_same, filled, make
 from support.processes import run_python
@@ -263,3 +264,21 @@ def test_staging_needs_no_more_memory_than_the_staged_arrays():
         print((peak() - before) / x.nbytes)
     """)
     assert 0.9 < float(growth) < 1.05
+
+
+def test_a_long_list_of_written_arrays_is_not_compared_in_pairs(monkeypatch):
+    compared, overlap = [], overlaps.overlap
+    monkeypatch.setattr(overlaps, "overlap", lambda *pair: compared.append(1) or overlap(*pair))
+
+    def fill(sources, places):
+        for source, place in zip(sources, places, strict=True):
+            np.copyto(dlhub.convert(place, "numpy"), dlhub.convert(source, "numpy"))
+
+    kernel = dlhub.kernel(tvm_ffi.convert_func(fill), outputs=[1])
+    sources, places = aligned((2000, 16)), aligned((2000, 16))
+    sources[:] = 1
+    kernel(list(sources), list(places))
+    assert (places == 1).all()
+    assert len(compared) <= 2000
+    with pytest.raises(dlhub.ExchangeError, match=r"\[0\] and .*\[2000\] are both written"):
+        kernel([], [*places, places[0]])

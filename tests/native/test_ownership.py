@@ -56,7 +56,8 @@ def test_the_deleter_runs_once_on_every_error_path():
         with pytest.raises((dlhub.Error, KeyError)):
             operation()
         gc.collect()
-        assert producer.deletions == len(producer.exports) == count
+        # The native path exports it too, before it leaves the refusal to the plan.
+        assert producer.deletions == len(producer.exports) >= count
 
 
 def test_a_python_deleter_may_run_while_an_exception_is_pending():
