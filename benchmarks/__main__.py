@@ -15,6 +15,7 @@ SUITES = {
     "portable": ("Portable libraries, against code for this CPU", "libraries", "portable", 1.15),
     "calls": ("Calls, against tvm_ffi", "calls", "cases", None),
     "convert": ("Conversions, against from_dlpack", "conversions", "pairs", 0.5),
+    "spellings": ("Spellings, against the unchecked way", "spellings", "cases", 1.0),
     "scaling": ("Scaling, large against small", "conversions", "scaling", None),
     "repack": ("Repacking, against the fastest framework", "repacking", "against_peers", 0.6),
     "copy": ("Repacking, against a plain copy", "repacking", "against_a_copy", 1.6),

@@ -36,7 +36,7 @@ def pairs() -> Iterator[Case]:
             f"{source} to {to}",
             lambda array=sources[source], to=to: convert(array, to, readonly=True),
             lambda array=sources[source], importer=IMPORTERS[to]: importer(array),
-            5,
+            1.0,
         )
 
 
@@ -61,3 +61,21 @@ def scaling() -> Iterator[Case]:
         partial(convert_lists, 100, 200),
         None,
     )
+
+    def fill(arrays: list[np.ndarray]) -> None:
+        for array in arrays:
+            array[0] = 2
+
+    rows = [row[::-1] for row in aligned(8000, 16)]
+    bridged = dlhub.bridge(fill, "torch")
+    ignoring = dlhub.kernel(tvm_ffi.convert_func(lambda arrays: None), outputs=[0], copy=True)
+    for label, function, count in [
+        ("a bridge on", bridged, 8000),
+        ("a kernel that writes", ignoring, 2000),
+    ]:
+        yield (
+            f"{label} {count:,} arrays, against ten times a tenth",
+            partial(function, rows[:count]),
+            lambda f=function, tenth=rows[: count // 10]: [f(tenth) for _ in range(10)],
+            None,
+        )
