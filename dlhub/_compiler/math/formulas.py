@@ -23,8 +23,7 @@ _MAX_ANGLE = 2.0**20
 # Coefficients, lowest power first, each with what it approximates.
 # (exp(r) - 1 - r) / r², for |r| < ln(2) / 2
 _EXP = (0.49999997, 0.16666546, 0.041667435, 0.008366259, 0.0013870646)
-# (2^r - 1) / r, for |r| < 1/2, roughly and then closely
-_EXP2 = (0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406)
+# (2^r - 1) / r, for |r| < 1/2
 _WIDE_EXP2 = (
     *(0.69314720285597, 0.240226479137194, 0.05550332469905),
     *(0.00961843734549447, 0.00133988747729913, 0.000153533654701118),
@@ -39,9 +38,12 @@ _WIDE_LOG2 = (
     *(2.88539008179012, 0.961796673277606, 0.57708359737945),
     *(0.411671990020226, 0.340743250249619),
 )
-# erf(x) / x - 1 in x², for x < 1; and log2(1 - erf(x)) in x - 1, for 1 < x < 4
+# erf(x) / x - 1 in x², for x < 1; and the eighth root of 1 - erf(x) in x - 1, for 1 < x < 4
 _ERF = (0.12837912, -0.37612325, 0.11280175, -0.026711227, 0.004917484, -0.00056312163)
-_ERF_TAIL = (-2.6684167, -3.807215, -1.2165029, -0.059226573, 0.013058365, -0.0016714007)
+_ERF_TAIL = (
+    *(0.7935802, -0.26178005, -0.040441424, 0.0186296),
+    *(0.0028248944, -0.0015705954, 0.00014983854),
+)
 # (sin(r) - r) / r³ and (cos(r) - 1) / r², in r², for |r| < 0.85
 _SIN = (-0.16666648, 0.008331745, -0.00019461509)
 _COS = (-0.5, 0.041666634, -0.0013886781, 2.4374356e-05)
@@ -76,11 +78,10 @@ def tanh(x: Value) -> Value:
 def erf(x: Value) -> Value:
     size = abs(x).clamped(None, 4)
     near_zero = size.fma(_polynomial(size * size, _ERF), size)
-    power = _polynomial(size - 1, _ERF_TAIL)
-    rounded = power + (_ROUNDER + _BIAS)
-    r = power - (rounded - (_ROUNDER + _BIAS))
-    tail = _polynomial(r, (1, *_EXP2)).fma(-(rounded.bits << _FRACTION).as_float, 1)
-    return (size < 1).select(near_zero, tail).with_sign_of(x)
+    eighth_root = _polynomial(size - 1, _ERF_TAIL)
+    fourth_root = eighth_root * eighth_root
+    square_root = fourth_root * fourth_root
+    return (size < 1).select(near_zero, square_root.fma(-square_root, 1)).with_sign_of(x)
 
 
 def log(x: Value) -> Value:
