@@ -1,6 +1,5 @@
 """A Relax executable as one function that any thread may call. This needs only TVM's runtime."""
 
-import contextlib
 import ctypes
 import functools
 from collections.abc import Sequence
@@ -11,10 +10,13 @@ from dlhub._base.aliases import PackedFunction, RuntimeModule
 from dlhub._base.devices import CPU, Device, encode_device
 from dlhub._base.errors import ArgumentError, Error
 from dlhub._base.ffi import ffi
+from dlhub._base.locks import lock_that_delays_fork
 from dlhub._cuda.launch import running_model, starting_model
 
 _PLAIN_ALLOCATOR, _POOLED_ALLOCATOR = 1, 2
-_ALLOCATE = "vm.builtin.alloc_storage"
+_ALLOCATORS = ("vm.builtin.alloc_storage", "vm.builtin.alloc_shape_heap")
+
+_starting = lock_that_delays_fork()  # a VM that starts takes a lock of TVM's
 
 
 def vm_function(
@@ -48,7 +50,7 @@ def vm_function(
 
     # A VM runs one call at a time. Those on the CPU share the weights, so each thread may have one;
     # each on a GPU would copy them, and its calls only queue work, so there they take turns.
-    with contextlib.nullcontext() if device == CPU else starting_model(name, device):
+    with _starting if device == CPU else starting_model(name, device):
         idle = [new_machine()]
 
     def call(*args: Any) -> Any:
@@ -60,7 +62,8 @@ def vm_function(
         try:
             machine = idle.pop()
         except IndexError:
-            machine = new_machine()
+            with _starting:
+                machine = new_machine()
         try:
             return machine(*args)
         finally:
@@ -72,9 +75,10 @@ def vm_function(
 @functools.cache
 def _own_built_ins() -> RuntimeModule:
     """A VM looks for a function in its imports first. See native/runtime/storage.cpp."""
-    allocate = _native.storage_allocator(ffi().get_global_func(_ALLOCATE))
-    symbol = f"__tvm_ffi_dlhub.{_ALLOCATE}".encode()
-    ffi().LIB.TVMFFIEnvModRegisterSystemLibSymbol(symbol, ctypes.c_void_p(allocate))
+    addresses = _native.storage_allocators(*map(ffi().get_global_func, _ALLOCATORS))
+    for name, address in zip(_ALLOCATORS, addresses, strict=True):
+        symbol = f"__tvm_ffi_dlhub.{name}".encode()
+        ffi().LIB.TVMFFIEnvModRegisterSystemLibSymbol(symbol, ctypes.c_void_p(address))
     return ffi().system_lib("dlhub.")
 
 

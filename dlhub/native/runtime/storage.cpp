@@ -1,5 +1,5 @@
 // TVM's pool keeps a block of every size for good, and without a pool each call faults its pages in
-// again. So the VM runs without one, and finds `allocate` in place of its built-in.
+// again. So the VM runs without one, and finds these in place of its built-ins.
 #include "runtime/storage.h"
 
 #include <list>
@@ -12,7 +12,7 @@ namespace {
 // The VM holds a result until its next call ends, so that block is free only for the one after.
 constexpr int kCallsKept = 2;
 
-// One of the VM's storage objects. Each array in it holds a reference.
+// What a built-in allocated. Each array in it holds a reference.
 struct Block {
   bool is_free() const {
     return static_cast<uint32_t>(
@@ -20,7 +20,8 @@ struct Block {
   }
 
   Value storage;
-  int64_t bytes = 0;
+  const Value* built_in = nullptr;
+  int64_t size = 0;
   int age = 0;  // in calls since its last use
 };
 
@@ -30,7 +31,7 @@ struct Machine {
   std::list<Block> blocks;
 };
 
-Value* built_in;  // It lasts as long as the process.
+Value* built_ins;  // For storage and for shapes. They last as long as the process.
 thread_local Machine* running;
 
 // The arguments are the VM, a shape, a device's index, a dtype and a scope. 0 if it isn't plain.
@@ -43,18 +44,27 @@ int64_t bytes_in(const TVMFFIAny* args, int32_t count) {
   return shape.size == 1 && dtype.bits * dtype.lanes == 8 ? shape.data[0] : 0;
 }
 
-int allocate(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
-  const int64_t bytes = running ? bytes_in(args, count) : 0;
-  if (!bytes) return call_packed(built_in->v_obj, args, count, result);
+int reuse(const Value* built_in, int64_t size, const TVMFFIAny* args, int32_t count,
+          TVMFFIAny* result) {
+  if (!running || !size) return call_packed(built_in->v_obj, args, count, result);
   for (Block& block : running->blocks) {
-    if (block.bytes != bytes || !block.is_free()) continue;
+    if (block.built_in != built_in || block.size != size || !block.is_free()) continue;
     block.age = 0;
     return ffi.AnyViewToOwnedAny(&block.storage, result);
   }
   if (const int status = call_packed(built_in->v_obj, args, count, result)) return status;
   Block& block = running->blocks.emplace_back();
-  block.bytes = bytes;
+  block.built_in = built_in, block.size = size;
   return ffi.AnyViewToOwnedAny(result, &block.storage);
+}
+
+int allocate_storage(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+  return reuse(&built_ins[0], bytes_in(args, count), args, count, result);
+}
+
+// Freeing one takes a lock of TVM's, which a child that was forked meanwhile could never get.
+int allocate_shape_heap(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+  return reuse(&built_ins[1], count == 2 ? args[1].v_int64 : 0, args, count, result);
 }
 
 int run(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
@@ -67,9 +77,15 @@ int run(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
   return status;
 }
 
-PyObject* storage_allocator(PyObject*, PyObject* function) {
-  if (!unbox(function, built_in = new Value)) return nullptr;
-  return PyLong_FromVoidPtr(reinterpret_cast<void*>(allocate));
+PyObject* storage_allocators(PyObject*, PyObject* args) {
+  PyObject *storage, *shape_heap;
+  if (!built_ins) built_ins = new Value[2];
+  if (!PyArg_ParseTuple(args, "OO", &storage, &shape_heap) || !unbox(storage, &built_ins[0]) ||
+      !unbox(shape_heap, &built_ins[1])) {
+    return nullptr;
+  }
+  return Py_BuildValue("KK", reinterpret_cast<uint64_t>(allocate_storage),
+                       reinterpret_cast<uint64_t>(allocate_shape_heap));
 }
 
 PyObject* keeping_storage(PyObject*, PyObject* function) {
@@ -82,7 +98,7 @@ PyObject* keeping_storage(PyObject*, PyObject* function) {
 }
 
 PyMethodDef functions[] = {
-    {"storage_allocator", storage_allocator, METH_O, nullptr},
+    {"storage_allocators", storage_allocators, METH_VARARGS, nullptr},
     {"keeping_storage", keeping_storage, METH_O, nullptr},
     {},
 };

@@ -242,6 +242,35 @@ def test_saved_and_foreign_libraries_use_the_pool(tmp_path):
     assert threads.unique().tolist() == [libc.pthread_self()]
 
 
+def test_a_child_forked_while_threads_call_a_model_can_call_it():
+    source = """
+        import os, signal, sys, threading
+        sys.modules["torch"] = None
+        import numpy as np
+        from support.models import dense
+
+        model, x = dense(np.eye(8, dtype="f")), np.ones((2, 8), "f")
+        model(x)
+
+        def call_on():
+            while running:
+                model(x)
+
+        running, failures = True, 0
+        for _ in range(3):
+            threading.Thread(target=call_on).start()
+        for _ in range(60):
+            if not (child := os.fork()):
+                signal.alarm(60)
+                os._exit(int(model(x).shape != x.shape))
+            failures += os.waitpid(child, 0)[1] != 0
+        running = False
+        print(failures)
+    """
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
+    assert run_python(source, PYTHONPATH=os.pathsep.join(filter(None, paths))) == "0"
+
+
 def test_small_calls_wake_no_thread_and_forked_children_work():
     output = run_python(
         """
