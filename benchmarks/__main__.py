@@ -10,6 +10,8 @@ from benchmarks.timing import seconds_each
 SUITES = {
     "kernels": ("Kernels, against the faster of torch and XLA", "kernels", "cases", 1.3),
     "first-calls": ("A kernel's first call, against jax.jit's", "kernels", "first_calls", None),
+    "gradients": ("Forward and derived backward, against torch", "gradients", "training", 1.5),
+    "generic": ("Generic, mapped and tracked calls", "gradients", "calls", None),
     "models": ("Models, against torch eager", "models", "cases", 1.5),
     "onnx": ("A model, against ONNX Runtime", "models", "against_onnx_runtime", None),
     "portable": ("Portable libraries, against code for this CPU", "libraries", "portable", 1.15),

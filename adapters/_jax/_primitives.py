@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from dlhub._base.aliases import Array, Context, Gradient, Result
-from dlhub._base.dtypes import parse_dtype
+from dlhub._base.dtypes import DType, parse_dtype
 from dlhub._base.errors import ArgumentError, ExchangeError
 from dlhub.kernels._checks import ArrayType
 
@@ -74,12 +74,17 @@ class Operation(ABC):
 
 
 def type_of(subject: str, array: JaxValue) -> ArrayType:
-    if (dtype := parse_dtype(array.dtype.name)) is None:
+    if (dtype := _parsed(array.dtype)) is None:
         raise ExchangeError(
             f"{subject} must have a dtype that DLPack has, got {array.dtype}. Cast it; for a PRNG "
             "key, pass jax.random.key_data(key)"
         )
     return ArrayType(dtype, tuple(array.shape))
+
+
+@functools.cache
+def _parsed(dtype: JaxValue) -> DType | None:
+    return parse_dtype(dtype.name)  # NumPy takes microseconds to spell it
 
 
 def is_differentiable(array: JaxValue) -> bool:

@@ -1,7 +1,9 @@
 """Batches that torch.func's own rules don't reach."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch.utils import _pytree
 
 from dlhub._base.aliases import Argument, Result
 from dlhub._base.errors import ArgumentError
+from dlhub.adapters._private_apis import attempt
 from dlhub.adapters._torch._autograd import Operation
 from dlhub.adapters._torch._modes import is_vectorized
 
@@ -30,6 +33,40 @@ def mapped(function: Callable[..., Result]) -> Callable[..., Result]:
         return _pytree.tree_map(lambda *each: torch.stack(each), *rows)
 
     return over_batch
+
+
+def apply_transformed(operation: Operation, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`operation.apply`. Straight under `torch.vmap` it skips torch's costly dispatch."""
+    if _functorch is None or (level := _vmap_level(_functorch)) is None:
+        return operation.apply(tensors)
+    pairs = [_functorch._unwrap_batched(tensor, level) for tensor in tensors]
+    if not any(batched := [axis is not None for _, axis in pairs]):
+        return operation.apply(tensors)
+    layer = _functorch.pop_dynamic_layer_stack()
+    try:
+        plain = [tensor.movedim(axis, 0) if axis else tensor for tensor, axis in pairs]
+        outputs = operation.apply_to_batch(plain, batched)
+    finally:
+        _functorch.push_dynamic_layer_stack(layer)
+    return [_functorch._add_batch_dim(output, 0, level) for output in outputs]
+
+
+def _vmap_level(functorch: Any) -> int | None:
+    top = functorch.peek_interpreter_stack()
+    return top.level() if top and top.key() == functorch.TransformType.Vmap else None
+
+
+def _find_functorch() -> Any:
+    functorch = torch._C._functorch
+    operator.attrgetter(*_NEEDED)(functorch)
+    return functorch
+
+
+_NEEDED = (
+    *("peek_interpreter_stack", "pop_dynamic_layer_stack", "push_dynamic_layer_stack"),
+    *("TransformType.Vmap", "_unwrap_batched", "_add_batch_dim"),
+)
+_functorch, _ = attempt(_find_functorch)
 
 
 def apply_vectorized(operation: Operation, tensors: Sequence[Tensor]) -> list[Tensor]:

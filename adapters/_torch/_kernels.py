@@ -17,7 +17,7 @@ from dlhub._transforms.templates import ResultTemplate
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._torch import _operators
 from dlhub.adapters._torch._autograd import Operation, no_forward_mode, refuse_jit_trace
-from dlhub.adapters._torch._batching import apply_vectorized
+from dlhub.adapters._torch._batching import apply_transformed, apply_vectorized
 from dlhub.adapters._torch._dtypes import TO_TORCH
 from dlhub.adapters._torch._gradients import pull_back, read_by_gradient, with_clones
 from dlhub.adapters._torch._modes import are_transforms_active, is_recorded, is_vectorized
@@ -58,6 +58,8 @@ def call_traced(kernel: Kernel, invocation: Invocation) -> Result:
     inputs = with_clones(traced, arrays) if is_tracked else arrays
     if vectorized:
         outputs = apply_vectorized(operation, inputs + nested)
+    elif is_transformed and not recorded:
+        outputs = list(apply_transformed(operation, inputs + nested))
     elif is_transformed or (is_tracked and not recorded):
         outputs = list(operation.apply(inputs + nested))
     else:

@@ -3,6 +3,7 @@
 It skips the checks of _kernels.py, which cost more than the rest of a small call.
 """
 
+import itertools
 from dataclasses import replace
 
 import torch
@@ -10,12 +11,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from dlhub._base.aliases import Argument, Context, Gradient, Result
+from dlhub._transforms.derived import DerivedCall
 from dlhub._transforms.traced_call import TracedCall
-from dlhub.adapters._torch._autograd import prepared
+from dlhub.adapters._torch._autograd import packed, prepared
 from dlhub.adapters._torch._gradients import pull_back, read_by_gradient
 from dlhub.adapters._torch._modes import is_tracing, is_vectorized
 from dlhub.adapters._torch._saved import restore, save
 from dlhub.kernels._arguments import OMITTED
+from dlhub.kernels._derivations import Mode, NotDerivableError
 from dlhub.kernels._signature import Access, Kind, outputs_of
 from dlhub.kernels._values import checked_value
 
@@ -31,6 +34,7 @@ class Shortcut:
         self.traced = replace(traced, copy=None, stream=None)
         self._inputs = [traced.core.contract.parameter(i) for i in traced.input_positions]
         self._types = [_TENSORS if each.kind is Kind.ARRAY else _SCALARS for each in self._inputs]
+        self._backwards: dict[tuple[bool, ...], _Backward | None] = {}
 
     @staticmethod
     def suits(traced: TracedCall) -> bool:
@@ -57,7 +61,7 @@ class Shortcut:
             if not rest or not named.keys() <= rest.keys():
                 return None
             args += tuple((rest | named).values())
-        tensors, scalars, is_tracked = [], [], False
+        tensors, scalars, wanted = [], [], []
         for types, value in zip(self._types, args, strict=False):
             if type(value) not in types:
                 return None
@@ -65,11 +69,16 @@ class Shortcut:
                 if is_vectorized(value):
                     return None
                 tensors.append(value)
-                is_tracked = is_tracked or value.requires_grad
+                wanted.append(value.requires_grad)
             else:
                 scalars.append(value)
-        if not is_tracked:
+        if True not in wanted:
             return None
+        if self.traced.core.rule is None:
+            if (key := tuple(wanted)) not in self._backwards:
+                self._backwards[key] = _Backward.of(self.traced, key)
+            if backward := self._backwards[key]:
+                return _apply_derived((backward, args), *tensors)
         return _Tracked.apply((self, args, scalars), *tensors)  # type: ignore[no-untyped-call]
 
     def traced_for(self, scalars: list[Argument]) -> TracedCall:
@@ -82,8 +91,64 @@ class Shortcut:
         return traced
 
 
+class _Backward:
+    """The derived gradient of a kernel with one output, with all that can be decided beforehand."""
+
+    def __init__(self, traced: TracedCall, call: DerivedCall, wanted: tuple[bool, ...]) -> None:
+        self.forward, self.kernel, self.reads = traced.kernel, call.kernel, call.reads
+        self.numbers = [
+            (index, axis) if kind == "size" else (traced.input_positions.index(index), None)
+            for kind, index, axis in call.places
+            if kind in ("size", "constant")
+        ]
+        # Its arguments are picked from the saved tensors, then the gradient, then the numbers.
+        saved, numbers = itertools.count(), itertools.count(len(self.reads) + 1)
+        self.order = [
+            next(saved) if kind == "value" else len(self.reads) if kind == "seed" else next(numbers)
+            for kind, _, _ in call.places
+        ]
+        targets = zip(call.targets, wanted, strict=True)
+        self.targets = [None, *(target if is_wanted else None for target, is_wanted in targets)]
+
+    @staticmethod
+    def of(traced: TracedCall, wanted: tuple[bool, ...]) -> "_Backward | None":
+        if traced.float_outputs != [True]:
+            return None
+        try:
+            call = DerivedCall.of(traced, Mode.REVERSE, wanted, [True])
+        except NotDerivableError:
+            return None
+        return _Backward(traced, call, wanted) if call.kernel else None
+
+
+class _Derived(torch.autograd.Function):
+    """The autograd node of a `Shortcut` call that has a `_Backward`."""
+
+    @staticmethod
+    def forward(ctx: Context, call: tuple[_Backward, Argument], *tensors: Tensor) -> Result:
+        backward, args = call
+        result, numbers = backward.forward(*args), []
+        for index, axis in backward.numbers:
+            numbers.append(args[index] if axis is None else (*tensors, result)[index].shape[axis])
+        ctx.call = backward, numbers
+        ctx.save_for_backward(*[tensors[i] for i in backward.reads])
+        return result
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Gradient, ...]:
+        backward, numbers = ctx.call
+        known = (*ctx.saved_tensors, packed(grad), *numbers)
+        found = backward.kernel(*[known[i] for i in backward.order])
+        found = found if type(found) is tuple else (found,)
+        return tuple([None if i is None else found[i] for i in backward.targets])
+
+
+# `Function.apply` itself first looks for torch.func, which a `Shortcut` has ruled out.
+_apply_derived = super(torch.autograd.Function, _Derived).apply  # type: ignore[misc]
+
+
 class _Tracked(torch.autograd.Function):
-    """The autograd node of a `Shortcut` call."""
+    """The autograd node of any other `Shortcut` call."""
 
     @staticmethod
     def forward(

@@ -66,7 +66,7 @@ class DerivedCall:
     ) -> None:
         arrays, results = traced.positions, traced.output_positions
         taking_part = tuple(compress(arrays, inputs)), tuple(compress(results, outputs))
-        self._kernel, wiring = relative(traced.core, Request(mode, *taking_part))
+        self.kernel, wiring = relative(traced.core, Request(mode, *taking_part))
         seeds, targets = (results, arrays) if mode is Mode.REVERSE else (arrays, results)
 
         def place(source: Source) -> tuple[str, int, int]:
@@ -75,12 +75,16 @@ class DerivedCall:
                 return kind, (arrays + results).index(position), axis
             if kind == "seed":
                 return kind, seeds.index(position), 0
-            return (kind, arrays.index(position), 0) if position in arrays else ("", position, 0)
+            return (
+                (kind, arrays.index(position), 0)
+                if position in arrays
+                else ("constant", position, 0)
+            )
 
-        self._places = [*map(place, wiring.sources)]
+        self.places = [*map(place, wiring.sources)]
         self._first_seed = len(arrays) if mode is Mode.REVERSE else 0
-        self._targets = [wiring.results.index(i) if i in wiring.results else None for i in targets]
-        self.reads = [index for kind, index, _ in self._places if kind == "value"]
+        self.targets = [wiring.results.index(i) if i in wiring.results else None for i in targets]
+        self.reads = [index for kind, index, _ in self.places if kind == "value"]
         """The indices of the call's arrays whose values it needs."""
 
     @staticmethod
@@ -101,8 +105,8 @@ class DerivedCall:
         seeds: Sequence[Gradient] = (),
     ) -> list[Gradient]:
         """One result for each array in reverse mode, else for each output. None is zero."""
-        if self._kernel is None:
-            return [None] * len(self._targets)
+        if self.kernel is None:
+            return [None] * len(self.targets)
         arguments: list[Argument] = [
             arrays[i]
             if kind == "value"
@@ -111,17 +115,17 @@ class DerivedCall:
             else shapes[i][axis]
             if kind == "size"
             else traced.constants[i]
-            for kind, i, axis in self._places
+            for kind, i, axis in self.places
         ]
-        found = self._kernel(*arguments)
+        found = self.kernel(*arguments)
         found = found if type(found) is tuple else (found,)
-        return [None if i is None else found[i] for i in self._targets]
+        return [None if i is None else found[i] for i in self.targets]
 
     def completed(self, grads: Sequence[Gradient], shapes: Shapes, zeros: Zeros) -> list[Gradient]:
         """A library has only the gradient that takes those of all the outputs."""
         whole, like = list(grads), next(grad for grad in grads if grad is not None)
-        parameters = core_of(self._kernel).signature if self._kernel else None
-        for (kind, i, _), parameter in zip(self._places, parameters or (), strict=False):
+        parameters = core_of(self.kernel).signature if self.kernel else None
+        for (kind, i, _), parameter in zip(self.places, parameters or (), strict=False):
             if kind == "seed" and whole[i] is None:
                 assert isinstance(parameter.dtype, DType)
                 whole[i] = zeros(shapes[self._first_seed + i], parameter.dtype, like)

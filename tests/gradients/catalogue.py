@@ -62,6 +62,11 @@ def upsampled(x):
     return te.compute((2 * x.shape[0],), lambda i: x[i // 2] * x[i // 2])
 
 
+def depthwise(x, w):
+    r, shape = over(3), (x.shape[0], x.shape[1] - 2)
+    return te.compute(shape, lambda c, i: te.sum(x[c, i + r] * w[c, r], r))
+
+
 def conv(stride, padding, dilation):
     return Case(
         lambda x, w: topi.nn.conv2d_nchw(x, w, stride, padding, dilation),
@@ -131,6 +136,12 @@ CASES = {
     "convolution": conv(1, 1, 1),
     "strided convolution": conv(2, 1, 1),
     "dilated convolution": conv(3, 2, 2),
+    "depthwise convolution": Case(
+        depthwise,
+        lambda x, w: F.conv1d(x, w[:, None], groups=len(w)),
+        "x: T[c, n], w: T[c, 3]",
+        [(2, 7), (2, 3)],
+    ),
     "max pooling": pool("max", F.max_pool2d),
     "average pooling": pool("avg", functools.partial(F.avg_pool2d, count_include_pad=True)),
 }

@@ -34,6 +34,8 @@ def reverse(
     steps = list(_active_stages(flow, wanted, [flow.outputs[i] for i in seeds], exact))
     terms: dict[Expr, list[Term]] = defaultdict(list)
     masked: set[Expr] = set()  # those with elements that count for nothing, and may be NaN
+    if len(seeds) > 1:  # a library's gradient gets zeros for an output that isn't used
+        masked.update(flow.outputs[position] for position in seeds)
     for position, seed in seeds.items():
         axes = axes_of(shape_of(seed))
         terms[flow.outputs[position]].append(Term(axes, tuple(axes), flow.load(seed, list(axes))))
@@ -97,16 +99,18 @@ def _active_stages(
         if found:
             active.add(stage.buffer)
             guards, weight = _weight(flow, stage, exact)
-            dtype = dtype_of(weight)
-            yield (
-                stage,
-                [
-                    Partial(
-                        each.leaf, (*guards, *each.guards), product([weight, each.value], dtype)
-                    )
-                    for each in found
-                ],
-            )
+            weighted = []
+            for leaf, own, value in found:
+                value = product([weight, _reusing(flow, stage, value)], dtype_of(weight))
+                weighted.append(Partial(leaf, (*guards, *own), value))
+            yield stage, weighted
+
+
+def _reusing(flow: Dataflow, stage: Stage, partial: Expr) -> Expr:
+    """A derivative such as exp's reads the stage's result, and doesn't call the function again."""
+    if stage.reduction is not None or not isinstance(stage.term.value, ir.Call):
+        return partial
+    return substituted(partial, {stage.term.value: flow.load(stage.buffer, stage.term.indices)})
 
 
 def _weight(flow: Dataflow, stage: Stage, exact: bool) -> tuple[tuple[Guard, ...], Expr]:

@@ -11,7 +11,7 @@ from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Expr
 from dlhub._compiler.analysis.nodes import dtype_of, operation
-from dlhub._compiler.gradients.dataflow import Dataflow, Term, without_unit_loops
+from dlhub._compiler.gradients.dataflow import Dataflow, Term, axes_of, shape_of, without_unit_loops
 from dlhub._compiler.gradients.expressions import (
     Guard,
     Loops,
@@ -19,6 +19,7 @@ from dlhub._compiler.gradients.expressions import (
     index,
     is_constant,
     is_float,
+    is_same,
     like,
     loads,
     nodes,
@@ -28,7 +29,7 @@ from dlhub._compiler.gradients.expressions import (
     variables,
 )
 from dlhub._compiler.gradients.inversion import gathered
-from dlhub._compiler.gradients.linear import analyzer
+from dlhub._compiler.gradients.linear import analyzer, linear, simplified
 
 
 def summed(flow: Dataflow, name: str, axes: Loops, term: Term) -> Expr:
@@ -44,6 +45,8 @@ def summed(flow: Dataflow, name: str, axes: Loops, term: Term) -> Expr:
             return found[0]
         contraction = flow.reduce(name, kept, over, product(inner, dtype_of(value)))
         term = replace(term, loops=kept, value=product([contraction, *outer], dtype_of(value)))
+    elif not over and not term.guards and (found := _as_convolution(flow, name, axes, term)):
+        return found[0]
     if (cases := gathered(term, axes)) is None:
         return flow.load(flow.scatter(name, axes.values(), _inside(term, axes)), list(axes))
     return total((_gather(flow, name, axes, case) for case in cases), dtype_of(term.value))
@@ -149,12 +152,36 @@ def _as_convolution(flow: Dataflow, name: str, axes: Loops, term: Term) -> Seque
     if len(cases := gathered(term, axes) or []) != 1:
         return ()
     (case,) = cases
-    if any(isinstance(node, tirx.FloorDiv | tirx.FloorMod) for node in nodes(*case.parts)):
+    divides = any(isinstance(node, tirx.FloorDiv | tirx.FloorMod) for node in nodes(*case.parts))
+    if divides or not case.loops:
         return ()
     for padded, weights in ((case.value.a, case.value.b), (case.value.b, case.value.a)):
         if _is_inside(weights, axes | case.loops):
-            return [flow.reduce(name, axes, case.loops, guarded(case.guards, padded) * weights)]
+            operand = _padded(flow, padded, case, axes)
+            return [flow.reduce(name, axes, case.loops, operand * weights)]
     return ()
+
+
+def _padded(flow: Dataflow, load: Expr, term: Term, axes: Loops) -> Expr:
+    """`load` under the term's guards: from a padded copy, if they only keep it inside its array."""
+    loops, shape = axes | term.loops, shape_of(load.source)
+    known, forms = analyzer(loops), [linear(each, loops) for each in load.indices]
+    pairs = zip(load.indices, shape, strict=True)
+    tests = [known.simplify(test) for at, size in pairs for test in (at >= 0, at < size)]
+    tests = [test for test in tests if not known.can_prove(test)]
+    if None in forms or not tests or not is_same(tests, term.conditions):
+        return guarded(term.guards, load)
+    bounds = [form.bounds(loops) for form in forms if form]
+    wide = axes_of(simplified(high - low + 1) for low, high in bounds)
+    places = [simplified(axis + low) for axis, (low, _) in zip(wide, bounds, strict=True)]
+    known = analyzer(wide)
+    tests = [test for at, size in zip(places, shape, strict=True) for test in (at >= 0, at < size)]
+    guards = [Guard(test) for test in tests if not known.can_prove(test)]
+    copy = flow.define(
+        f"{load.source.name}_padded", wide, guarded(guards, flow.load(load.source, places))
+    )
+    shifted = zip(load.indices, bounds, strict=True)
+    return flow.load(copy, [simplified(at - low) for at, (low, _) in shifted])
 
 
 def _inside(term: Term, axes: Loops) -> Term:

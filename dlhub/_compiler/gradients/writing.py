@@ -1,5 +1,6 @@
 """Writes a dataflow's stages as a PrimFunc, in the form that `te.create_prim_func` gives."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -14,10 +15,13 @@ from dlhub._compiler.gradients.expressions import (
     Loops,
     cast,
     index,
+    is_constant,
+    is_same,
     loads,
     rewritten,
     variables,
 )
+from dlhub._compiler.gradients.linear import linear
 
 _SPATIAL, _REDUCED = tirx.IterVar.DataPar, tirx.IterVar.CommReduce
 _DETECT_REGIONS = {"tirx.script_parsing_detect_access": index(3)}
@@ -43,12 +47,43 @@ def final_stages(flow: Dataflow, results: Mapping[Buffer, Buffer]) -> list[Stage
 
         return rewritten(root, replacement)
 
-    return [
-        replace(
-            stage, buffer=moved.get(stage.buffer, stage.buffer), term=stage.term.mapped(redirected)
-        )
-        for stage in stages
-    ]
+    return _cropped(
+        [
+            replace(s, buffer=moved.get(s.buffer, s.buffer), term=s.term.mapped(redirected))
+            for s in stages
+        ],
+        set(results),
+    )
+
+
+def _cropped(stages: list[Stage], outputs: set[Buffer]) -> list[Stage]:
+    """What is only copied in part, as a padded array's gradient is, is computed for that part."""
+    readers = Counter(load.source for stage in stages for load in loads(*stage.term.parts))
+    kept: dict[Buffer, Stage] = {}
+    for stage in stages:
+        copy, term = stage.term.value, stage.term
+        whole = kept.get(copy.source) if isinstance(copy, ir.TensorLoad) else None
+        is_alone = whole and readers[whole.buffer] == 1 and whole.buffer not in outputs
+        if whole and is_alone and not whole.is_scatter and _is_crop(stage):
+            places = dict(zip(whole.term.indices, copy.indices, strict=True))
+            term = whole.term.substituted(places, term.loops | whole.reduced)
+            term = replace(term, indices=stage.term.indices)
+            del kept[whole.buffer]
+            kept[stage.buffer] = replace(whole, buffer=stage.buffer, term=term)
+        else:
+            kept[stage.buffer] = stage
+    return list(kept.values())
+
+
+def _is_crop(stage: Stage) -> bool:
+    """Whether each index of its one load is an axis of its own, in order, plus an offset."""
+    axes = {axis: size for axis, size in stage.term.loops.items() if not is_constant(size, 1)}
+    moving = []
+    for position in stage.term.value.indices:
+        if loads(position) or (form := linear(position, axes)) is None:
+            return False
+        moving += [axis if step.is_one else None for axis, step in form.terms.items()]
+    return stage.reduction is None and is_same(moving, list(axes))
 
 
 def mentioned(stages: Sequence[Stage]) -> set[Expr]:
