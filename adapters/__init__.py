@@ -7,6 +7,7 @@ from dlhub._arrays import quirks
 from dlhub._arrays.registry import BuiltIn, declare
 from dlhub._base import tracers
 from dlhub._exchange.containers import add_registry
+from dlhub.adapters._late_imports import import_with
 from dlhub.adapters._pytrees import open_jax_node, open_torch_node
 from dlhub.adapters._quirks import QUIRKS
 from dlhub.adapters._tracing import call_in_python, call_untraced
@@ -33,3 +34,5 @@ tracers.install(call_untraced, call_in_python)
 quirks.BY_PACKAGE.update(QUIRKS)
 add_registry(open_jax_node)
 add_registry(open_torch_node)
+# `torch.export.load` must find dlhub's operator, even if no kernel has been called yet.
+import_with("torch.export.pt2_archive._package", f"{__name__}._torch._operators")

@@ -128,7 +128,11 @@ def model(source: Argument, *, target: Argument = None, schedule: bool = True) -
 
 
 def save(
-    path: str | os.PathLike[str], kernels: Mapping[str, Kernel | Model], *, target: Argument = None
+    path: str | os.PathLike[str],
+    kernels: Mapping[str, Kernel | Model],
+    *,
+    target: Argument = None,
+    gradients: bool = False,
 ) -> None:
     """Write kernels and models as one TVM shared library. A failure leaves the old file whole.
 
@@ -137,14 +141,16 @@ def save(
         kernels: Each one under its name, which is an identifier that starts with a letter.
         target: What to compile for, or a list with a CPU target and a CUDA one. By default, each
             one's own target, else any CPU of this architecture.
+        gradients: Also store each kernel's derived gradient, so that it trains with no compiler.
     """
+    gradients = bool(check_flag("gradients", gradients, optional=False))
     file = checked_path(path)
     check_members(kernels)
     check_destination(file)
     require("tvm", "tvm")
     from dlhub._compiler.libraries import compile_library
 
-    replace_file(file, compile_library(kernels, target))
+    replace_file(file, compile_library(kernels, target, gradients=gradients))
 
 
 def _generic(

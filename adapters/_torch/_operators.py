@@ -58,7 +58,7 @@ def _encode(traced: TracedCall) -> tuple[str, list[Extent]]:
 _parse = functools.lru_cache(maxsize=1024)(json.loads)
 
 
-def _decode(text: str, integers: Sequence[Extent]) -> TracedCall:
+def decode(text: str, integers: Sequence[Extent]) -> TracedCall:
     reference, constants, positions, omitted, symbolic, copy = _parse(text)
     traced = TracedCall(find_kernel(reference), list(constants), positions, copy)
     for position in omitted:
@@ -110,7 +110,7 @@ def _new(
     schema="(str site, SymInt[] integers, Tensor[] tensors) -> Tensor[]",
 )
 def _call(text: str, integers: list[int], tensors: list[Tensor]) -> list[Tensor]:
-    traced = _decode(text, integers)
+    traced = decode(text, integers)
     tensors = with_clones(traced, tensors) if traced.written else tensors
     outputs = traced.flatten(_run(traced, tensors))
     outputs = outputs if traced.output_positions else []
@@ -122,14 +122,14 @@ def _call(text: str, integers: list[int], tensors: list[Tensor]) -> list[Tensor]
 
 @_call.register_fake
 def _(text: str, integers: list[Extent], tensors: list[Tensor]) -> list[Tensor]:
-    traced = _decode(text, integers)
+    traced = decode(text, integers)
     types, device = predict(traced, tensors, [t.shape for t in tensors]), _device(traced, tensors)
     return [_new(traced, i, types[i], device) for i in traced.result_positions]
 
 
 def _remember(ctx: Context, inputs: tuple[Argument, ...], output: list[Tensor]) -> None:
     text, integers, tensors = inputs
-    ctx.traced, ctx.no_integers = _decode(text, integers), None if integers else []
+    ctx.traced, ctx.no_integers = decode(text, integers), None if integers else []
     ctx.types = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (*tensors, *output)]
     wanted = [tensor.requires_grad for tensor in tensors]
     save(ctx, tensors, output, read_by_gradient(ctx.traced, wanted))
@@ -153,6 +153,7 @@ def _backward(ctx: Context, grads: list[Gradient]) -> tuple[Gradient, ...]:
 
 
 _call.register_autograd(_backward, setup_context=_remember)
+CALL = torch.ops.dlhub.call.default
 
 
 @torch.library.custom_op(

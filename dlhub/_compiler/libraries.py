@@ -6,12 +6,17 @@ from dlhub._base.errors import ArgumentError
 from dlhub._compiler.compilable import Compilable
 from dlhub._compiler.linking import link
 from dlhub._compiler.targets import parse_targets
+from dlhub.kernels._core import KernelCore
+from dlhub.kernels._derivations import NotDerivableError
 from dlhub.kernels._kernel import Kernel, core_of
-from dlhub.kernels._libraries._manifest import Record
+from dlhub.kernels._libraries._manifest import Record, gradient_record
 from dlhub.kernels._models._model import Model, model_parts
+from dlhub.kernels._program import Gradients
 
 
-def compile_library(members: Mapping[str, Kernel | Model], target: object) -> bytes:
+def compile_library(
+    members: Mapping[str, Kernel | Model], target: object, *, gradients: bool = False
+) -> bytes:
     """Every member is checked before the first is compiled."""
     targets, planned = parse_targets(target), []
     for name, member in members.items():
@@ -25,7 +30,26 @@ def compile_library(members: Mapping[str, Kernel | Model], target: object) -> by
         entry: Record = {"signature": str(core.signature), "returned": core.contract.returned}
         if structure is not None:
             entry["structure"] = structure
-        planned.append((name, entry, core.program, core.program.targets(name, targets)))
+        chosen = core.program.targets(name, targets)
+        planned.append((name, entry, core.program, chosen))
+        if gradients and not isinstance(member, Model):
+            entry["gradients"] = []
+            for count, (request, derived) in enumerate(_gradients(name, core)):
+                key = f"_vjp{count}_{name}" if derived.program else None
+                entry["gradients"].append(gradient_record(request, derived.wiring, key))
+                if key and isinstance(derived.program, Compilable):
+                    own: Record = {"signature": str(derived.signature), "returned": ()}
+                    planned.append((key, own, derived.program, chosen))
     return link(
         {name: program.export(name, chosen, entry) for name, entry, program, chosen in planned}
     )
+
+
+def _gradients(name: str, core: KernelCore) -> Gradients:
+    remedy = "Save it without gradients=True, and give the loaded kernel a rule with defvjp"
+    if core.rule is not None:
+        raise ArgumentError(f"save: {name} has a defvjp rule, which no library holds. {remedy}")
+    try:
+        return core.gradients()
+    except NotDerivableError as error:
+        raise ArgumentError(f"save: {name} has no gradient rule{error.clause}. {remedy}") from None

@@ -27,7 +27,7 @@ from dlhub._compiler.linking import Part
 from dlhub._compiler.schedule import gpu
 from dlhub._compiler.targets import CompileTarget, compiling
 from dlhub.kernels._derivations import Request
-from dlhub.kernels._libraries._manifest import build_record
+from dlhub.kernels._libraries._manifest import Record, build_record
 from dlhub.kernels._program import ELEMENT_ALIGNMENT, TVM_ALIGNMENT, Build, Derivation
 from dlhub.kernels._signature import Access, Signature, Strides
 
@@ -48,21 +48,33 @@ class TirProgram(Compilable):
         schedule: bool,
     ) -> None:
         super().__init__(name, devices, target, schedule=schedule)
-        self._function, self._align, self._strides, self.filled = function, align, strides, filled
+        self.function, self._align, self._strides, self.filled = function, align, strides, filled
         self._exact: Callable[[], tirx.PrimFunc] | None = None  # what to differentiate instead
+        self._derived: dict[Request, Derivation] = {}
 
     @cached_property
     def digest(self) -> str:
         # The script leaves out a constant's values, which the hash covers.
-        function = self._function.with_attr("global_symbol", "kernel")
+        function = self.function.with_attr("global_symbol", "kernel")
         options = f"{self._target} {self.schedule}"
         content = f"{function.script()} {tvm_ffi.structural_hash(function)} {options}"
         return hashlib.sha256(content.encode()).hexdigest()
 
+    @property
+    def _entry(self) -> Record:
+        return {"digest": self.digest}
+
     def derive(self, request: Request, signature: Signature) -> Derivation:
+        if (found := self._derived.get(request)) is None:
+            found = self._derived.setdefault(request, self._derive(request, signature))
+        if isinstance(found.program, TirProgram):  # it is saved for the same devices
+            found.program._gpu = found.program._gpu or self._gpu
+        return found
+
+    def _derive(self, request: Request, signature: Signature) -> Derivation:
         name, parameters = f"{self.name}_{request.mode}", list(signature)
         outputs = [i for i, each in enumerate(parameters) if each.access is Access.OUT]
-        function, wiring, exact = derive(name, self._function, self._exact, outputs, request)
+        function, wiring, exact = derive(name, self.function, self._exact, outputs, request)
         if function is None:
             return Derivation(None, None, wiring)
         # An input that reached this function as it lay reaches the derived one so too.
@@ -103,7 +115,7 @@ class TirProgram(Compilable):
 
     def _build(self, target: TvmTarget, device: Device) -> Build:
         if device.type == "cpu":
-            _check_externs(self.name, self._function)
+            _check_externs(self.name, self.function)
         with compiling(self.name, target):
             function, build = self._prepare(target)
             return replace(build, function=self._compile(function, self.name, target)[self.name])
@@ -121,10 +133,10 @@ class TirProgram(Compilable):
     def _prepare(self, target: TvmTarget) -> tuple[tirx.PrimFunc, Build]:
         """The function to compile, and what it will need of its arguments."""
         if target.kind.name == "cuda":
-            function, first = checks.checked_on_host(self.name, self._function)
+            function, first = checks.checked_on_host(self.name, self.function)
         else:
-            function, first = checks.checked(self.name, self._function, data=self.schedule)
-        effects = Effects(self._function)
+            function, first = checks.checked(self.name, self.function, data=self.schedule)
+        effects = Effects(self.function)
         align = self._align or ELEMENT_ALIGNMENT
         if target.kind.name == "cuda":
             function = gpu.scheduled(self.name, function, target)
@@ -135,7 +147,7 @@ class TirProgram(Compilable):
         else:
             function, effects = reductions.allowing_empty(function, effects, self.filled)
         buffers = [parameter for parameter in function.params if is_buffer(parameter)]
-        views = effects if function.same_as(self._function) else Effects(function)
+        views = effects if function.same_as(self.function) else Effects(function)
         # Code that can't be seen may rely on the alignment that the buffers declare.
         if views.exposed and not self._align:
             align = max(align, TVM_ALIGNMENT, *(buffer.ty.data_alignment for buffer in buffers))

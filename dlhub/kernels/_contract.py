@@ -73,10 +73,10 @@ class Contract:
         fixed |= {each.name for each in inputs_of(self.signature) if each.kind is Kind.SCALAR}
         return not set(variables_of(self.parameter(position))) <= fixed - {ANY_SIZE}
 
-    def whole_gradient(self) -> Request:
+    def whole_gradient(self, *, scalars: bool = False) -> Request:
         """The gradient of every float array that is read, from those of all that are returned."""
         parameters = enumerate(self.signature or ())
-        floats = [i for i, each in parameters if each.is_float and each.kind is Kind.ARRAY]
+        floats = [i for i, p in parameters if p.is_float and (scalars or p.kind is Kind.ARRAY)]
         inputs = (position for position in floats if self.use(position) is not Use.WRITTEN)
         return Request(Mode.REVERSE, tuple(inputs), tuple(filter(self.is_returned, floats)))
 

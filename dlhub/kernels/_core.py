@@ -12,7 +12,7 @@ from dlhub._base.locks import RenewedLock
 from dlhub._cuda import driver
 from dlhub.kernels._contract import Contract
 from dlhub.kernels._launcher import make_launcher
-from dlhub.kernels._program import Build, Program
+from dlhub.kernels._program import Build, Gradients, Program
 
 GradientRule: TypeAlias = Callable[..., Gradient]
 CallShortcut: TypeAlias = Callable[[tuple[Argument, ...], dict[str, Argument]], Result]
@@ -44,6 +44,16 @@ class KernelCore:
     def subject(self, position: int) -> str:
         """How a message names a parameter."""
         return f"{self.name}: {self.contract.parameter(position).name}"
+
+    def gradients(self) -> Gradients:
+        """What it takes to train with no compiler. Raises NotDerivableError."""
+        # A scalar's gradient is a sum over everything, so there is also one without.
+        requests = dict.fromkeys(self.contract.whole_gradient(scalars=s) for s in (False, True))
+        return tuple(
+            (request, self.program.derive(request, self.signature))
+            for request in requests
+            if self.signature is not None and request.inputs and request.outputs
+        )
 
     def build_for(self, device: Device, scope: StreamScope | None = None) -> Build:
         """The code for `device`, which is compiled or loaded the first time."""

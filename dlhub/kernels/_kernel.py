@@ -20,7 +20,8 @@ from dlhub.kernels._arguments import Invocation, arrays_in, assign
 from dlhub.kernels._call import Call
 from dlhub.kernels._contract import Contract
 from dlhub.kernels._core import GradientRule, KernelCore
-from dlhub.kernels._program import Program
+from dlhub.kernels._derivations import NotDerivableError
+from dlhub.kernels._program import Gradients, Program
 from dlhub.kernels._results import convert_result
 from dlhub.kernels._rules import LocalRule, picklable, rebound
 from dlhub.kernels._scripts import script_of
@@ -151,7 +152,11 @@ class Kernel(_native.NativeKernel):
 
     def __reduce__(self) -> tuple[Any, ...]:
         core = self._core
-        return _unpickle, (core.program, core.contract, core.copy), self._pickled_state()
+        try:
+            gradients = core.gradients() if core.rule is None else ()
+        except NotDerivableError:
+            gradients = ()
+        return _unpickle, (core.program, core.contract, core.copy, gradients), self._pickled_state()
 
     def _pickled_state(self) -> dict[str, Any]:
         return {"rule": picklable(self._core.rule, [self, self._core.stand_in or self])}
@@ -195,5 +200,8 @@ def stand_in_for(kernel: Kernel) -> Kernel:
     return core.stand_in
 
 
-def _unpickle(program: Program, contract: Contract, copy: bool | None) -> Kernel:
+def _unpickle(
+    program: Program, contract: Contract, copy: bool | None, gradients: Gradients = ()
+) -> Kernel:
+    program.stored = gradients
     return Kernel(program, **vars(contract), copy=copy)

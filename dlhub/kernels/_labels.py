@@ -31,11 +31,17 @@ def label_of(core: KernelCore) -> str:
         with _labelling:
             for label in (f"{stem}.{number}" for number in itertools.count()):
                 other = labelled(label)
-                if other is None or (other.rule is core.rule and other.copy is core.copy):
+                if other is None or _is_alike(core, other):
                     core.label, _labelled[label] = label, other or core
                     break
     assert core.label is not None
     return core.label
+
+
+def _is_alike(core: KernelCore, other: KernelCore) -> bool:
+    """Of two with the same code, one that was loaded has fewer derivatives."""
+    first, second = ((type(c.program), len(c.program.stored), c.copy) for c in (core, other))
+    return first == second and other.rule is core.rule
 
 
 def labelled(label: str) -> KernelCore | None:

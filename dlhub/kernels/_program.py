@@ -4,6 +4,7 @@ import uuid
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 from dlhub._base.aliases import PackedFunction
 from dlhub._base.devices import Device
@@ -43,6 +44,8 @@ class Program(ABC):
     results: tuple[Parameter, ...] = ()
     # The positions of the `out` parameters that it is known to write in full.
     filled: frozenset[int] = frozenset()
+    # The gradients that came with it, in a library or a pickle.
+    stored: "Gradients" = ()
 
     @cached_property
     def digest(self) -> str:
@@ -62,7 +65,10 @@ class Program(ABC):
 
     def derive(self, request: Request, signature: Signature) -> "Derivation":
         """The program that `request` asks for. It may answer for more inputs and outputs."""
-        raise NotDerivableError
+        for known, derivation in self.stored:
+            if request.mode is known.mode and set(request.inputs) <= set(known.inputs):
+                return derivation
+        raise NotDerivableError("only its first-order gradient was saved" if self.stored else "")
 
 
 @dataclass(frozen=True)
@@ -72,3 +78,7 @@ class Derivation:
     program: Program | None
     signature: Signature | None
     wiring: Wiring
+
+
+Gradients: TypeAlias = tuple[tuple[Request, Derivation], ...]
+"""A kernel's first-order gradients, the cheapest first."""

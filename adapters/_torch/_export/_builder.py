@@ -76,12 +76,28 @@ class Builder:
         kernel = tirx.PrimFunc(params, kernel.body, kernel.ret_type, kernel.attrs)
         if any(isinstance(output.op, te.ExternOp) for output in outputs):
             kernel = kernel.with_attr("op_pattern", _OPAQUE)
-        types = [relax.TensorType(list(output.shape), dtype_of(output)) for output in outputs]
-        call = relax.call_tir(self._add(name, kernel), [*map(self.value, inputs), *passed], types)
-        result = self._blocks.emit(call)
-        parts = [result] if len(outputs) == 1 else [result[i] for i in range(len(outputs))]
-        emitted = dict(zip(pending, map(self.tensor, parts), strict=True))
+        types = [(list(output.shape), dtype_of(output)) for output in outputs]
+        results = self.call(self._add(name, kernel), inputs, passed, types)
+        emitted = dict(zip(pending, results, strict=True))
         return [emitted.get(_key(tensor), tensor) for tensor in tensors]
+
+    def adopt(self, name: str, function: Any) -> Any:
+        """Adds a PrimFunc that shares no variable with the graph, and gives its global name."""
+        return self._blocks.add_func(function, name)
+
+    def call(
+        self,
+        kernel: Any,
+        inputs: Sequence[Tensor],
+        scalars: Sequence[Scalar],
+        results: Sequence[tuple[Sequence[Scalar], str]],
+    ) -> list[Tensor]:
+        """Calls a PrimFunc whose last parameters are its results, of these shapes and dtypes."""
+        types = [relax.TensorType(list(shape), dtype) for shape, dtype in results]
+        call = relax.call_tir(kernel, [*map(self.value, inputs), *scalars], types)
+        result = self._blocks.emit(call)
+        parts = [result] if len(types) == 1 else [result[i] for i in range(len(types))]
+        return list(map(self.tensor, parts))
 
     def read(self, tensor: Tensor) -> Scalar:
         """The element of an int64 tensor of shape (1,), as a variable that sizes may depend on."""
@@ -152,7 +168,7 @@ class Builder:
 
     def _add(self, name: str, function: Any) -> Any:
         """A function must not share its variables with the graph."""
-        return self._blocks.add_func(s_tir.renew_defs(function), name)
+        return self.adopt(name, s_tir.renew_defs(function))
 
     def _variables_in(self, root: Any) -> list[Scalar]:
         used = set(find(root, ir.Var))

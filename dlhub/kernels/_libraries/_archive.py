@@ -44,7 +44,7 @@ class Archive:
     def __init__(self, name: str, content: bytes, digest: str, path: str | None) -> None:
         remedy = "Pass dlhub.kernel a PrimFunc, or a function of tvm_ffi.load_module(path)"
         require_linux(f"opening {name} with dlhub.load or from a pickle", remedy)
-        self.name, self._content, self._digest = name, content, digest
+        self.name, self._content, self.digest = name, content, digest
         elf = Elf(name, content)
         try:
             manifest, imports = elf.data(_manifest.SYMBOL), elf.data(_imports.SYMBOL)
@@ -112,7 +112,7 @@ class Archive:
         if path.suffix == ".so" and path.is_file() and path.read_bytes() == self._content:
             return self._open(f"{path.parent}{'/.' * next(_spellings)}/{path.name}")
         with scratch_folder(f"loading {self.name}") as folder:
-            copy = folder / f"{self._digest}.so"
+            copy = folder / f"{self.digest}.so"
             copy.write_bytes(self._content)
             return self._open(str(copy))
 
@@ -142,4 +142,4 @@ class Archive:
         return module
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Archive.of, (self.name, self._content, self.path, self._digest)
+        return Archive.of, (self.name, self._content, self.path, self.digest)

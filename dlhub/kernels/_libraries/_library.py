@@ -10,13 +10,15 @@ from typing import Any
 from dlhub._base import html
 from dlhub._base.errors import ArgumentError, Error, suggestion, type_name
 from dlhub._base.options import check_alignment, check_flag
+from dlhub.kernels._derivations import Request
 from dlhub.kernels._kernel import Kernel
 from dlhub.kernels._libraries import _imports
 from dlhub.kernels._libraries._archive import Archive
-from dlhub.kernels._libraries._manifest import Record
+from dlhub.kernels._libraries._manifest import Record, recorded_gradient
 from dlhub.kernels._libraries._programs import ForeignProgram, SavedProgram, is_executable
 from dlhub.kernels._models._model import Model, restore_model
 from dlhub.kernels._parser import parse_signature
+from dlhub.kernels._program import Derivation
 
 
 class _UnknownNameError(ArgumentError, AttributeError, KeyError):
@@ -94,7 +96,9 @@ def load(
         }
     else:
         try:
-            members = {n: _member(n, entry, archive, copy) for n, entry in archive.entries.items()}
+            # The other entries are gradients.
+            entries = {n: entry for n, entry in archive.entries.items() if not n.startswith("_")}
+            members = {n: _member(n, entry, archive, copy) for n, entry in entries.items()}
         except (KeyError, StopIteration, TypeError, ValueError) as error:
             raise Error(f"{file} has a damaged manifest ({error!r}). Save it again") from error
     if _imports.CUDA not in archive.kinds:  # those need a driver, so they wait for their first call
@@ -150,6 +154,16 @@ def _foreign_names(file: Path, archive: Archive) -> list[str]:
 def _member(name: str, entry: Record, archive: Archive, copy: bool | None) -> Kernel | Model:
     program = SavedProgram(name, name, dict.fromkeys(entry["builds"], archive))
     program.check_cpu()
+    program.stored = tuple(_gradient(name, each, archive) for each in entry.get("gradients", ()))
     signature = parse_signature(entry["signature"])
     kernel = Kernel(program, signature, returned=tuple(entry["returned"]), copy=copy)
     return restore_model(kernel, entry["structure"]) if "model" in entry else kernel
+
+
+def _gradient(name: str, record: Record, archive: Archive) -> tuple[Request, Derivation]:
+    request, wiring, key = recorded_gradient(record)
+    if key is None:
+        return request, Derivation(None, None, wiring)
+    entry = (archive.entries or {})[key]
+    program = SavedProgram(f"{name}_{request.mode}", key, dict.fromkeys(entry["builds"], archive))
+    return request, Derivation(program, parse_signature(entry["signature"]), wiring)

@@ -4,6 +4,7 @@ import json
 from typing import Any, TypeAlias
 
 from dlhub._base.errors import Error
+from dlhub.kernels._derivations import Mode, Request, Source, Wiring
 from dlhub.kernels._program import Build
 
 SYMBOL = "dlhub_manifest"
@@ -53,3 +54,14 @@ def recorded_build(record: Record) -> Build:
         nonempty=tuple((position, axis) for position, axis in record["nonempty"]),
         filled=frozenset(record["filled"]),
     )
+
+
+def gradient_record(request: Request, wiring: Wiring, key: str | None) -> Record:
+    """`key` names the entry with its code, which a gradient of only zeros lacks."""
+    return {"inputs": request.inputs, "outputs": request.outputs, "entry": key} | wiring._asdict()
+
+
+def recorded_gradient(record: Record) -> tuple[Request, Wiring, str | None]:
+    request = Request(Mode.REVERSE, tuple(record["inputs"]), tuple(record["outputs"]))
+    sources = tuple(Source(*source) for source in record["sources"])
+    return request, Wiring(sources, tuple(record["results"])), record["entry"]

@@ -23,6 +23,9 @@ class SavedProgram(Program):
         entries = {device: (a.entries or {})[key] for device, a in archives.items()}
         self._records = {device: entry["builds"][device] for device, entry in entries.items()}
         self._model = next(iter(entries.values())).get("model")
+        # That of its source, where it was recorded, so that a graph takes one for the other.
+        unique = " ".join([key, *(archive.digest for archive in archives.values())])
+        self.digest = next(iter(entries.values())).get("digest", unique)
         if self._model:
             self.results = tuple(parse_signature(self._model["results"]))
         else:
@@ -67,7 +70,7 @@ class ForeignProgram(Program):
     """A function of a library that has no manifest."""
 
     def __init__(self, name: str, archive: Archive) -> None:
-        self.name, self._archive = name, archive
+        self.name, self._archive, self.digest = name, archive, f"{name} {archive.digest}"
         self.devices = frozenset({"cuda"}) if _imports.CUDA in archive.kinds else None
         if is_executable(archive):  # the VM would run a CPU's code on device pointers
             self.devices = self.devices or frozenset({"cpu"})

@@ -6,6 +6,7 @@ from dlhub.adapters._torch._export.operators import (  # noqa: F401
     _data_dependent,
     _functions,
     _indexing,
+    _kernels,
     _normalization,
     _ordering,
     _pooling,
