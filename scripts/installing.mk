@@ -38,7 +38,9 @@ ASKED_newest := $(EXTRAS)
 # These hold tvm-ffi below what TVM's own compiler needs.
 PYTHON_neighbours := 3.11
 ASKED_neighbours := --extra jax apache-tvm-ffi==0.1.11 torch==2.11.0 tilelang==0.1.16 xgrammar==0.2.9
-TEST_TOOLS := $(shell grep -E '^(array_api_strict|hypothesis|mlx|mlx-cpu|pyarrow|pytest)==' requirements/pins.txt)
+# pandas's pin would shut out the oldest NumPy.
+TEST_TOOLS := pandas $(shell grep -E requirements/pins.txt \
+    -e '^(array_api_strict|hypothesis|mlx|mlx-cpu|onnxruntime|pillow|polars|pyarrow|pytest|xarray)==')
 
 # The safe path keeps Python from importing the checkout in place of the wheel.
 test-versions: $(VERSIONS:%=build/versions-%/ready)
@@ -49,9 +51,16 @@ test-versions: $(VERSIONS:%=build/versions-%/ready)
 test-neighbours: build/versions-neighbours/ready
 	PYTHONSAFEPATH=1 build/versions-neighbours/bin/pytest -q tests/neighbours/test_*.py
 
-.SECONDEXPANSION:
-build/versions-%/ready: build/wheel-$$(PYTHON_$$*)
+# The tests' own tools may not move what was asked for.
+build/versions-%/packages: pyproject.toml requirements/pins.txt | build/venv-wheels/packages
 	$(WHEELS)/uv venv --quiet --clear --python $(PYTHON_$*) $(@D)
 	$(WHEELS)/uv pip install --python $(@D) --requirements pyproject.toml $(ASKED_$*)
-	$(WHEELS)/uv pip install --python $(@D) --quiet $(TEST_TOOLS) $(call wheel_for,$(PYTHON_$*))
+	$(WHEELS)/uv pip freeze --python $(@D) > $(@D)/asked.txt
+	$(WHEELS)/uv pip install --python $(@D) --quiet --constraints $(@D)/asked.txt $(TEST_TOOLS)
+	touch $@
+
+.SECONDEXPANSION:
+build/versions-%/ready: build/versions-%/packages build/wheel-$$(PYTHON_$$*)
+	$(WHEELS)/uv pip install --python $(@D) --quiet --reinstall-package dlhub \
+	    $(call wheel_for,$(PYTHON_$*))
 	touch $@

@@ -80,7 +80,7 @@ def test_a_refusal_names_the_leaf_and_consumes_no_capsule():
 @pytest.mark.parametrize("target", FRAMEWORKS)
 def test_a_capsule_is_accepted_once(target, versioned):
     x = filled([1, 2, 3])
-    capsule = x.__dlpack__(max_version=(1, 0) if versioned else None)
+    capsule = torch.from_numpy(x).__dlpack__(max_version=(1, 0) if versioned else None)
     assert_same(dlhub.convert(capsule, target), x)
     with pytest.raises(
         dlhub.ExchangeError, match=r"x must be an unused.*already used.*export a new"

@@ -77,7 +77,9 @@ def test_view_never_copies():
 @pytest.mark.parametrize("consumer", [np, torch, jnp, tvm_ffi, array_api_strict])
 def test_every_consumer_takes_a_view(consumer):
     x = filled([[1, 2], [3, 4]])
-    assert address(np.from_dlpack(consumer.from_dlpack(dlhub.view(x)))) == address(x)
+    taken = consumer.from_dlpack(dlhub.view(x))
+    # NumPy 2.0 makes what it takes read-only, and then won't export it.
+    assert address(taken if consumer is tvm_ffi else np.asarray(taken)) == address(x)
 
 
 def test_the_version_is_negotiated():

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from dlhub._base.aliases import Context, Gradient
 
+# torch 2.11 gives all of the saved tensors or none.
+_UNPACKS_SINGLY = hasattr(torch._C._autograd.SavedTensor, "unpack")
+
 
 def save(
     ctx: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor], read: Sequence[int] | None
@@ -31,7 +34,7 @@ def restore(ctx: Context, name: str) -> tuple[Sequence[Gradient], Sequence[Tenso
     try:
         saved = ctx.saved_tensors
     except RuntimeError as error:
-        if "modified by an inplace operation" not in str(error):
+        if "modified by an inplace operation" not in str(error) or not _UNPACKS_SINGLY:
             raise
         return _with_changed_outputs(ctx, name)
     return saved[:count], saved[count:]

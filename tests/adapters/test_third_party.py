@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
 import torch
 
@@ -35,7 +34,7 @@ class BoxAdapter(dlhub.Adapter):
         return dlhub.view(array.array)
 
     def wrap(self, view):
-        return Box(np.from_dlpack(view))
+        return Box(dlhub.convert(view, "numpy", readonly=True))
 
 
 @pytest.fixture
@@ -155,7 +154,7 @@ def test_its_arrays_take_the_native_route_and_it_is_told_of_writes(protocol, mon
             return other is cls
 
         def wrap(self, view):
-            return make(np.from_dlpack(view))
+            return make(dlhub.convert(view, "numpy", readonly=True))
 
         def mark_written(self, array):
             written.append(dlhub.view(array).data_ptr)

@@ -131,4 +131,4 @@ def assert_same(array, expected):
     """Bit for bit."""
     got, expected = values(array), np.asarray(expected)
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
-    assert got.tobytes() == expected.tobytes()
+    assert got.ravel().tobytes() == expected.ravel().tobytes()
