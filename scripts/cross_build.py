@@ -9,6 +9,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -28,12 +29,15 @@ def build_wheel(python: str, folder: Path) -> None:
 
 
 def check_macos(folder: Path) -> None:
-    # NumPy's headers differ between systems.
-    pins = "--constraints", ROOT / "requirements" / "pins.txt"
+    # NumPy's headers differ between systems. Taking the oldest shows that the floors are right too.
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
+    oldest = "--resolution", "lowest-direct", "--no-deps", *needs
     for_macos = "--python-platform", "aarch64-apple-darwin", "--python", sys.executable
-    _run("uv", "pip", "install", "--quiet", *for_macos, *pins, "--target", folder, "numpy")
-    environment = _zig("aarch64-macos.11.0", "-undefined dynamic_lookup")
-    environment["CXXFLAGS"] += f" -I{folder / 'numpy' / '_core' / 'include'}"
+    _run("uv", "pip", "install", "--quiet", *for_macos, "--target", folder, *oldest)
+    # The system has the C++ library. Nothing here is run, so nothing is optimised.
+    environment = _zig("aarch64-macos.11.0", "-undefined dynamic_lookup -nostdlib++")
+    environment["CXXFLAGS"] += " -O0 -fno-sanitize=undefined -Wno-unused-command-line-argument"
+    environment["CXXFLAGS"] += f" -I{folder}/numpy/_core/include -I{folder}/tvm_ffi/include"
     places = "--build-lib", folder, "--build-temp", folder
     _run(sys.executable, "setup.py", "--quiet", "build_ext", *places, **environment)
     (extension,) = folder.glob("dlhub/_native.*")
