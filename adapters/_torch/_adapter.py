@@ -173,7 +173,7 @@ def report() -> str:
 
 
 def _allocation_samples() -> list[Tensor]:
-    """Tensors with each kind of memory that allocations.h may hold, torch's own first."""
+    """Tensors with each kind of memory that allocations.h may hold."""
 
     def make() -> list[Tensor]:
         return [torch.empty(1, device="cpu"), torch.frombuffer(bytearray(4), dtype=torch.uint8)]

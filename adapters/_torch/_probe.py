@@ -17,6 +17,9 @@ _WORD = 8
 # A search ends at its field, well before these in every torch so far.
 _MAX_IMPL_BYTES, _MAX_STORAGE_BYTES = 256, 96
 
+_Deleter = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_spies: list[object] = []  # kept, since a torch that has changed might call one late
+
 _PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
 _TRACING_KEYS = ("Tracer", "Python", "FuncTorchDynamicLayerFrontMode")
 _REQUIRES_GRAD = "_ZNK3c1010TensorImpl13requires_gradEv"
@@ -34,6 +37,8 @@ class Probe(NamedTuple):
     data: int  # in the StorageImpl
     nbytes: int
     resizable: int
+    context: int
+    deleter: int
     plain_keys: int
     versioned_keys: int
     tracing_keys: tuple[int, ...]
@@ -62,24 +67,28 @@ def _search() -> Probe:
     # Its handle also finds the symbols of the libraries that it links to.
     library = ctypes.CDLL(torch._C.__file__)
 
-    def address(symbol: str) -> int:
-        return ctypes.cast(library[symbol], ctypes.c_void_p).value or 0
-
     versioned_keys = _key_bits("ADInplaceOrView")
+    data = offset("data", _storage, _MAX_STORAGE_BYTES)
+    # These follow it in either order. torch's own allocator has the address as its context.
+    context, deleter = data + _WORD, data + 2 * _WORD
+    if _word(_storage(samples[0]) + context) != samples[0].data_ptr():
+        context, deleter = deleter, context
     return Probe(
         impl=offset("impl", id, torch._C.TensorBase.__basicsize__),
         keys=offset("keys", _impl, _MAX_IMPL_BYTES),
         storage=offset("storage", _impl, _MAX_IMPL_BYTES),
-        data=offset("data", _storage, _MAX_STORAGE_BYTES),
+        data=data,
         nbytes=offset("nbytes", _storage, _MAX_STORAGE_BYTES),
         resizable=_resizable_offset(),
+        context=context,
+        deleter=deleter,
         plain_keys=_key_bits(*_PLAIN_KEYS) | versioned_keys,
         versioned_keys=versioned_keys,
         tracing_keys=tuple(int(_key(name)) for name in _TRACING_KEYS),  # type: ignore[call-overload]
-        requires_grad=address(_REQUIRES_GRAD),
-        is_grad_enabled=address(_IS_GRAD_ENABLED),
-        bump_version=address(_BUMP_VERSION),
-        is_key_included=address(_IS_KEY_INCLUDED),
+        requires_grad=_address_of(library[_REQUIRES_GRAD]),
+        is_grad_enabled=_address_of(library[_IS_GRAD_ENABLED]),
+        bump_version=_address_of(library[_BUMP_VERSION]),
+        is_key_included=_address_of(library[_IS_KEY_INCLUDED]),
     )
 
 
@@ -105,6 +114,7 @@ def tried(probe: Probe) -> Probe:
     _try_keys(probe)
     _try_functions(probe)
     _try_pinning(probe)
+    _try_releasing(probe)
     return probe
 
 
@@ -155,7 +165,7 @@ def _try_functions(probe: Probe) -> None:
 
 
 def _try_pinning(probe: Probe) -> None:
-    """The only field that is written. It must be seen to be that flag before it is tried."""
+    """This field is written, so it must be seen to be that flag before it is tried."""
     _expect("resizable", _is_cleared_by_numpy(probe.resizable))
     tensor = _sample(8)
     flag = _byte(_storage(tensor) + probe.resizable)
@@ -163,6 +173,29 @@ def _try_pinning(probe: Probe) -> None:
     is_pinned = not tensor.untyped_storage().resizable()
     flag.value = 1
     _expect("resizable", is_pinned and tensor.untyped_storage().resizable())
+
+
+def _try_releasing(probe: Probe) -> None:
+    """allocations.h writes these two. Once they look right, torch must call one with the other."""
+    tensor, other = _sample(8), _sample(16)
+    for each in (tensor, other):
+        _expect("context", _word(_storage(each) + probe.context) == each.data_ptr())
+    free = _word(_storage(tensor) + probe.deleter)
+    is_beside = {probe.context, probe.deleter} == {probe.data + _WORD, probe.data + 2 * _WORD}
+    _expect("deleter", is_beside and 0 != free == _word(_storage(other) + probe.deleter))
+
+    address, mark, seen = other.data_ptr(), id(probe), list[int]()
+    _spies.append(spy := _Deleter(seen.append))
+    storage = _storage(other)
+    ctypes.c_void_p.from_address(storage + probe.deleter).value = _address_of(spy)
+    ctypes.c_void_p.from_address(storage + probe.context).value = mark
+    del other, each
+    _expect("deleter", seen == [mark])
+    _Deleter(free)(address)
+
+
+def _address_of(function: "ctypes._CData") -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _expect(name: str, holds: bool) -> None:

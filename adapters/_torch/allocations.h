@@ -15,27 +15,22 @@ using DataPointer = void**;
 
 class Allocations {
  public:
-  // The first sample is from torch's own allocator, whose context is the address itself.
-  void learn(DataPointer sample) {
-    if (!std::exchange(has_begun_, true) && (sample[1] == sample[0]) != (sample[2] == sample[0])) {
-      context_ = sample[1] == sample[0] ? 1 : 2;
-    }
-    if (context_) deleters_.push_back(sample[deleter()]);
-  }
+  // Which words they are, as the probe has found and tried.
+  void locate(int context, int deleter) { context_ = context, deleter_ = deleter; }
+  void learn(DataPointer sample) { deleters_.push_back(sample[deleter_]); }
 
   // torch recognises other kinds, such as shared and pinned memory, by their deleters.
   bool can_hold(DataPointer pointer) const {
-    return context_ && pointer[context_] &&
-           (pointer[deleter()] == counted() ||
-            std::count(deleters_.begin(), deleters_.end(), pointer[deleter()]));
+    return pointer[context_] && (pointer[deleter_] == counted() ||
+                                 std::count(deleters_.begin(), deleters_.end(), pointer[deleter_]));
   }
 
   // The storage becomes one of several users of its memory. Null with an error.
   PyObject* hold(DataPointer pointer) const {
-    if (pointer[deleter()] != counted()) {
+    if (pointer[deleter_] != counted()) {
       pointer[context_] =
-          new Shared{reinterpret_cast<Deleter>(pointer[deleter()]), pointer[context_]};
-      pointer[deleter()] = counted();
+          new Shared{reinterpret_cast<Deleter>(pointer[deleter_]), pointer[context_]};
+      pointer[deleter_] = counted();
     }
     PyObject* owner = PyCapsule_New(pointer[context_], nullptr, [](PyObject* self) {
       SavedError saved;
@@ -61,10 +56,8 @@ class Allocations {
     delete shared;
   }
   static void* counted() { return reinterpret_cast<void*>(release); }
-  int deleter() const { return 3 - context_; }
 
-  bool has_begun_ = false;
-  int context_ = 0;  // its word; 0 if the layout isn't the expected one
+  int context_ = 0, deleter_ = 0;
   std::vector<void*> deleters_;
 };
 

@@ -11,7 +11,7 @@ namespace {
 
 // The Probe of _probe.py.
 struct Probe {
-  Py_ssize_t impl, keys, storage, data, nbytes, resizable;  // byte offsets
+  Py_ssize_t impl, keys, storage, data, nbytes, resizable, context, deleter;  // byte offsets
   unsigned long long plain_keys, versioned_keys;
   bool (*requires_grad)(const void* impl);
   bool (*is_grad_enabled)();
@@ -49,7 +49,7 @@ class TorchRoute : public Route {
 
   // Not the tensor: `set_` and `.data =` give that another storage.
   PyObject* hold(PyObject* array, const Reading& reading) override {
-    if (reading.on_host() && allocations.can_hold(pointer_of(array))) {
+    if (probed && reading.on_host() && allocations.can_hold(pointer_of(array))) {
       return allocations.hold(pointer_of(array));
     }
     return PyObject_CallOneArg(untyped_storage, array);
@@ -140,26 +140,17 @@ class TorchRoute : public Route {
 };
 
 bool parse_probe(PyObject* fields, Probe* p) {
-  static const char* names[] = {"impl",
-                                "keys",
-                                "storage",
-                                "data",
-                                "nbytes",
-                                "resizable",
-                                "plain_keys",
-                                "versioned_keys",
-                                "tracing_keys",
-                                "requires_grad",
-                                "is_grad_enabled",
-                                "bump_version",
-                                "is_key_included",
-                                nullptr};
+  static const char* names[] = {
+      "impl",         "keys",          "storage",         "data",         "nbytes",
+      "resizable",    "context",       "deleter",         "plain_keys",   "versioned_keys",
+      "tracing_keys", "requires_grad", "is_grad_enabled", "bump_version", "is_key_included",
+      nullptr};
   Ref none(PyTuple_New(0));
   return PyArg_ParseTupleAndKeywords(
-      none.get(), fields, "nnnnnnKK(HHH)KKKK", const_cast<char**>(names), &p->impl, &p->keys,
-      &p->storage, &p->data, &p->nbytes, &p->resizable, &p->plain_keys, &p->versioned_keys,
-      &p->tracing_keys[0], &p->tracing_keys[1], &p->tracing_keys[2], &p->requires_grad,
-      &p->is_grad_enabled, &p->bump_version, &p->is_key_included);
+      none.get(), fields, "nnnnnnnnKK(HHH)KKKK", const_cast<char**>(names), &p->impl, &p->keys,
+      &p->storage, &p->data, &p->nbytes, &p->resizable, &p->context, &p->deleter, &p->plain_keys,
+      &p->versioned_keys, &p->tracing_keys[0], &p->tracing_keys[1], &p->tracing_keys[2],
+      &p->requires_grad, &p->is_grad_enabled, &p->bump_version, &p->is_key_included);
 }
 
 PyObject* torch_route(PyObject*, PyObject* args) {
@@ -176,8 +167,12 @@ PyObject* torch_route(PyObject*, PyObject* args) {
   }
   route->traces = route->probed = found != Py_None;
   if (route->probed && !parse_probe(found, &route->probe)) return nullptr;
-  for (Py_ssize_t i = 0; route->probed && i < PyList_GET_SIZE(samples); ++i) {
-    route->allocations.learn(route->pointer_of(PyList_GET_ITEM(samples, i)));
+  if (route->probed) {
+    const auto word = [&](Py_ssize_t at) { return (at - route->probe.data) / sizeof(void*); };
+    route->allocations.locate(word(route->probe.context), word(route->probe.deleter));
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(samples); ++i) {
+      route->allocations.learn(route->pointer_of(PyList_GET_ITEM(samples, i)));
+    }
   }
   PyList_SetSlice(samples, 0, PY_SSIZE_T_MAX, nullptr);
   return route_capsule(route);

@@ -55,6 +55,8 @@ def swapped(other):
 CHANGES = {
     **dict.fromkeys(["impl", "keys", "storage", "data", "nbytes"], moved(-8)),
     "resizable": moved(-1),
+    "context": swapped("deleter"),
+    "deleter": swapped("nbytes"),
     "plain_keys": lambda probe, name: 2**64 - 1,
     "versioned_keys": swapped("plain_keys"),
     "tracing_keys": lambda probe, name: probe.tracing_keys[::-1],
