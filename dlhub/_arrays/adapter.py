@@ -13,12 +13,12 @@ from dlhub._cuda.streams import UNORDERED
 
 StreamSource = Callable[[Device], int]
 
-_Method = TypeVar("_Method", bound=Callable[..., None])
+_Method = TypeVar("_Method", bound=Callable[..., object])
 
 
-def _absent(method: _Method) -> _Method:
-    """Declares that a default does nothing, so that dlhub looks elsewhere for the work."""
-    vars(method)["is_absent"] = True
+def _skippable(method: _Method) -> _Method:
+    """Declares a default that need not be called: it does nothing, or what the native path does."""
+    vars(method)["is_skippable"] = True
     return method
 
 
@@ -49,6 +49,7 @@ class Adapter(ABC):
     def wrap(self, view: View) -> Array:
         """The framework's array over `view`'s memory."""
 
+    @_skippable
     def view(self, array: Array, stream: StreamSource) -> View:
         """Describe `array` without copying it, by default through the standard protocols.
 
@@ -62,7 +63,7 @@ class Adapter(ABC):
         """Whether the framework has `dtype`. By default, those of the array API standard."""
         return dtype in STANDARD_DTYPES
 
-    @_absent  # noqa: B027
+    @_skippable  # noqa: B027
     def mark_written(self, array: Array) -> None:
         """Learn that dlhub wrote `array`, to drop a cache or to count a version, say."""
 
@@ -77,7 +78,7 @@ class Adapter(ABC):
         """A new row-major array on a CUDA device, or None to let dlhub allocate it."""
         return None
 
-    @_absent  # noqa: B027
+    @_skippable  # noqa: B027
     def copy(self, destination: View, source: View) -> None:
         """Copy between views on one CUDA device, on the current stream, if the framework can.
 
@@ -85,11 +86,16 @@ class Adapter(ABC):
         """
 
 
+def has_own_view(adapter: Adapter) -> bool:
+    """Whether its `view` may do more than the standard protocols."""
+    return not getattr(adapter.view, "is_skippable", False)
+
+
 def minds_writes(adapter: Adapter) -> bool:
     """Whether its `mark_written` does anything."""
-    return not getattr(adapter.mark_written, "is_absent", False)
+    return not getattr(adapter.mark_written, "is_skippable", False)
 
 
 def can_copy(adapter: Adapter) -> bool:
     """Whether its `copy` does anything."""
-    return not getattr(adapter.copy, "is_absent", False)
+    return not getattr(adapter.copy, "is_skippable", False)

@@ -9,7 +9,7 @@ from importlib.metadata import entry_points
 from typing import Literal, NamedTuple
 
 from dlhub import _native
-from dlhub._arrays.adapter import Adapter, minds_writes
+from dlhub._arrays.adapter import Adapter, has_own_view, minds_writes
 from dlhub._arrays.capabilities import NativeRoute
 from dlhub._arrays.framework import Framework, origin_of
 from dlhub._arrays.protocols import is_plain_dlpack_type, is_producer, is_producer_type
@@ -172,7 +172,7 @@ def learn_type(cls: type, framework: Framework, device: Device) -> None:
             _off_host.add(cls)
             _forget_types()
         elif is_learnable and cls not in _learned and cls in _by_type:
-            if type(framework.adapter).view is not Adapter.view or not is_plain_dlpack_type(cls):
+            if has_own_view(framework.adapter) or not is_plain_dlpack_type(cls):
                 route.readers[cls] = lambda array: framework.reader.read(array, _no_stream)
             _learned[cls] = route.readers
             _native.bind_type(cls, route.handle)
