@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import tvm_ffi
@@ -140,7 +140,7 @@ class Stage:
 
     def in_groups(self) -> "Stage":
         """It with two axes for each that its terms divide into equal groups, as by `c // 8`."""
-        for division in find(self.fold.update if self.fold else [], tirx.FloorDiv):
+        for division in _divisions_into_groups(self.fold.update if self.fold else []):
             members = constant(division.b) or 0
             for at, axis in enumerate(self.axes):
                 extent = constant(axis.extent) or 0
@@ -208,6 +208,15 @@ def looped(axes: Iterable[Axis], body: Stmt, kind: int = tirx.ForKind.SERIAL) ->
         else:
             body = tirx.For(axis.var, index(0), axis.extent, kind, body)
     return body
+
+
+def _divisions_into_groups(update: IrNode) -> Iterator[Expr]:
+    """Those by which a whole group reads one element. A packed operand uses the remainder too."""
+    for load in loads_in(update):
+        for division in find(load, tirx.FloorDiv):
+            rest = replaced(load, [(division, tirx.const(0, dtype_of(division)))])
+            if isinstance(division.a, ir.Var) and not uses(rest, division.a):
+                yield division
 
 
 def _merged(axes: Sequence[Axis], nodes: Sequence[IrNode]) -> tuple[tuple[Axis, ...], list[Expr]]:

@@ -4,10 +4,13 @@ import pickle
 
 import pytest
 import torch
+import tvm
 from torch import nn
 
 import dlhub
+from dlhub._compiler.analysis.nodes import find
 from dlhub._compiler.models import lowering
+from dlhub._compiler.schedule import cpu
 
 BATCH = torch.export.Dim("batch")
 
@@ -64,6 +67,16 @@ def test_a_linear_layer_is_packed_unless_it_runs_as_written(columns, dtype, sche
         x = torch.randint(-2, 3, (rows, 20)).to(dtype)
         assert torch.equal(model(x), layer(x))
     assert has_panels(kernels) == schedule
+
+
+def test_a_packed_layer_fills_the_registers_of_avx512(kernels):
+    layer, x = nn.Linear(20, 128, bias=False), torch.ones(12, 20)
+    dlhub.model(torch.export.export(layer, (x,)))(x)
+    (kernel,) = kernels.values()
+    nest = cpu.scheduled(kernel, tvm.target.Target({"kind": "llvm", "mcpu": "x86-64-v4"})).body
+    buffers = [node.buffer for node in find(nest, tvm.tirx.AllocBuffer)]
+    tiles = [list(map(int, each.ty.shape)) for each in buffers if each.name == "totals"]
+    assert tiles == [[6, 4, 16]]
 
 
 @pytest.mark.parametrize(("width", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2)])
