@@ -28,6 +28,10 @@ test-quick: build/venv-test/ready
 test-schedules: build/venv-test/ready
 	DLHUB_TEST_NESTS=2000 $(TEST)/pytest -q --numprocesses logical tests/kernels/schedule
 
+.PHONY: test-gradients
+test-gradients: build/venv-test/ready
+	DLHUB_RANDOM_KERNELS=400 $(TEST)/pytest -q --numprocesses logical tests/gradients -k random_kernels
+
 test-math: build/venv-test/ready
 	$(TEST)/python tests/every_float.py
 

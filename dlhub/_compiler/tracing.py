@@ -12,6 +12,7 @@ import tvm
 from tvm import te, tirx
 
 from dlhub._base.aliases import Argument
+from dlhub._base.dtypes import BCOMPLEX, COMPLEX, DType
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._compiler.analysis.aliases import Expr, IrNode
 from dlhub._compiler.analysis.nodes import buffers_in, dtype_of
@@ -87,6 +88,12 @@ def _without_halves(function: tirx.PrimFunc, outputs: tuple[int, ...]) -> tirx.P
 
 def _traced(template: Template, form: Form) -> tirx.PrimFunc:
     name, symbols = template.name, _Symbols(form.inputs)
+    for each in form.inputs:
+        if isinstance(each.dtype, DType) and each.dtype.code in (COMPLEX, BCOMPLEX):
+            raise ArgumentError(
+                f"{name}: {each.name} must have a dtype that TVM computes in, got {each.dtype}. "
+                "Pass its real and imaginary parts"
+            )
     values = [ast.literal_eval(i) if isinstance(i, str) else symbols.of(i) for i in form.items]
     inputs = [v for v, item in zip(values, form.items, strict=True) if not isinstance(item, str)]
     count = len(values) - len(form.keywords)

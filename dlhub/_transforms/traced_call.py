@@ -28,6 +28,7 @@ from dlhub.kernels._signature import ANY_SIZE, Access, Kind, Parameter
 from dlhub.kernels._values import check_traced_scalar, checked_value, stands_for_array
 
 PLAIN_TYPES = frozenset({bool, int, float, str, type(None)})
+_LAST_PREDICTION = "prediction"  # a loop of eager calls asks for the same one again and again
 
 
 def is_recordable(kernel: Kernel) -> bool:
@@ -236,6 +237,20 @@ class TracedCall:
 
         `unknown_size(subject)` stands for a size that depends on the values.
         """
+        sizes = {type(size) for each in given for size in each.shape}
+        values = [each for each in self.constants if each is not OMITTED]
+        # To compare symbolic sizes would make a tracer guard on them.
+        if self.results or not PLAIN_TYPES.issuperset([*sizes, *map(type, values)]):
+            return self._predicted(given, unknown_size)
+        key = (*self.positions, None, *(v for v in values if type(v) is not float), *given)
+        last = self.core.derived.get(_LAST_PREDICTION)
+        if last is None or last[0] != key:
+            last = self.core.derived[_LAST_PREDICTION] = key, self._predicted(given, unknown_size)
+        return dict(last[1])
+
+    def _predicted(
+        self, given: Sequence[ArrayType], unknown_size: Callable[[str], Extent]
+    ) -> dict[int, ArrayType]:
         assert self.kernel.signature is not None
         parameters, bindings = list(self.kernel.signature), Bindings(self.core.name)
         for parameter, value in zip(parameters, self.constants, strict=True):

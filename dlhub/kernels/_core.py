@@ -39,7 +39,7 @@ class KernelCore:
         # Dynamo's graphs are cached by key, so no two kernels or rules may ever share one.
         self.rule, self.key = rule, uuid.uuid4().hex
         self.label: str | None = None  # see `label_of`
-        self.derived: dict[Hashable, Any] = {}  # what `_transforms.derived` has made of the two
+        self.derived: dict[Hashable, Any] = {}  # what `_transforms` has made of the two
 
     def subject(self, position: int) -> str:
         """How a message names a parameter."""

@@ -14,7 +14,7 @@ from tvm import te, tirx, topi
 import dlhub
 from support.kernels import script
 
-SEEDS = int(os.environ.get("DLHUB_RANDOM_KERNELS", "8"))  # `make fuzz-gradients` tries more
+SEEDS = int(os.environ.get("DLHUB_RANDOM_KERNELS", "8"))  # `make test-gradients` tries more
 
 
 def gradient(function, *values, dtype=torch.float64):
@@ -102,6 +102,15 @@ def test_an_output_that_is_not_used_gives_no_nan():
 def test_ties_share_the_gradient_evenly():
     assert gradient(dlhub.kernel(lambda x: topi.max(x)), 3, 1, 3, 3, 3) == [0.25, 0] + [0.25] * 3
     assert gradient(dlhub.kernel(each(lambda x: te.max(x, 0.0))), -1, 0, 1) == [0, 0.5, 1]
+
+
+def test_a_nan_that_is_the_maximum_gets_its_gradient():
+    assert gradient(dlhub.kernel(lambda x: topi.max(x)), 1, math.nan, 2) == [0, 1, 0]
+
+
+def test_an_integer_output_is_no_obstacle():
+    best = dlhub.kernel(lambda x: (topi.max(x), topi.argmax(x)))
+    assert gradient(lambda x: best(x)[0], 1, 3, 2) == [0, 1, 0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

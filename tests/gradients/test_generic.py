@@ -228,6 +228,7 @@ def test_an_error_in_the_function_says_what_to_change(function, message):
     ("call", "message"),
     [
         (lambda x: rms_norm(x, x[:2]), r"w must be T=float64\[d=3\], got float64\[2\]"),
+        (lambda x: scaled_sum(x * 1j), "x must have a dtype that TVM computes in, got complex128"),
         (lambda x: rms_norm(x), "w is missing"),
         (lambda x: rms_norm(x, [1.0]), r"w must be T\[d\], got list"),
         (lambda x: scaled_sum(x, [0]), "axis must be an array, a float, or a static.*got list"),

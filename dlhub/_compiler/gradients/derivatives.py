@@ -39,7 +39,7 @@ def derive(
         if exact is None:
             return found
         return found._replace(exact=lambda: _batched(name, exact(), outputs, request).function)
-    flow = read_dataflow(exact() if exact else function, outputs)
+    flow = read_dataflow(exact() if exact else function, outputs, only_floats=True)
     found = _derivative(name, flow, request, exact=False)
     if all(stage.reduction is not Reduction.PRODUCT for stage in flow.stages):
         return found

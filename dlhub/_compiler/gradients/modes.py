@@ -123,7 +123,7 @@ def _weight(flow: Dataflow, stage: Stage, exact: bool) -> tuple[tuple[Guard, ...
     zero, one = like(value, 0), like(value, 1)
     if stage.reduction is not Reduction.PRODUCT:
         result = flow.load(stage.buffer, term.indices)
-        wins = tirx.EQ(value, result)
+        wins = tirx.Or(tirx.EQ(value, result), tirx.isnan(value))  # a NaN is the result
         ties = flow.reduce(f"{name}_ties", axes, over, tirx.Select(wins, one, zero))
         ties += tirx.Select(tirx.EQ(stage.initial, result), one, zero)
         share = flow.define(f"{name}_share", axes, one / tirx.Max(ties, one))

@@ -40,12 +40,18 @@ from dlhub._compiler.gradients.sums import summed
 from dlhub.kernels._derivations import NotDerivableError
 
 
-def read_dataflow(function: tirx.PrimFunc, outputs: Collection[int]) -> Dataflow:
-    """The `out` parameters are at `outputs`. They start as zeros, as scratch buffers do."""
+def read_dataflow(
+    function: tirx.PrimFunc, outputs: Collection[int], *, only_floats: bool = False
+) -> Dataflow:
+    """The `out` parameters are at `outputs`. They start as zeros, as scratch buffers do.
+
+    With `only_floats`, what leads to no float parameter is left out, as an argmax may be.
+    """
     flow = Dataflow()
     values = _declare(flow, function)
     walk = Stores(function.body, values)
-    stores = _privatised(walk.found, set(function.params))
+    kept = [each for each in function.params if is_float(each) or not only_floats]
+    stores = _privatised(_leading_to(kept, walk.found), set(function.params))
     _check_order(stores)
     versions = _Versions(flow, walk)
     for position, parameter in enumerate(function.params):
@@ -92,6 +98,16 @@ def _declare(flow: Dataflow, function: tirx.PrimFunc) -> dict[Expr, Expr]:
 def _accesses(store: Store) -> Iterator[tuple[Buffer, tuple[Expr, ...]]]:
     yield store.buffer, store.term.indices
     yield from ((load.source, tuple(load.indices)) for load in loads(*store.term.parts))
+
+
+def _leading_to(buffers: Collection[Buffer], stores: list[Store]) -> list[Store]:
+    needed, count = set(buffers), 0
+    while count < len(needed):  # a loop may carry a value back to an earlier store
+        count = len(needed)
+        for store in reversed(stores):
+            if store.buffer in needed:
+                needed.update(buffer for buffer, _ in _accesses(store))
+    return [store for store in stores if store.buffer in needed]
 
 
 def _privatised(stores: list[Store], parameters: set[Expr]) -> list[Store]:
