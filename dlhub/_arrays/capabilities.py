@@ -162,10 +162,16 @@ class NativeRoute:
     """Only of `through_dlpack`: what describes each type that DLPack alone doesn't."""
 
     @classmethod
-    def through_dlpack(cls, makes: Callable[[DType], bool] | None = None) -> "NativeRoute":
+    def through_dlpack(
+        cls,
+        makes: Callable[[DType], bool] | None = None,
+        importer: Callable[[View], Array] | None = None,
+    ) -> "NativeRoute":
         """The way of a library with no C++ of its own. It reads a type once the plan has."""
         readers: dict[type, Callable[[Array], object]] = {}
-        return cls(_native.producer_route(readers), lambda _: False, makes, readers=readers)
+        return cls(
+            _native.producer_route(readers, importer), lambda _: False, makes, readers=readers
+        )
 
 
 class Tracing(Protocol):

@@ -100,7 +100,7 @@ def _library(module: Any, package: str) -> Framework | None:
     if (known := framework_of(example)) and known.has_arrays:
         return known  # a namespace over a known framework's arrays
     adapter = LibraryAdapter(package, importer, type(example), quirks.alignment if quirks else None)
-    route = NativeRoute.through_dlpack(makes=adapter.supports)
+    route = NativeRoute.through_dlpack(adapter.supports, importer)
     framework = Framework(adapter, receiver=LibraryReceiver(adapter), route=route)
     install_unlisted(framework)
     return framework
@@ -137,7 +137,8 @@ class LibraryAdapter(Adapter):
     def wrap(self, view: View) -> Array:
         try:
             # A legacy capsule of read-only memory would be a copy before the library's own.
-            return self._importer(without_flag(view, Flag.READ_ONLY) if self.copies else view)
+            unflagged = self.copies and view.readonly
+            return self._importer(without_flag(view, Flag.READ_ONLY) if unflagged else view)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise ExchangeError(

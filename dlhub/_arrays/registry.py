@@ -135,7 +135,7 @@ def framework_of(value: object) -> Framework | None:
     """The framework behind an array or a View; None for anything else."""
     if isinstance(value, View):
         return origin_of(value) or framework_named("dlpack")
-    framework = _owner_of(type(value))
+    framework = owner_of_type(type(value))
     if framework is None and is_producer(value):
         return framework_named("dlpack")
     return framework
@@ -143,10 +143,10 @@ def framework_of(value: object) -> Framework | None:
 
 def is_array_type(cls: type) -> bool:
     """Whether an adapter owns it, or it offers a protocol for all of its instances."""
-    return _owner_of(cls) is not None or is_producer_type(cls)
+    return owner_of_type(cls) is not None or is_producer_type(cls)
 
 
-def _owner_of(cls: type) -> Framework | None:
+def owner_of_type(cls: type) -> Framework | None:
     try:
         return _by_type[cls]
     except KeyError:

@@ -3,10 +3,11 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dlhub._arrays.registry import is_array_type
+from dlhub._arrays.protocols import is_producer_type
+from dlhub._arrays.registry import owner_of_type
 from dlhub._base.aliases import Argument, Nested
 
 PLAIN_VALUES = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -37,11 +38,8 @@ def add_registry(opener: Opener) -> None:
 
 def open_standard(value: Argument) -> Parts | None:
     """The parts of one of the standard library's containers, which are all that TVM takes."""
-    if opener := _STANDARD.get(cls := type(value)):
-        return opener(value)
-    if isinstance(value, tuple) and (hasattr(cls, "_fields") or hasattr(cls, "n_fields")):
-        return _open_tuple(value)
-    return None
+    opener = _standard_opener(type(value))
+    return opener(value) if opener else None
 
 
 def open_container(value: Argument) -> Parts | None:
@@ -49,26 +47,44 @@ def open_container(value: Argument) -> Parts | None:
     cls = type(value)
     if cls in PLAIN_VALUES:
         return None
-    if parts := open_standard(value):
-        return parts
-    if is_array_type(cls):
-        return None
-    for opener in _registries:
-        if parts := opener(value):
-            return parts
+    is_final, own_opener = _classify(cls)
+    if not is_final:
+        # Adapters and pytrees may be registered at any time, so these answers aren't kept.
+        if owner_of_type(cls):
+            return None
+        for opener in _registries:
+            if parts := opener(value):
+                return parts
+    return own_opener(value) if own_opener else None
+
+
+@functools.lru_cache(maxsize=128)
+def _classify(cls: Hashable) -> tuple[bool, Opener | None]:
+    """Whether no registration can change how a type is opened, and how its own form says to."""
+    assert isinstance(cls, type)
+    if opener := _standard_opener(cls):
+        return True, opener
+    if is_producer_type(cls):
+        return True, None
     for base, opener in _SUBCLASSED:
         if issubclass(cls, base):
-            return opener(value)
+            return False, opener
     if dataclasses.is_dataclass(cls):
-        return _open_record(value)
-    if isinstance(value, Mapping) and not hasattr(cls, "__array__"):
-        return _open_mapping(value)
-    return None
+        return False, _open_record
+    is_mapping = issubclass(cls, Mapping) and not hasattr(cls, "__array__")
+    return False, _open_mapping if is_mapping else None
+
+
+def _standard_opener(cls: type) -> Opener | None:
+    is_named = issubclass(cls, tuple) and (hasattr(cls, "_fields") or hasattr(cls, "n_fields"))
+    return _open_tuple if is_named else _STANDARD.get(cls)
 
 
 def attributes_of(value: object) -> dict[str, Argument]:
     """What an instance holds in its `__dict__` and its slots."""
     state: Any = object.__getstate__(value)
+    if type(state) is dict:
+        return state.copy()
     in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
     return {**(in_dict or {}), **(in_slots or {})}
 
@@ -149,13 +165,20 @@ def _take_mirrored(attributes: dict[str, Argument], items: dict[Any, Argument]) 
 
 
 def _open_record(value: object) -> Parts:
-    cls, attributes = type(value), attributes_of(value)
-    names = list(attributes)
-    return Parts(
-        [Label(f".{name}") for name in names],
-        list(attributes.values()),
-        lambda new: _with_attributes(cls.__new__(cls), dict(zip(names, new, strict=True))),
-    )
+    attributes = attributes_of(value)
+    labels, assemble = _record_form(type(value), *attributes)
+    return Parts(labels, list(attributes.values()), assemble)
+
+
+@functools.lru_cache(maxsize=128)
+def _record_form(cls: Any, *names: str) -> tuple[list[Label], Callable[[list[Argument]], Nested]]:
+    def assemble(children: list[Argument]) -> Nested:
+        new = cls.__new__(cls)
+        for name, child in zip(names, children):  # noqa: B905 (`strict` costs a tenth of the whole)
+            object.__setattr__(new, name, child)
+        return new
+
+    return [Label(f".{name}") for name in names], assemble
 
 
 def _open_mapping(value: Mapping[object, Argument]) -> Parts:

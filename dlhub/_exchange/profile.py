@@ -131,7 +131,7 @@ def _callers_line() -> str:
     if frame is None:
         return "a framework's own thread"
     file = frame.f_code.co_filename
-    if shell := frame.f_globals.get("get_ipython"):  # a cell's file has a made-up name
-        kind, name = shell().compile.format_code_name(file) or ("", file)
-        file = name if kind else file
+    ipython = sys.modules.get("IPython")
+    if shell := ipython and ipython.get_ipython():  # a cell's file has a made-up name
+        file = " ".join(shell.compile.format_code_name(file) or [file])
     return f"{file}:{frame.f_lineno}"

@@ -10,11 +10,13 @@ from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
+
 from dlhub import _native
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.needs import Needs
 from dlhub._base import copy_log
-from dlhub._base.aliases import Argument, FrameworkLike
+from dlhub._base.aliases import Argument, Array, FrameworkLike
 from dlhub._base.dtypes import decode_dtype, encode_dtype
 from dlhub._base.options import Options, checked_options
 from dlhub._exchange.containers import Parts, open_container
@@ -75,5 +77,11 @@ def open_natively(value: Argument) -> Parts | bool | None:
     return open_container(value) or (False if is_array(value) else None)
 
 
+def _open_or_box(value: Argument) -> Parts | bool | Array | None:
+    """A NumPy scalar has no memory to read, so a 0-d array stands for it."""
+    found = open_natively(value)
+    return np.asarray(value) if found is False and isinstance(value, np.generic) else found
+
+
 def connect() -> None:
-    _native.connect_convert(_recipe, open_natively, Framework)
+    _native.connect_convert(_recipe, _open_or_box, Framework)

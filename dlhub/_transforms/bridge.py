@@ -14,7 +14,7 @@ from dlhub._base import tracers
 from dlhub._base.aliases import Argument, Array, FrameworkLike, Result
 from dlhub._base.errors import ArgumentError, naming_errors, type_name
 from dlhub._base.options import Options, checked_options
-from dlhub._exchange.containers import Parts, open_container
+from dlhub._exchange.containers import PLAIN_VALUES, Parts, open_container
 from dlhub._exchange.convert import convert_tree
 from dlhub._exchange.recipes import open_natively
 from dlhub._exchange.targets import Target, resolve_target
@@ -132,8 +132,8 @@ class _Bridge:
         finally:
             if containers:
                 containers.leave(lambda value: self._leave(value, self._host_target(caller, to)))
-        if result is None:
-            return None
+        if type(result) in PLAIN_VALUES:
+            return result
         spelled = {} if caller is self.home else self._spelled
         converted = _native.try_convert(result, to if caller.has_arrays else "tvm", **spelled)
         return (

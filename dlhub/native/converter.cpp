@@ -156,6 +156,9 @@ PyObject* Converter::walk_container(PyObject* container, int depth) {
   }
   Ref parts(PyObject_CallOneArg(opener_, container));
   if (parts.get() == Py_None && depth > 0) return parts.release();
+  if (parts && is_array(parts.get())) {
+    return recipe_->may_copy ? walk_array(parts.get(), depth) : nullptr;
+  }
   PyObject *keys, *children, *assemble;
   const int64_t before = arrays_;
   if (!parts || !PyTuple_Check(parts.get()) ||

@@ -1,6 +1,8 @@
 // Carrying out a Recipe on host arrays. It only confirms: any doubt declines to the Python plan.
 #pragma once
 
+#include <memory>
+
 #include "recipe.h"
 
 namespace dlhub {
@@ -16,7 +18,8 @@ class Converter {
 
   Route* target() const { return recipe_->target; }
 
-  // Gives a container's `Parts`, None for another value, and False for what is the plan's.
+  // Gives a container's `Parts`, a copy as an array, None for a value that passes through, or
+  // False for one that is the plan's.
   static inline PyObject* default_opener = nullptr;
 
  protected:
@@ -54,7 +57,7 @@ class Converter {
   bool pair_up(PyObject* value, PyObject* out, int depth, Fillings* fillings) const;
   bool fill(PyObject* value) const;
 
-  std::shared_ptr<Recipe> recipe_;
+  Recipe::Handle recipe_;
   PyObject *like_ = nullptr, *out_ = nullptr, *root_ = nullptr;
   int64_t empty_containers_ = 0;
   enum { kUnvetted, kVetting, kVetted } stage_ = kUnvetted;

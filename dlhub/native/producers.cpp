@@ -1,7 +1,6 @@
 // The routes that need nothing of a framework but DLPack itself.
 #include "capsule.h"
 #include "descriptor.h"
-#include "loan.h"
 #include "route.h"
 
 namespace dlhub {
@@ -37,7 +36,8 @@ class ProtocolRoute : public Route {
 // For any other library's host arrays. A type is bound once the Python plan has read one.
 class ProducerRoute : public Route {
  public:
-  explicit ProducerRoute(PyObject* readers) : readers_(Ref::borrow(readers)) {}
+  ProducerRoute(PyObject* readers, PyObject* importer)
+      : readers_(Ref::borrow(readers)), importer_(Ref::borrow(importer)) {}
 
   bool read(PyObject* array, Reading* reading) override {
     PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(array));
@@ -60,6 +60,17 @@ class ProducerRoute : public Route {
     return capsule && Py_REFCNT(capsule.get()) > 1 ? false : take(capsule, reading);
   }
 
+  PyObject* wrap(const Tensor& tensor, PyObject* owner, PyObject* like) override {
+    if (importer_.get() != Py_None && !tensor.has(kReadOnly)) {
+      const Ref view(make_view(tensor, owner));
+      if (PyObject* array = view ? PyObject_CallOneArg(importer_.get(), view.get()) : nullptr) {
+        return array;
+      }
+      decline();  // the adapter words the refusal
+    }
+    return Route::wrap(tensor, owner, like);
+  }
+
   void mark_written(PyObject* array) override {
     if (mark_written_in_python == Py_None) return;
     SavedError saved;
@@ -71,19 +82,21 @@ class ProducerRoute : public Route {
   bool current_stream(DLDevice, void**) override { return false; }
 
  private:
-  Ref readers_;  // by type, a function that gives a View, where DLPack alone won't do
+  Ref readers_;   // by type, a function that gives a View, where DLPack alone won't do
+  Ref importer_;  // the library's `from_dlpack`, or None
 };
 
 PyObject* protocol_route(PyObject*, PyObject*) { return route_capsule(new ProtocolRoute); }
 
-PyObject* producer_route(PyObject*, PyObject* readers) {
-  if (!PyDict_Check(readers)) return PyErr_Format(PyExc_TypeError, "expected a dict");
-  return route_capsule(new ProducerRoute(readers));
+PyObject* producer_route(PyObject*, PyObject* args) {
+  PyObject *readers, *importer;
+  if (!PyArg_ParseTuple(args, "O!O", &PyDict_Type, &readers, &importer)) return nullptr;
+  return route_capsule(new ProducerRoute(readers, importer));
 }
 
 PyMethodDef functions[] = {
     {"protocol_route", protocol_route, METH_NOARGS, nullptr},
-    {"producer_route", producer_route, METH_O, nullptr},
+    {"producer_route", producer_route, METH_VARARGS, nullptr},
     {},
 };
 

@@ -7,7 +7,7 @@ namespace {
 
 constexpr size_t kMaxRecipes = 64;
 // Guarded by the GIL. One that is used moves towards the front.
-auto& recipes = *new std::vector<std::shared_ptr<Recipe>>;
+auto& recipes = *new std::vector<Recipe::Handle>;
 uint64_t era = 0;
 
 // It will be kept and compared, so it must neither change nor hold memory.
@@ -38,27 +38,27 @@ bool Recipe::matches(const Key& key, bool is_example, bool by_value) const {
   return true;
 }
 
-std::shared_ptr<Recipe> Recipe::find(const Key& key, PyObject* to, bool is_example) {
+Recipe::Handle Recipe::find(const Key& key, PyObject* to, bool is_example) {
   for (size_t i = 0; i < recipes.size(); ++i) {
     if (!recipes[i]->matches(key, is_example, false)) continue;
-    if (i) recipes[i].swap(recipes[i - 1]), --i;
-    return recipes[i]->target ? recipes[i] : nullptr;
+    if (i) std::swap(recipes[i], recipes[i - 1]), --i;
+    return recipes[i]->if_native();
   }
   for (size_t i = 0; i < recipes.size(); ++i) {
-    auto recipe = recipes[i];  // comparing may run Python, which may forget it
-    if (recipe->matches(key, is_example, true)) return recipe->target ? recipe : nullptr;
+    const Handle recipe(recipes[i].get());  // comparing may run Python, which may forget it
+    if (recipe->matches(key, is_example, true)) return recipe->if_native();
   }
-  if (!std::all_of(key.items, key.items + key.count, is_fit_for_a_key)) return nullptr;
+  if (!std::all_of(key.items, key.items + key.count, is_fit_for_a_key)) return {};
 
   const uint64_t began = era;
-  auto recipe = std::make_shared<Recipe>();
+  const Handle recipe(new Recipe);
   recipe->fields_ = ask_python(key, to);
   PyObject* fields = recipe->fields_.get();
   if (!fields || (fields != Py_None &&
                   !PyArg_ParseTuple(fields, "O&pppOO", parse_route, &recipe->target,
                                     &recipe->must_copy, &recipe->may_copy, &recipe->follows_example,
                                     &recipe->like, &recipe->ask_))) {
-    return decline(), nullptr;
+    return decline(), Handle();
   }
   if (recipe->target && !recipe->target->framework) recipe->target = nullptr;  // not installed
   if (recipe->like == Py_None) recipe->like = nullptr;
@@ -66,9 +66,9 @@ std::shared_ptr<Recipe> Recipe::find(const Key& key, PyObject* to, bool is_examp
   for (size_t i = 0; i < key.count; ++i) recipe->key_.push_back(Ref::borrow(key.items[i]));
   if (era == began) {
     if (recipes.size() < kMaxRecipes) recipes.emplace_back();
-    const auto least_used = std::exchange(recipes.back(), recipe);
+    const auto least_used = std::exchange(recipes.back(), Handle(recipe.get()));
   }
-  return recipe->target ? recipe : nullptr;
+  return recipe->if_native();
 }
 
 void Recipe::forget_all() {

@@ -1,7 +1,6 @@
 // What the Python plan decided for one spelling of `convert`, remembered by what it depends on.
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "route.h"
@@ -19,6 +18,24 @@ struct Rule {
 
 class Recipe {
  public:
+  // Keeps a recipe. The GIL guards the count, which is cheaper than a shared_ptr's.
+  class Handle {
+   public:
+    Handle() = default;
+    explicit Handle(Recipe* recipe) : recipe_(recipe) { ++recipe->users_; }
+    Handle(Handle&& other) noexcept : recipe_(std::exchange(other.recipe_, nullptr)) {}
+    Handle& operator=(Handle&& other) noexcept { return std::swap(recipe_, other.recipe_), *this; }
+    ~Handle() {
+      if (recipe_ && !--recipe_->users_) delete recipe_;
+    }
+    Recipe* get() const { return recipe_; }
+    Recipe* operator->() const { return recipe_; }
+    explicit operator bool() const { return recipe_; }
+
+   private:
+    Recipe* recipe_ = nullptr;
+  };
+
   // The target, and then the name and the value of each option.
   struct Key {
     static constexpr size_t kMost = 24;
@@ -28,7 +45,7 @@ class Recipe {
 
   // Null, with no error, if the plan must be made in Python. `to` is what the caller passed, and
   // the key has its type if it is an example array.
-  static std::shared_ptr<Recipe> find(const Key& key, PyObject* to, bool is_example);
+  static Handle find(const Key& key, PyObject* to, bool is_example);
   static void forget_all();
   static inline PyObject* maker = nullptr;
   static inline PyTypeObject* framework_class = nullptr;  // dlhub's own way to say `to`
@@ -43,6 +60,9 @@ class Recipe {
  private:
   bool matches(const Key& key, bool is_example, bool by_value) const;
 
+  Handle if_native() { return target ? Handle(this) : Handle(); }
+
+  int64_t users_ = 0;
   bool is_example_ = false;
   std::vector<Ref> key_;
   Ref fields_;  // owns `like` and `ask_`
