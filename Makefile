@@ -5,7 +5,7 @@ DEMO := build/venv-demo/bin
 NOTEBOOK := build/venv-notebook/bin
 NATIVE := $(shell find dlhub/native adapters -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-quick test-schedules test-math lint api bench sanitize soak notebook test-gpu gpu-bundle clean
+.PHONY: demo test test-quick test-schedules test-math test-operators lint api bench sanitize soak notebook test-gpu gpu-bundle clean
 .SECONDARY:
 
 demo: build/venv-demo/ready
@@ -41,6 +41,9 @@ test-libraries: build/venv-libraries/ready test-neighbours
 	for file in tests/libraries/test_*.py tests/adapters/test_libraries.py; do \
 	    build/venv-libraries/bin/pytest -q $$file || exit; \
 	done
+
+test-operators: build/venv-test/ready
+	cd tests && ../$(TEST)/python -m operators.sweep $(OPERATORS)
 
 api: build/venv-test/ready
 	$(TEST)/python scripts/api_reference.py

@@ -15,7 +15,8 @@ from dlhub._compiler.analysis.dataflow import usage
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.analysis.nodes import dtype_of, is_gpu_scheduled
 from dlhub._compiler.analysis.parameters import declared_parameters
-from dlhub._compiler.targets import parse_target
+from dlhub._compiler.choices import with_bisected_choices
+from dlhub._compiler.targets import parse_target, refusing_deep_nests
 from dlhub._compiler.tir_program import TirProgram
 from dlhub.kernels._parser import parse_signature
 from dlhub.kernels._signature import Access, Kind, Parameter, Signature, Strides
@@ -46,9 +47,11 @@ def read(
             "Pass the function from before it was scheduled"
         )
 
-    effects = Effects(function)
-    declared = declared_parameters(name, function, effects)
-    usages = [usage(effects, position) for position in range(len(declared))]
+    with refusing_deep_nests(name):
+        function = with_bisected_choices(function)
+        effects = Effects(function)
+        declared = declared_parameters(name, function, effects)
+        usages = [usage(effects, position) for position in range(len(declared))]
     if signature is not None:
         check_agreement(name, signature, declared)
     parameters = list(declared if signature is None else signature)

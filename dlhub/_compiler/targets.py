@@ -137,7 +137,8 @@ def compiling(name: str, target: TvmTarget) -> Iterator[None]:
     outer = tvm.transform.PassContext.current()
     config = {**outer.config, "tirx.disable_cse_tir": True}
     try:
-        with _compiler_lock, target, tvm.transform.PassContext(outer.opt_level, config=config):
+        context = tvm.transform.PassContext(outer.opt_level, config=config)
+        with _compiler_lock, target, context, refusing_deep_nests(name):
             yield
     except Error:
         raise
@@ -146,6 +147,20 @@ def compiling(name: str, target: TvmTarget) -> Iterator[None]:
             f"{name}: TVM can't compile it for {target.kind.name}: {detail(error)}\n"
             "Change what TVM objects to; its whole report is this error's cause"
         ) from error
+
+
+@contextlib.contextmanager
+def refusing_deep_nests(name: str) -> Iterator[None]:
+    """Say so when a program's expressions are too deep for Python's stack."""
+    try:
+        yield
+    except RuntimeError as error:  # a RecursionError loses its class on its way through TVM
+        if "maximum recursion depth" not in str(error):
+            raise
+        raise Error(
+            f"{name}: its expressions are nested too deeply to be checked. Compute it in several "
+            "stages, or raise sys.setrecursionlimit"
+        ) from None
 
 
 def detail(error: Exception) -> str:

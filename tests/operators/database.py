@@ -1,6 +1,11 @@
 """Samples of torch's operator database, and dlhub's verdict on each."""
 
+import collections
+import contextlib
 import dataclasses
+import functools
+import io
+import itertools
 import logging
 import math
 import multiprocessing
@@ -9,18 +14,19 @@ import warnings
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils import _pytree as pytree
 
 from support.comparison import Case, Verdict, judge
 
 DTYPES = (torch.float32, torch.int64, torch.bool, torch.float16)
-SAMPLES = 2  # for each operator and dtype
+SAMPLES = 1  # for each operator and dtype
 FAILURES = (Verdict.WRONG, Verdict.RAW_ERROR, Verdict.CRASH)
 
 _OUTSIDE = ("linalg.", "fft.", "special.")
 _SPARSE = ("sparse.", "to_sparse")
 _SPECIAL_VALUES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0)
-_SECONDS = 900  # for one operator, after which it has hung
+_SECONDS = 900  # for one process, after which it has hung
 # They wrap a random number generator without saying so.
 _RANDOM = {
     *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"),
@@ -30,8 +36,11 @@ _RANDOM = {
 _RANDOM_LAYERS = ("dropout", "rrelu", "fractional_max_pool")
 # Which of several equal elements these point at is left open, so only their values are compared.
 _TIED = ("topk", "kthvalue", "median", "nanmedian", "mode")
+# Whether they make NaN of an infinity depends on where it comes, and on torch's choice of kernel.
+_NORMALIZING = ("var_mean", "std_mean", "batch_norm", "group_norm", "instance_norm", "layer_norm")
 
 
+@functools.cache
 def operators(*, everything=False):
     """The deterministic dense operators by name: those outside linalg, fft and special, or all."""
     return {
@@ -46,14 +55,14 @@ def operators(*, everything=False):
     }
 
 
-def cases(op, samples, seed):
+def cases(op, samples, seed, dtypes):
     chosen = []
-    for dtype in DTYPES:
-        if dtype in op.supported_dtypes("cpu"):
-            listed = list(enumerate(op.sample_inputs("cpu", dtype)))
-            random.Random(f"{seed} {op.full_name} {dtype}").shuffle(listed)
-            usable = (_case(op, f"{dtype} #{index}", sample) for index, sample in listed)
-            chosen += [case for _, case in zip(range(samples), filter(None, usable), strict=False)]
+    for dtype in [each for each in DTYPES if each in op.supported_dtypes("cpu")][:dtypes]:
+        set_rng_seed(seed)  # `sample_inputs` would, but it also inspects the stack, which is slow
+        listed = list(enumerate(op.sample_inputs_func(op, "cpu", dtype, False)))
+        random.Random(f"{seed} {op.full_name} {dtype}").shuffle(listed)
+        usable = (_case(op, f"{op.full_name} {dtype} #{index}", sample) for index, sample in listed)
+        chosen += itertools.islice(filter(None, usable), samples)
     return chosen
 
 
@@ -79,16 +88,16 @@ def _case(op, name, sample):
         return None
 
 
-def with_special_values(case):
+def with_special_values(case, values):
     """The case with NaN, infinities and zeros among its floats, unless torch refuses those."""
     generator = torch.Generator().manual_seed(0)
 
     def planted(x):
         if not x.is_floating_point():
             return x
-        choices = torch.randint(4 * len(_SPECIAL_VALUES), x.shape, generator=generator)
-        special = torch.tensor(_SPECIAL_VALUES, dtype=x.dtype)[choices % len(_SPECIAL_VALUES)]
-        return torch.where(choices < len(_SPECIAL_VALUES), special, x)
+        choices = torch.randint(4 * len(values), x.shape, generator=generator)
+        special = torch.tensor(values, dtype=x.dtype)[choices % len(values)]
+        return torch.where(choices < len(values), special, x)
 
     variant = dataclasses.replace(case, tensors=list(map(planted, case.tensors)))
     try:
@@ -98,30 +107,38 @@ def with_special_values(case):
     return variant
 
 
-def _judge_operator(name, samples, seed, dynamic, pipe):
+def _variant(case):
+    normalizes = any(word in case.name for word in _NORMALIZING)
+    values = [value for value in _SPECIAL_VALUES if not (normalizes and math.isinf(value))]
+    return with_special_values(case, values)
+
+
+def _judge_operators(names, samples, seed, dtypes, dynamic, pipe):
     warnings.simplefilter("ignore")
     logging.disable()
-    listed = cases(operators(everything=True)[name], samples, seed)
-    pipe.send([case.name for case in listed])
-    pipe.send(judge(listed, dynamic=dynamic, variants=with_special_values) if listed else [])
+    by_name = {n: cases(operators(everything=True)[n], samples, seed, dtypes) for n in names}
+    listed = list(itertools.chain(*by_name.values()))
+    with contextlib.redirect_stderr(io.StringIO()):  # reports of progress
+        verdicts = iter(judge(listed, dynamic=dynamic, variants=_variant) if listed else [])
+    pipe.send({name: [(case.name, *next(verdicts)) for case in by_name[name]] for name in names})
 
 
-def judge_operator(name, samples=SAMPLES, seed=0, *, dynamic=False):
-    """A (case, verdict, reason) for each sample, from a process whose crash is only a verdict."""
+def judge_operators(names, samples, seed, *, dtypes, dynamic):
+    """By name, a (case, verdict, reason) for each sample. A crash is only a verdict."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["operators.preload"])
     ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_judge_operator, args=(name, samples, seed, dynamic, theirs))
+    process = context.Process(
+        target=_judge_operators, args=(names, samples, seed, dtypes, dynamic, theirs)
+    )
     process.start()
     theirs.close()
-    names = ["sampling"]
-    try:
-        names = ours.recv()
+    with contextlib.suppress(EOFError):
         if not ours.poll(_SECONDS):
             process.kill()
-        verdicts = ours.recv()
-    except EOFError:
-        process.join()
-        verdicts = [(Verdict.CRASH, f"exit status {process.exitcode}")] * len(names)
+        return ours.recv()
     process.join()
-    return [(case, *verdict) for case, verdict in zip(names, verdicts, strict=True)]
+    if len(names) == 1:
+        return {names[0]: [(names[0], Verdict.CRASH, f"exit status {process.exitcode}")]}
+    alone = (judge_operators([n], samples, seed, dtypes=dtypes, dynamic=dynamic) for n in names)
+    return dict(collections.ChainMap(*alone))

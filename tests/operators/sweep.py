@@ -5,58 +5,84 @@ import collections
 import concurrent.futures
 import json
 import os
+import random
 import sys
 from pathlib import Path
 
-from operators.database import FAILURES, SAMPLES, judge_operator, operators
+from operators.database import DTYPES, FAILURES, SAMPLES, judge_operators, operators
+from operators.manual import listed_as_refused
 from support.comparison import Verdict
 
 LEAST_RIGHT = 0.8
+GROUP = 5
 
 
-def parse_options():
+def parse_options(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="operators; by default, all")
+    parser.add_argument("--some", type=int, help="how many operators to draw from all")
+    parser.add_argument("--dtypes", type=int, default=len(DTYPES), help="the most for each")
     parser.add_argument("--samples", type=int, default=SAMPLES, help="for each dtype")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dynamic", action="store_true", help="export with dynamic sizes")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--record", type=Path, help="a file of verdicts, to add to and resume from")
-    return parser.parse_args()
+    return parser.parse_args(arguments)
 
 
 def verdicts_by_operator(options):
     names = options.names or list(operators())
+    if options.some:
+        names = random.Random(options.seed).sample(names, options.some)
     is_resumed = options.record and options.record.exists()
     known = dict(map(json.loads, options.record.read_text().splitlines())) if is_resumed else {}
+    yield from ((name, known[name]) for name in names if name in known)
 
-    def verdicts(name):
-        return known.get(name) or judge_operator(
-            name, options.samples, options.seed, dynamic=options.dynamic
+    def verdicts(group):
+        return judge_operators(
+            group, options.samples, options.seed, dtypes=options.dtypes, dynamic=options.dynamic
         )
 
     with (
         concurrent.futures.ThreadPoolExecutor(options.jobs) as pool,
         open(options.record or os.devnull, "a") as record,
     ):
-        for name, found in zip(names, pool.map(verdicts, names), strict=True):
-            if name not in known:
-                print(json.dumps([name, found]), file=record, flush=True)
-            yield name, found
+        for found in pool.map(verdicts, groups([n for n in names if n not in known], options)):
+            print(*map(json.dumps, found.items()), sep="\n", file=record, flush=True)
+            yield from found.items()
 
 
-def main():
-    totals, count = collections.Counter(), 0
-    for name, verdicts in verdicts_by_operator(parse_options()):
+def groups(names, options):
+    """Several share a model, as its fixed cost is most of an operator's. A refusal would end it."""
+    refused, step = listed_as_refused(), max(GROUP // options.samples, 1)
+    taken = [name for name in names if name not in refused]
+    shared = [taken[start : start + step] for start in range(0, len(taken), step)]
+    return shared + [[name] for name in names if name in refused]
+
+
+def against_the_manual(name, verdicts):
+    """It lists the operators that lack a rule."""
+    lacks_rule = any("has no operator for" in reason for _, _, reason in verdicts)
+    if name in listed_as_refused():
+        return "" if lacks_rule else f"the manual lists {name} as refused, but it isn't"
+    return f"the manual must list {name} as refused" if lacks_rule else ""
+
+
+def main(arguments=None):
+    options, totals, count, untruths = parse_options(arguments), collections.Counter(), 0, []
+    for name, verdicts in verdicts_by_operator(options):
         count += 1
+        untruths += filter(None, [name in operators() and against_the_manual(name, verdicts)])
         for case, verdict, reason in verdicts:
             totals[verdict] += 1
             if verdict != Verdict.RIGHT:
-                print(f"{verdict}: {name} {case}: {' '.join(reason.split())[:300]}", flush=True)
+                print(f"{verdict}: {case}: {' '.join(reason.split())[:300]}", flush=True)
     share = totals[Verdict.RIGHT] / totals.total()
     counts = ", ".join(f"{totals[verdict]} {verdict}" for verdict in Verdict)
-    print(f"{count} operators, {totals.total()} samples: {counts}; {share:.1%} right")
-    return any(totals[verdict] for verdict in FAILURES) or share < LEAST_RIGHT
+    summary = f"{count} operators, {totals.total()} samples: {counts}; {share:.1%} right"
+    print(*untruths, summary, sep="\n")
+    is_short = share < LEAST_RIGHT and not options.names
+    return any(totals[verdict] for verdict in FAILURES) or bool(untruths) or is_short
 
 
 if __name__ == "__main__":

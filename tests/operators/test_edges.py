@@ -21,7 +21,7 @@ def values(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape))).to(dtype)
 
 
-IMAGE, MATRIX = values(1, 2, 6, 7), values(4, 5)
+IMAGE, MATRIX, FILTERS = values(1, 2, 6, 7), values(4, 5), values(2, 2, 3, 3)
 RECURRENT = [
     kind(2, 3).requires_grad_(False) for kind in (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
 ]
@@ -99,6 +99,8 @@ KINDS = {
         "order": (lambda x: (*x.sort(stable=True), x.topk(3).values, x.median()), ODD),
         "all -inf": (lambda x: (x.max(), x.argmax(), x.logsumexp(0), x.softmax(0),
                                 F.max_pool1d(x[None], 2, padding=1)), torch.full([4], -INF)),
+        "distances": (lambda x: [torch.cdist(x.view(4, 2), x.view(4, 2)[2:3], p)
+                                 for p in (0, 1, 2, 3, INF)], ODD),
         "pooling": (lambda x: F.max_pool2d(x.view(1, 2, 4), (1, 2)), ODD),
         "a masked row": (lambda x, m: F.scaled_dot_product_attention(x, x, x, m),
                          IMAGE, torch.ones(6, 6).tril(-1).bool()),
@@ -132,6 +134,9 @@ KINDS = {
                                        for right in (False, True)], ODD, MATRIX[0].round()),
         "masked_scatter": (lambda x: x.masked_scatter(x[0] > 0, -x.T), MATRIX),
         "recurrent": (lambda x: [layer(x[0]) for layer in RECURRENT], IMAGE[..., :3, :2]),
+        "transposed convolutions": (lambda x, w: [
+            F.conv_transpose2d(x, weight, None, 2, 1, 1, groups=2) for weight in (FILTERS, w)
+        ], IMAGE, FILTERS.log()),
         "sparse": (lambda x: torch.sparse.mm(x.relu().to_sparse(), x.T), MATRIX),
         "windows": (lambda x: [x * f(5) for f in (torch.hamming_window, torch.hann_window)] +
                     [torch.hamming_window(5, False, 0.6, 0.4), torch.hamming_window(1)], MATRIX),

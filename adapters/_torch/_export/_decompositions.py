@@ -83,7 +83,12 @@ def _addbmm(x: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
 
 
 def _distances(a: Any, b: Any, p: float, _compute_mode: int | None) -> Any:
-    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
+    gaps = (a.unsqueeze(-2) - b.unsqueeze(-3)).abs()
+    if p == 0:  # unlike a norm, it is NaN if a gap is
+        return gaps.ceil().clamp(max=1).sum(-1)
+    if p == math.inf:  # and here it passes over NaN
+        gaps = gaps.masked_fill(gaps.isnan(), 0)
+    return torch.linalg.vector_norm(gaps, p, dim=-1)
 
 
 def _is_in(x: Any, others: Any, *, assume_unique: bool = False, invert: bool = False) -> Any:
@@ -99,7 +104,20 @@ def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     return torch.where(mask, torch.cat([source.new_zeros(1), source.flatten()])[places], x)
 
 
+def _multi_margin_loss(
+    x: Any, target: Any, p: Any = 1, margin: Any = 1, weight: Any = None, reduction: int = 1
+) -> Any:
+    """The operator passes over a term that is NaN, and torch's decomposition doesn't."""
+    rows, labels = torch.atleast_2d(x), target.reshape(-1, 1)
+    gaps = margin - rows.gather(1, labels) + rows
+    terms = gaps**p if weight is None else gaps**p * torch.atleast_1d(weight)[labels]
+    counts = (gaps > 0) & (torch.arange(rows.shape[1], device=x.device) != labels)
+    losses = torch.where(counts, terms, 0).mean(1)
+    return (losses.view(target.shape), losses.mean(), losses.sum())[reduction]
+
+
 _OWN = {
+    aten.multi_margin_loss.default: _multi_margin_loss,
     aten.isin.Tensor_Tensor: _is_in,
     aten.masked_scatter.default: _masked_scatter,
     aten.scaled_dot_product_attention.default: _attention,

@@ -332,6 +332,8 @@ class Claims:
         return is_same_statement or self._written.isdisjoint(buffers_in(value))
 
     def _sufficient(self, kind: Kind, value: Expr, length: Expr, context: Context) -> Expr:
+        if kind is Kind.INDEX and _runs_along(value, length, context):
+            return tirx.const(True, "bool")
         intervals = Intervals(context, self.sizes, self._scalars, self._written)
         (low, high), (least, most) = intervals(value), limits("int32")
         orders: list[tuple[Expr, Expr]]
@@ -362,6 +364,16 @@ class Claims:
             if is_loaded:
                 return True
         return False
+
+
+def _runs_along(index: Expr, length: Expr, context: Context) -> bool:
+    """Whether it counts from 0 to `length` in 64 bits, as most indices do."""
+    match context.definition(index):
+        case Let(value=value):
+            return _runs_along(value, length, context)
+        case Loop(start=tirx.IntImm(value=0), extent=extent) if not buffers_in(extent):
+            return bool(tvm_ffi.structural_equal(extent, length))
+    return False
 
 
 def _is_true(condition: Expr) -> bool:

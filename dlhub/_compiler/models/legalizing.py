@@ -8,6 +8,7 @@ from tvm.relax import transform
 
 from dlhub._compiler.analysis.aliases import Expr, IrNode
 from dlhub._compiler.analysis.nodes import operation
+from dlhub._compiler.choices import with_bisected_choices
 
 
 def passes() -> list[tvm.transform.Pass]:
@@ -16,6 +17,7 @@ def passes() -> list[tvm.transform.Pass]:
         transform.LegalizeOps(rules, skip_ops=["relax.permute_dims"]),
         transform.DeadCodeElimination(),
         transform.LegalizeOps(rules),
+        tirx.transform.Apply(with_bisected_choices),
     ]
 
 

@@ -230,6 +230,15 @@ def test_a_relax_library_from_stock_tvm(tmp_path):
     assert library.main((x, x))[0].tolist() == [2, 2, 2]
 
 
+def test_a_concatenation_of_250_inputs():
+    params = [relax.Var(f"x{i}", relax.TensorType([i % 2 + 1], "float32")) for i in range(250)]
+    parts = [torch.full([i % 2 + 1], float(i)) for i in range(250)]
+    model = dlhub.model(relax.Function(params, relax.op.concat(params), relax.AnyType()))
+    torch.testing.assert_close(model(*parts), torch.cat(parts))
+    model = dlhub.model(exported(lambda self, parts: torch.cat(parts), parts))
+    torch.testing.assert_close(model(parts), torch.cat(parts))
+
+
 def test_what_cannot_be_a_model(network):
     def counting(self, x):
         self.calls += 1
@@ -264,3 +273,11 @@ def test_the_pretrained_example(capsys):
     assert [line.partition(":")[0] for line in lines[1:4]] == ["numpy", "torch", "jax"]
     related, unrelated = (float(line.split()[0]) for line in lines[4:])
     assert related > unrelated + 0.2
+
+
+def test_the_example_that_generates_text(capsys):
+    example = Path(__file__).parents[3] / "examples" / "generate_text.py"
+    runpy.run_path(str(example))["main"]("The cat sat on the")
+    text, _, comparison = capsys.readouterr().out.splitlines()
+    assert len(text.split()) > 10
+    assert comparison == "torch generates the same"

@@ -1,5 +1,6 @@
 """A PrimFunc never reaches outside an array, divides by zero or wraps an index around."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -290,3 +291,34 @@ def test_a_call_is_refused_just_where_python_would_raise(data):
                 run(kernel, x, y)
         else:
             assert run(kernel, x, y) == z, body
+
+
+@pytest.mark.parametrize(("count", "is_static"), [(250, True), (20, False)])
+def test_a_concatenation_of_many_inputs(count, is_static):
+    arrays = [np.full(i % 3 + is_static, i, "f") for i in range(count)]
+    sizes = [len(x) if is_static else te.var(f"n{i}") for i, x in enumerate(arrays)]
+    parts = [te.placeholder((size,), name=f"x{i}") for i, size in enumerate(sizes)]
+    kernel = dlhub.kernel(te.create_prim_func([*parts, topi.concatenate(parts)]))
+    assert kernel(*arrays).tolist() == np.concatenate(arrays).tolist()
+
+
+def test_a_chain_of_choices_in_no_order_keeps_its_meaning():
+    bounds = [(7 * k) % 20 for k in range(20)]
+
+    def first_bound_above(i):
+        choices = reversed(list(enumerate(bounds)))
+        return functools.reduce(lambda rest, c: te.if_then_else(i < c[1], c[0], rest), choices, -1)
+
+    kernel = dlhub.kernel(te.create_prim_func([te.compute((20,), first_bound_above)]))
+    expected = [next((k for k, bound in enumerate(bounds) if i < bound), -1) for i in range(20)]
+    assert kernel(to="numpy").tolist() == expected
+
+
+def test_an_expression_too_deep_to_check_is_refused():
+    (x,) = vectors("xn")
+
+    def element(i):
+        return functools.reduce(lambda v, k: te.if_then_else(x[i] > k, x[i], v), range(500), x[i])
+
+    with pytest.raises(dlhub.Error, match=r"nested too deeply.*several stages"):
+        dlhub.kernel(te.create_prim_func([x, te.compute(x.shape, element)]))

@@ -3,11 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 
 from dlhub.adapters._torch._export._operation import Operation, aten, compute, translates
 from dlhub.adapters._torch._export._scalars import Scalar, cast, dtype_of, working_dtype
-from dlhub.adapters._torch._export._shapes import Tensor, broadcast, inside, same, static
+from dlhub.adapters._torch._export._shapes import (
+    Index,
+    Tensor,
+    broadcast,
+    inside,
+    same,
+    size,
+    static,
+)
 
 _CONVOLUTIONS = {1: relax.op.nn.conv1d, 2: relax.op.nn.conv2d, 3: relax.op.nn.conv3d}
 
@@ -67,19 +75,23 @@ def convolution(
     stride, padding, dilation = (per_axis(each, rank) for each in (stride, padding, dilation))
     for length in op.shape[2:]:
         op.require(length > 0, "an input at least as large as its kernel")
-    if transposed:
-        x = _spread(op, x, weight, stride, padding, dilation)
-        weight, stride, padding = _mirrored(weight, groups), [1] * rank, [0] * rank
-    result = op.relax(
-        _CONVOLUTIONS[rank],
-        x,
-        weight,
-        strides=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        out_dtype=working_dtype(op.dtype),
-    )
+    data = op.builder.data(weight)
+    if transposed and (data is None or not data.isfinite().all()):
+        result = op.stored(_transposed(op, x, weight, groups, stride, padding, dilation))
+    else:
+        if transposed:
+            x = _spread(op, x, weight, stride, padding, dilation)
+            weight, stride, padding = _mirrored(weight, groups), [1] * rank, [0] * rank
+        result = op.relax(
+            _CONVOLUTIONS[rank],
+            x,
+            weight,
+            strides=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            out_dtype=working_dtype(op.dtype),
+        )
     if bias is not None:
         data, shape = op.builder.data(bias), [static(bias.shape[0]), *[1] * rank]
         bias = op.reshape(bias, shape) if data is None else op.builder.weight(data.reshape(shape))
@@ -91,6 +103,32 @@ def per_axis(values: Sequence[Any], rank: int) -> list[Any]:
     return list(values) * rank if len(values) == 1 else list(values)
 
 
+def _transposed(
+    op: Operation, x: Tensor, weight: Tensor, groups: int, *geometry: Sequence[int]
+) -> Tensor:
+    """Term by term, as the zeros of `_spread` would make NaN of a weight that is infinite."""
+    (stride, padding, dilation), dtype = geometry, working_dtype(op.dtype)
+    inputs, outputs, *window = weight.shape
+    c, *taps = (te.reduce_axis((size(0), n), "k") for n in (inputs // groups, *window))
+
+    def element(n: Scalar, o: Scalar, *place: Scalar) -> Scalar:
+        steps = zip(place, padding, taps, dilation, strict=True)
+        source, is_input = _unspread(x, [i + p - k * d for i, p, k, d in steps], stride)
+        channel = o // outputs * (inputs // groups) + c
+        factors = x(n, channel, *source), weight(channel, o % outputs, *taps)
+        term = cast(factors[0], dtype) * cast(factors[1], dtype)
+        return te.sum(tirx.if_then_else(is_input, term, tirx.const(0, dtype)), [c, *taps])
+
+    return compute(op.shape, element, op.name)
+
+
+def _unspread(x: Tensor, place: Index, stride: Sequence[int]) -> tuple[list[Scalar], Scalar]:
+    """The place in `x` that lands at `place` when it is spread, and whether any does."""
+    source = [i // s for i, s in zip(place, stride, strict=True)]
+    on_grid = [same(i % s, 0) for i, s in zip(place, stride, strict=True)]
+    return source, tirx.all(inside(source, list(x.shape)[2:]), *on_grid)
+
+
 def _spread(op: Operation, x: Tensor, weight: Tensor, *geometry: Sequence[int]) -> Tensor:
     """The input, with the zeros between and around it that make a transposed convolution plain."""
     stride, padding, dilation = geometry
@@ -98,9 +136,7 @@ def _spread(op: Operation, x: Tensor, weight: Tensor, *geometry: Sequence[int]) 
 
     def element(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
         shifted = [i - r + p for i, r, p in zip(place, reach, padding, strict=True)]
-        source = [i // s for i, s in zip(shifted, stride, strict=True)]
-        on_grid = [same(i % s, 0) for i, s in zip(shifted, stride, strict=True)]
-        is_input = tirx.all(inside(source, list(x.shape)[2:]), *on_grid)
+        source, is_input = _unspread(x, shifted, stride)
         return tirx.if_then_else(is_input, x(n, c, *source), cast(0, op.dtype))
 
     lengths = [n + r for n, r in zip(op.shape[2:], reach, strict=True)]
