@@ -5,7 +5,8 @@ DEMO := build/venv-demo/bin
 NOTEBOOK := build/venv-notebook/bin
 NATIVE := $(shell find dlhub/native adapters -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-quick test-schedules test-math test-operators lint api bench sanitize soak notebook test-gpu gpu-bundle clean
+.PHONY: demo test test-quick test-schedules test-gradients test-math test-operators test-libraries
+.PHONY: lint api bench sanitize soak notebook test-gpu test-cuda-frameworks gpu-bundle clean
 .SECONDARY:
 
 demo: build/venv-demo/ready
@@ -28,7 +29,6 @@ test-quick: build/venv-test/ready
 test-schedules: build/venv-test/ready
 	DLHUB_TEST_NESTS=2000 $(TEST)/pytest -q --numprocesses logical tests/kernels/schedule
 
-.PHONY: test-gradients
 test-gradients: build/venv-test/ready
 	DLHUB_RANDOM_KERNELS=400 $(TEST)/pytest -q --numprocesses logical tests/gradients -k random_kernels
 
@@ -36,7 +36,6 @@ test-math: build/venv-test/ready
 	$(TEST)/python tests/every_float.py
 
 # Each library has a process of its own, since they aren't made to share one.
-.PHONY: test-libraries
 test-libraries: build/venv-libraries/ready test-neighbours
 	for file in tests/libraries/test_*.py tests/adapters/test_libraries.py; do \
 	    build/venv-libraries/bin/pytest -q $$file || exit; \
@@ -67,6 +66,13 @@ notebook: build/venv-notebook/ready
 test-gpu: build/venv-test/ready
 	$(TEST)/pytest -m gpu tests --ignore tests/cuda
 	$(TEST)/python -m benchmarks gpu
+
+# The frameworks' CUDA builds on the stand-in driver. They take about 7 GB, so CI leaves this out.
+ON_STAND_IN := tests/cuda/stand_in/build.py -m pytest -q
+test-cuda-frameworks: build/venv-cuda13/ready build/venv-cuda12/ready
+	build/venv-cuda12/bin/python $(ON_STAND_IN) tests/cuda/cuda12/test_cuda12.py
+	build/venv-cuda13/bin/python $(ON_STAND_IN) -p stand_in.real_frameworks \
+	    tests/gpu tests/transforms/test_gpu.py
 
 gpu-bundle: build/venv-test/ready
 	$(TEST)/python scripts/gpu_bundle.py

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import platform
-import shutil
 from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 
@@ -65,12 +64,9 @@ def _cuda_runtime() -> str:
 
 
 def _cuda_compiler() -> str:
-    if nvcc := shutil.which("nvcc"):
-        return nvcc
-    raise dlhub.Error(
-        "nvcc is not on PATH. To compile kernels for a GPU, install the CUDA toolkit; "
-        "those from dlhub.load need no compiler"
-    )
+    from dlhub._compiler.cuda.toolkits import find_compiler
+
+    return str(find_compiler())
 
 
 def outcome(check: Callable[[], str]) -> str:

@@ -1,24 +1,33 @@
 """Writes build/gpu-bundle/: the GPU tests and benchmarks for an offline machine.
 
-That machine needs x86-64 Linux, Python 3.12, torch, JAX, CuPy, ml_dtypes, pytest, hypothesis,
-setuptools and g++. It needs no TVM. This one needs TVM's compiler and nvcc, but no GPU.
+That machine needs x86-64 Linux, Python 3.11 to 3.13, torch, JAX, CuPy, pytest, hypothesis,
+setuptools and g++. It needs no TVM. This one needs TVM's compiler and NVRTC or nvcc, but no GPU.
 """
 
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / "build" / "gpu-bundle"
 ARCHITECTURES = ("sm_80", "sm_90")
+PYTHONS = ("3.11", "3.12", "3.13")
+PACKAGES = ("apache-tvm-ffi", "cloudpickle", "jax-tvm-ffi", "typing_extensions")
+RUNTIME = ("libtvm_runtime.so", "libtvm_runtime_cuda.so")
 MAX_BYTES = 60 << 20
 
 SOURCE = ("dlhub", "adapters", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md")
 SUITE = ("tests/conftest.py", "tests/support", "tests/gpu", "benchmarks", "pyproject.toml")
-# `dlhub/adapters` is a link for mypy, and test_compiling.py needs the compiler.
-LEFT_OUT = shutil.ignore_patterns("__pycache__", "*.so", "adapters", "test_compiling.py")
+NEED_THE_COMPILER = (
+    "test_compiling.py",
+    "test_gradients.py",
+    "test_kernels.py",
+    "test_notebook.py",
+)
+# `dlhub/adapters` is a link for mypy.
+LEFT_OUT = shutil.ignore_patterns("__pycache__", "*.so", "adapters", *NEED_THE_COMPILER)
 
 
 def copy(names: tuple[str, ...], folder: Path) -> None:
@@ -32,12 +41,20 @@ def copy(names: tuple[str, ...], folder: Path) -> None:
 
 def download_wheels(folder: Path) -> None:
     """At this environment's versions, since the kernels are compiled against its tvm-ffi."""
-    pinned = [f"apache-tvm-ffi=={version('apache-tvm-ffi')}"]
+    pinned = [f"{package}=={version(package)}" for package in PACKAGES]
     platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "_2_24", "2014")]
-    options = ["--quiet", "--only-binary=:all:", "--python-version=3.12", f"--dest={folder}"]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "download", *options, *platforms, *pinned], check=True
-    )
+    options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--dest={folder}", *platforms]
+    for python in PYTHONS:
+        command = [sys.executable, "-m", "pip", "download", f"--python-version={python}"]
+        subprocess.run([*command, *options, *pinned], check=True)
+    (folder / "requirements.txt").write_text("\n".join(pinned))
+
+
+def copy_runtime(folder: Path) -> None:
+    """What a model, or a kernel with scratch memory, needs of TVM."""
+    folder.mkdir()
+    for name in RUNTIME:
+        shutil.copy(str(distribution("apache-tvm").locate_file(f"tvm/lib/{name}")), folder)
 
 
 def compile_kernels(folder: Path) -> None:
@@ -46,7 +63,8 @@ def compile_kernels(folder: Path) -> None:
 
     folder.mkdir()
     for architecture in ARCHITECTURES:
-        gpu_kernels.save(folder / f"{architecture}.so", architecture)
+        for group in gpu_kernels.GROUPS:
+            gpu_kernels.save(folder / f"{group}-{architecture}.so", group, architecture)
 
 
 def main() -> None:
@@ -56,6 +74,7 @@ def main() -> None:
     copy(SUITE, BUNDLE)
     shutil.copy(ROOT / "scripts" / "gpu_bundle_run.sh", BUNDLE / "run.sh")
     download_wheels(BUNDLE / "wheels")
+    copy_runtime(BUNDLE / "runtime")
     compile_kernels(BUNDLE / "kernels")
     size = sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())
     if size > MAX_BYTES:

@@ -1,21 +1,30 @@
 #!/bin/sh
 # Installs dlhub beside this file, with no network, then runs the GPU tests and benchmarks.
-# PYTHON names the interpreter. Arguments go to pytest.
+# PYTHON names the interpreter. Arguments go to pytest. Remove results.txt to start afresh.
 set -eu
 cd "$(dirname "$0")"
 python=${PYTHON:-python3}
-export PYTHONPATH="$PWD/site${PYTHONPATH:+:$PYTHONPATH}"
-export DLHUB_GPU_KERNELS="$PWD/kernels"
+export PYTHONPATH="$PWD/site:$PWD/tests${PYTHONPATH:+:$PYTHONPATH}"
+export DLHUB_GPU_KERNELS="$PWD/kernels" TVM_LIBRARY_PATH="$PWD/runtime"
 export XLA_PYTHON_CLIENT_PREALLOCATE=false
 
 install() { "$python" -m pip install --quiet --no-index --no-deps --target site "$@"; }
 if [ ! -d site/dlhub ]; then
-  install wheels/*.whl
+  install --find-links wheels --requirement wheels/requirements.txt
   install --no-build-isolation ./source
 fi
 
-"$python" -m dlhub
-status=0
-"$python" -m pytest -q -m gpu tests "$@" || status=$?
-"$python" -m benchmarks gpu || status=$?  # with no GPU the tests skip, and this fails
-exit "$status"
+count() { grep -c -E "^($1) " results.txt || true; }
+touch results.txt
+# A test that hangs or crashes ends its process, and the next one goes on after it.
+until grep -q "^ALL TRIED" results.txt; do
+  before=$(count STARTED)
+  "$python" -m pytest -q --tb=short -p support.resuming -m gpu tests "$@" || true
+  [ "$(count STARTED)" -gt "$before" ] || break
+done
+echo "$(count PASSED) of $(count STARTED) tests passed. See $PWD/results.txt"
+
+"$python" -m dlhub | tee machine.txt
+timeout 300 "$python" -u -m benchmarks gpu 2>&1 | tee benchmarks.txt
+grep -q "^ALL TRIED" results.txt && [ "$(count PASSED)" -eq "$(count STARTED)" ] &&
+  [ "$(count FAILED)" -eq 0 ]

@@ -5,7 +5,7 @@ import os
 import hypothesis
 import pytest
 
-os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -38,5 +38,5 @@ def test_it_gives_a_remedy_for_what_is_missing_or_broken(tmp_path):
         assert found[title].endswith(f"dlhub[{extra}]")
     assert found["cupy"].startswith("broken: OSError: libcublas.so is gone. Reinstall it")
     assert "dlhub[tvm]" in found["TVM's CUDA runtime"]
-    assert "install the CUDA toolkit" in found["CUDA compiler"]
+    assert "dlhub[tvm]" in found["CUDA compiler"]
     assert found["tvm"].startswith("tvm_ffi ")

@@ -204,6 +204,18 @@ class JaxReceiver(Receiver):
     def deliver(self, view: View, place: Place = None) -> Array:
         return self.adapter.wrap_on(view, place)
 
+    def share(self, view: View, place: Place = None) -> Array:
+        # On a GPU, XLA writes over donated memory that it doesn't own, unless it is exported.
+        exported = self.deliver(view, place)
+        entry = _gpu(view.device).get_stream_for_external_ready_events()
+        # An export keeps its array alive, so a second array over the same buffer holds it.
+        with jax.ensure_compile_time_eval():
+            array: Array = jax.make_array_from_single_device_arrays(
+                exported.shape, exported.sharding, [exported]
+            )
+        array._dlhub_export = exported.__dlpack__(stream=entry)
+        return array
+
     def needs(self, contiguous: bool | None = None, align: int | None = None) -> Needs:
         # JAX takes a transpose, but keeps its layout, which a compiled function may then reject.
         needs = super().needs(contiguous, align)

@@ -93,6 +93,10 @@ class Receiver:
             view = without_flag(view, Flag.READ_ONLY)
         return self.adapter.wrap(view)
 
+    def share(self, view: View, place: Place = None) -> Array:
+        """`deliver`, for CUDA memory that another array still shows."""
+        return self.deliver(view, place)
+
     def is_finished(self, array: Array, place: Place) -> bool:
         """Whether one of the framework's own arrays can be handed back as a conversion's result."""
         return self.adapter.owns(type(array))

@@ -29,7 +29,8 @@ class ViewExporter:
             return scope.lend(view, None) if ordered else view
 
     def order_before(self, view: View, stream: int) -> None:
-        StreamScope(stream).read(view)
+        with StreamScope(stream) as scope:
+            scope.read(view)
 
 
 def _worded(view: View, device: Device, *, versioned: bool) -> copy_log.Copy:

@@ -180,7 +180,7 @@ def _copy_bytes(destination: View, source: View, scope: StreamScope) -> None:
     with driver.current(device):
         driver.copy(destination.data_ptr, source.data_ptr, source.nbytes, stream.handle)
     if destination.device == CPU:
-        stream.synchronize()
+        scope.synchronize(device)
 
 
 def _copy_strided(destination: View, source: View, scope: StreamScope) -> None:

@@ -41,14 +41,16 @@ class StreamScope:
         self._joins: set[tuple[Stream, Stream]] = set()  # (a framework's stream, ours)
         self._used: list[View] = []  # not freed before the joins
         self._held: dict[Stream, list[object]] = {}
+        self._outer_context: int | None = None
 
     def __enter__(self) -> StreamScope:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._streams:
+        if self._outer_context is None:
             return
         with contextlib.ExitStack() as each:  # one that fails must not skip the rest
+            each.callback(driver.return_to, self._outer_context)  # XLA leaves its own current
             for theirs, ours in self._joins:
                 each.callback(theirs.wait_for, ours)
             for ours, kept in self._held.items():
@@ -66,6 +68,8 @@ class StreamScope:
 
     def stream(self, device: Device) -> Stream:
         if device not in self._streams:
+            if self._outer_context is None:
+                self._outer_context = driver.current_context()
             stream = self._streams[device] = self._choose(device)
             if stream not in self._capturing:
                 releases.collect()
@@ -100,6 +104,14 @@ class StreamScope:
             return stream
         handle = _native.get_env_stream(device.index) if self._launches else 0
         return Stream(device, handle) if handle else None
+
+    def synchronize(self, device: Device) -> None:
+        """Wait on the host, and let go of what was held for the GPU, so that XLA may donate it."""
+        stream = self.stream(device)
+        stream.synchronize()
+        if not self._launches:  # a kernel has yet to use its arguments
+            self._held.pop(stream, None)
+        releases.collect()
 
     def is_capturing(self, device: Device) -> bool:
         return self.stream(device) in self._capturing

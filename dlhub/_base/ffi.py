@@ -4,7 +4,7 @@ import functools
 from types import ModuleType
 
 from dlhub import _native
-from dlhub._base.errors import ArgumentError, OutOfMemoryError
+from dlhub._base.errors import ArgumentError, Error, OutOfMemoryError
 
 REFUSAL = "dlhub.ArgumentError"  # the kind of error with which generated code refuses a call
 OUT_OF_MEMORY = "dlhub.OutOfMemoryError"
@@ -22,6 +22,7 @@ def ffi() -> ModuleType:
         tvm_ffi.core.CContainerBase,
     )
     tvm_ffi.register_error(REFUSAL, ArgumentError)
+    tvm_ffi.register_error("dlhub.Error", Error)
     tvm_ffi.register_error(OUT_OF_MEMORY, OutOfMemoryError)
     module: ModuleType = tvm_ffi
     return module

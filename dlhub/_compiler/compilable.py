@@ -16,7 +16,6 @@ from dlhub.kernels._libraries._archive import Archive
 from dlhub.kernels._libraries._manifest import Record
 from dlhub.kernels._libraries._programs import SavedProgram
 from dlhub.kernels._program import Build, Program
-from dlhub.kernels._runtime import load_cuda_runtime
 
 _PICKLED = "kernel"
 
@@ -50,7 +49,6 @@ class Compilable(Program):
     def build(self, device: Device) -> Build:
         if device.type == "cpu":
             return self._build(self.target_for(device), device)
-        load_cuda_runtime()
         build = self._build(self.target_for(device), device)
         self._gpu = self._gpu or driver.architecture(device.index)
         return build

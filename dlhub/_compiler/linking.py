@@ -13,6 +13,7 @@ from pathlib import Path
 from dlhub._base.aliases import RuntimeModule
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
+from dlhub._compiler.cuda import device_code
 from dlhub.kernels._libraries import _imports, _manifest
 from dlhub.kernels._libraries._imports import CUDA, EXECUTABLE, LIBRARY, Module
 from dlhub.kernels._libraries._manifest import Record
@@ -23,6 +24,7 @@ _MAX_REPORT = 2000
 _NO_ROOM = {os.strerror(code): code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)}
 _NO_ROOM["File size limit exceeded"] = errno.EFBIG
 _STANDALONE = Path(__file__).absolute().with_name("codegen") / "standalone.c"
+_LAUNCHER = Path(__file__).absolute().parent.with_name("native") / "launch.h"
 # The linker reads the constant from a file, so no name or signature is ever source code.
 _CONSTANT = """
 .section .rodata
@@ -44,7 +46,6 @@ class Part:
 
     module: RuntimeModule  # TVM's, with its imports
     record: Record
-    cuda_source: str = ""  # in place of the module: its host and device code, for nvcc
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,10 @@ class _Linker:
         self._objects: list[str] = []
         self._executables: list[Module] = []
         self._device_code: list[Module] = []
-        self._has_cuda_host = False
+        self._launches = False
 
     def add(self, part: Part, is_lone: bool) -> Record:
-        if part.cuda_source:
-            self._add_cuda_host(part)
-            return part.record
+        self._launches |= "forms" in part.record  # its device code is inside its host code
         for host in _modules_of(part.module, "llvm"):
             (self._folder / self._new_object()).write_bytes(_object_code(host))
         record = dict(part.record)
@@ -89,7 +88,8 @@ class _Linker:
                 record["module"] = [] if is_lone else [len(self._executables)]
                 self._executables.append(module)
             elif module.kind == CUDA:
-                self._add_device_code(bytes(module.content), sources.pop(0), record["architecture"])
+                content, source = bytes(module.content), sources.pop(0)
+                record |= self._add_device_code(content, source, record["architecture"])
             elif module.kind != LIBRARY:
                 raise Error(
                     f"save: a model may hold Relax, CPU and CUDA code, got a {module.kind} module. "
@@ -107,8 +107,9 @@ class _Linker:
         (self._folder / "constants.s").write_text(assembly + _NO_EXECUTABLE_STACK)
         self._run([*_c_compiler(), "-c", "-O1", "-fPIC", "constants.s", str(_STANDALONE)])
         inputs = ["constants.o", "standalone.o", *self._objects, "-lm", *_OWN_FUNCTIONS]
-        linker = [_nvcc(), "-cudart", "static"] if self._has_cuda_host else _c_compiler()
-        self._run([*linker, "-shared", "-o", "library.so", *inputs])
+        if self._launches:
+            inputs += ["-O1", "-fPIC", "-D_GNU_SOURCE", "-pthread", "-ldl", "-xc", str(_LAUNCHER)]
+        self._run([*_c_compiler(), "-shared", "-o", "library.so", *inputs])
         return (self._folder / "library.so").read_bytes()
 
     def _import_tree(self, is_lone: bool) -> list[Module]:
@@ -125,35 +126,17 @@ class _Linker:
             *self._device_code,
         ]
 
-    def _add_device_code(self, content: bytes, source: str, architecture: str) -> None:
+    def _add_device_code(self, content: bytes, source: str, architecture: str) -> Record:
         """TVM stores a format, the functions and then the code: source, if it has found no GPU."""
+        code = device_code.single_image(device_code.compile_source(source, architecture))
         head, tail = _imports.counted(b"cuda"), _imports.counted(source.encode())
         if content.startswith(head):
-            (self._folder / "device.cu").write_text(source)
-            self._run([_nvcc(), *_nvcc_options(architecture), "-fatbin", "device.cu"])
-            binary = (self._folder / "device.fatbin").read_bytes()
             functions = content.removeprefix(head).removesuffix(tail)
-            content = _imports.counted(b"cubin") + functions + _imports.counted(binary)
+            kind, image = (b"cubin", code.binary) if code.binary else (b"ptx", code.ptx)
+            content = _imports.counted(kind) + functions + _imports.counted(image)
         self._device_code.append(Module(CUDA, content))
-
-    def _add_cuda_host(self, part: Part) -> None:
-        # Each source defines these, so all but a kernel really named "main" must rename them.
-        shared = {"__tvm_ffi__library_ctx", "__tvm_ffi_main"} - {
-            f"__tvm_ffi_{part.record['symbol']}"
-        }
-        output = self._new_object()
-        (self._folder / "host.cu").write_text(part.cuda_source)
-        headers = ffi().libinfo.find_include_path(), ffi().libinfo.find_dlpack_include_path()
-        self._run(
-            [
-                _nvcc(),
-                *_nvcc_options(part.record["architecture"]),
-                *(f"-D{symbol}=unused{len(self._objects)}{symbol}" for symbol in sorted(shared)),
-                *(f"-I{folder}" for folder in headers),
-                *("-Xcompiler", "-fPIC", "-c", "host.cu", "-o", output),
-            ]
-        )
-        self._has_cuda_host = True
+        is_ours = content.endswith(code.binary or code.ptx)  # the user may have their own compiler
+        return device_code.requirements(code) if is_ours else {}
 
     def _new_object(self) -> str:
         self._objects.append(f"part{len(self._objects)}.o")
@@ -209,17 +192,3 @@ def _c_compiler() -> list[str]:
         "saving or pickling a kernel needs a C compiler to link with, and there is no cc on PATH. "
         "Install gcc or clang, or set CC"
     )
-
-
-def _nvcc() -> str:
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    if program := shutil.which("nvcc") or shutil.which("nvcc", path=os.path.join(home, "bin")):
-        return os.path.abspath(program)
-    raise Error(
-        "saving or pickling for CUDA needs nvcc, which is not on PATH. "
-        "Install the CUDA toolkit, or set CUDA_HOME"
-    )
-
-
-def _nvcc_options(architecture: str) -> list[str]:
-    return ["-O3", "-std=c++17", "--expt-relaxed-constexpr", f"-arch={architecture}"]

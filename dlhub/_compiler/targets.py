@@ -65,10 +65,10 @@ class CompileTarget:
             )
         return target
 
-    def for_gpu(self, architecture: str, host: str = "llvm") -> TvmTarget:
+    def for_gpu(self, architecture: str) -> TvmTarget:
         options = {"kind": "cuda", "arch": architecture, **_GPU_LIMITS, **self.options}
         options.pop("host", None)
-        return tvm.target.Target(options, host=host)
+        return tvm.target.Target(options, host="llvm")
 
 
 def parse_target(target: object) -> CompileTarget:

@@ -10,9 +10,7 @@ from functools import cached_property
 import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
-from tvm.backend.cuda import export_cuda_host
 
-from dlhub._base.aliases import RuntimeModule
 from dlhub._base.devices import Device
 from dlhub._base.errors import Error
 from dlhub._compiler import checks, reductions, rewrites
@@ -22,6 +20,7 @@ from dlhub._compiler.analysis.nodes import dtype_of, find, is_buffer, operation
 from dlhub._compiler.analysis.parameters import declared_parameters
 from dlhub._compiler.codegen.pipeline import as_compiled, generate
 from dlhub._compiler.compilable import Compilable
+from dlhub._compiler.cuda.pipeline import generate as generate_for_cuda
 from dlhub._compiler.gradients.derivatives import derive
 from dlhub._compiler.linking import Part
 from dlhub._compiler.schedule import gpu
@@ -118,17 +117,14 @@ class TirProgram(Compilable):
             _check_externs(self.name, self.function)
         with compiling(self.name, target):
             function, build = self._prepare(target)
-            return replace(build, function=self._compile(function, self.name, target)[self.name])
+            module = self._compile(function, self.name, target).module
+            return replace(build, function=module[self.name])
 
     def _part(self, symbol: str, target: TvmTarget) -> Part:
         with compiling(self.name, target):
             function, build = self._prepare(target)
-            record = {"symbol": symbol} | build_record(build)
-            if target.kind.name != "cuda" or build.pooled:
-                return Part(self._compile(function, symbol, target), record)
-            # Launched from C++, it needs no TVM runtime, but it can't have scratch memory.
-            module = self._compile(function, symbol, target.with_host("cuda_host"))
-            return Part(module, record, export_cuda_host(module))
+            part = self._compile(function, symbol, target, to_link=True)
+            return Part(part.module, {"symbol": symbol} | build_record(build) | part.record)
 
     def _prepare(self, target: TvmTarget) -> tuple[tirx.PrimFunc, Build]:
         """The function to compile, and what it will need of its arguments."""
@@ -182,13 +178,13 @@ class TirProgram(Compilable):
                 function = reductions.refusing_empty(self.name, function, length)
         return function, tuple(nonempty)
 
-    def _compile(self, function: tirx.PrimFunc, symbol: str, target: TvmTarget) -> RuntimeModule:
+    def _compile(
+        self, function: tirx.PrimFunc, symbol: str, target: TvmTarget, *, to_link: bool = False
+    ) -> Part:
+        if target.kind.name == "cuda":
+            return Part(*generate_for_cuda(function, symbol, target, to_link=to_link))
         module = tvm.IRModule({symbol: function.with_attr("global_symbol", symbol)})
-        if target.kind.name != "cuda":
-            return generate(module, target, schedule=self.schedule)
-        gpu.choose_compiler()
-        has_blocks = function.attrs.get("s_tir") or find(function.body, s_tir.SBlock)
-        return tirx.build(module, target, pipeline="s_tir" if has_blocks else "tirx")
+        return Part(generate(module, target, schedule=self.schedule), {})
 
 
 def _may_overflow(buffer: Buffer) -> bool:

@@ -5,6 +5,7 @@ import ctypes
 import functools
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_void_p
+from typing import NamedTuple
 
 from dlhub import _native
 from dlhub._base.devices import Device
@@ -66,9 +67,26 @@ def _handle(name: str, *args: object) -> int:
     return value.value or 0
 
 
-def version() -> str:
+class Version(NamedTuple):
+    """A release of CUDA."""
+
+    major: int
+    minor: int
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+def version() -> Version:
     number = _integer("cuDriverGetVersion")
-    return f"{number // 1000}.{number % 1000 // 10}"
+    return Version(number // 1000, number % 1000 // 10)
+
+
+def installed_version() -> Version | None:
+    try:
+        return version()
+    except ExchangeError:
+        return None
 
 
 @functools.cache
@@ -106,10 +124,25 @@ def primary_context(index: int) -> int:
     return context
 
 
+def current_context() -> int:
+    """The thread's, or 0 if it has none."""
+    return _handle("cuCtxGetCurrent")
+
+
+def return_to(context: int) -> None:
+    """Make an earlier `current_context` current again.
+
+    With none the current device is 0, so that one's context may stay. CuPy counts on that.
+    """
+    now = current_context()
+    if now != context and (context or _integer("cuCtxGetDevice") != _ordinal(0)):
+        _call("cuCtxSetCurrent", c_void_p(context))
+
+
 @contextlib.contextmanager
 def current(device: Device) -> Iterator[None]:
     """Make `device` current, and restore the earlier one whatever happens within."""
-    outer = _handle("cuCtxGetCurrent")
+    outer = current_context()
     _call("cuCtxSetCurrent", c_void_p(primary_context(device.index)))
     try:
         yield

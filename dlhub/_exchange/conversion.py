@@ -106,6 +106,8 @@ def deliver(view: View, target: Target, scope: StreamScope, *, is_fresh: bool) -
         if its_own is not None and framework.streams.current(view.device):
             return its_own
         view = scope.lend(view, framework)
+        if not is_fresh:
+            return framework.receiver.share(view, target.place)
     return framework.receiver.deliver(view, target.place)
 
 

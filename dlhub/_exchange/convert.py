@@ -143,11 +143,12 @@ def _explain(x: Nested, to: FrameworkLike, options: dict[str, Argument]) -> Plan
     target, tree = resolve_target(to, options.pop("device")), Tree("x", x, open_container)
     scope, out = StreamScope(options.pop("stream"), [target.framework]), options.pop("out")
     checked, positions = checked_options(**options), _arrays(tree, True)
-    if out is None:
-        planned = _plan(tree, positions, target, checked, scope).values()
-        steps = [conversion.plan.step(name) for name, conversion in planned]
-    else:
-        steps = [filling.step() for filling in _plan_fillings(tree, out, target, checked, scope)]
+    with scope:
+        if out is None:
+            planned = _plan(tree, positions, target, checked, scope).values()
+            steps = [conversion.plan.step(name) for name, conversion in planned]
+        else:
+            steps = [each.step() for each in _plan_fillings(tree, out, target, checked, scope)]
     passed = {
         i: _passed_through(name, leaf)
         for i, (name, leaf) in enumerate(zip(tree.names(), tree.leaves, strict=True))

@@ -82,9 +82,9 @@ def _example(array: Array) -> tuple[Framework, tuple[str, Place]]:
             f"to must be a framework's name, its module or one of its arrays, got "
             f"{type_name(array)}. Pass a name such as 'torch', or register an adapter for it"
         )
-    with naming_errors("to"):
+    with naming_errors("to"), StreamScope() as scope:
         return framework, framework.receiver.locate(array) or (
-            str(read(array, origin or framework_named("dlpack"), StreamScope()).device),
+            str(read(array, origin or framework_named("dlpack"), scope).device),
             None,
         )
 

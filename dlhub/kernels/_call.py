@@ -56,7 +56,11 @@ class Call:
         self._operands: list[Operand] = []
         self._numbers: set[int] = set()  # the positions of the 0-d arrays that came as numbers
         self._trees: dict[int, Tree] = {}
+        with self._scope:
+            self._plan(invocation)
 
+    def _plan(self, invocation: Invocation) -> None:
+        core = self._core
         bindings = Bindings(core.name)
         self._read_arguments(bindings)
         bindings.finish()

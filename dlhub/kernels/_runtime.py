@@ -11,6 +11,7 @@ from dlhub import _native
 from dlhub._base.environment import require_linux
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
+from dlhub._cuda import driver
 
 # The variables through which generated code finds dlhub's functions, and runs a parallel loop.
 TABLE_SYMBOL, LAUNCHER_SYMBOL = "__dlhub_runtime", "__TVMBackendParallelLaunch"
@@ -49,10 +50,19 @@ def load_runtime() -> None:
         ) from error
 
 
-@functools.cache
 def load_cuda_runtime() -> None:
-    """Load what launches the CUDA kernels of a compiled function or a model."""
+    """Load what runs a model on CUDA, or a kernel that has scratch memory or calls TVM."""
     require_linux("CUDA", "Run on the CPU")
+    if (version := driver.installed_version()) and version.major < 13:
+        raise Error(
+            "a model, or a kernel with scratch memory, needs TVM's CUDA runtime, which needs "
+            f"CUDA 13, but the driver is for CUDA {version}. Update it to release 580 or later"
+        )
+    _load_cuda_runtime()
+
+
+@functools.cache
+def _load_cuda_runtime() -> None:
     load_runtime()
     path = _tvm_library("libtvm_runtime_cuda.so")
     if not _load_first("libcuda.so.1"):
@@ -77,7 +87,7 @@ def load_cuda_runtime() -> None:
 def _tvm_library(name: str) -> Path:
     """The file that `import tvm` would load, so that a process never holds two runtimes."""
     folders = [Path(custom)] if (custom := os.environ.get("TVM_LIBRARY_PATH")) else []
-    for package in _package_folders("tvm"):
+    for package in package_folders("tvm"):
         folders += [package / "lib", package.parent.parent / "build" / "lib"]
     for folder in folders:
         if (folder / name).is_file():
@@ -89,14 +99,14 @@ def _tvm_library(name: str) -> Path:
 
 
 def _cudart_paths() -> Iterator[Path]:
-    for package in _package_folders("nvidia"):
+    for package in package_folders("nvidia"):
         yield from sorted(package.glob(f"*/lib/{_CUDART}"))
     for root in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
         if root:
             yield Path(root, "lib64", _CUDART)
 
 
-def _package_folders(name: str) -> list[Path]:
+def package_folders(name: str) -> list[Path]:
     spec = importlib.util.find_spec(name)
     return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
 

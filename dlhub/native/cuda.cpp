@@ -221,6 +221,7 @@ PyMethodDef functions[] = {
     {"wait_for_event", wait_for_event, METH_VARARGS, nullptr},
     {"hold_until_done", hold_until_done, METH_VARARGS, nullptr},
     {"release_holds", release_holds, METH_NOARGS, nullptr},
+    {"kernel_launcher", kernel_launcher, METH_NOARGS, nullptr},
     {},
 };
 
@@ -258,6 +259,7 @@ bool CudaCall::include(Route* route) {
 
 bool CudaCall::begin(Route* target, bool pooled, bool generated) {
   if (!gpus.count(device_.device_id) || PyList_GET_SIZE(backlog)) return false;
+  context_.emplace(device_.device_id);
   if (void* chosen = env_stream(device_)) {
     if (last_ && chosen != stream_) return false;
     stream_ = chosen;

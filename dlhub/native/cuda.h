@@ -1,6 +1,8 @@
 // The CUDA of a call whose arguments need no events between them, and the events of dlhub/_cuda.
 #pragma once
 
+#include <optional>
+
 #include "ffi.h"
 #include "python.h"
 #include "route.h"
@@ -54,11 +56,15 @@ class CudaCall {
   bool keep(PyObject* owner);
 
   const DLDevice device_;
+  std::optional<ContextScope> context_;  // XLA leaves its own current whenever it is called
   void* stream_ = nullptr;
   Route* last_ = nullptr;  // the last framework that gave its stream
   bool exports_ = false;   // whether one has none to give
   Ref kept_;
 };
+
+// The address of the function in launch.h.
+PyObject* kernel_launcher(PyObject*, PyObject*);
 
 bool add_cuda_functions(PyObject* module);
 

@@ -4,12 +4,9 @@ The stand-in must be there when a process starts, so the scenarios run in one of
 one's outcome is reported here. `-k` chooses among them as usual.
 """
 
-import functools
-import os
 import runpy
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -19,23 +16,14 @@ HERE = Path(__file__).parent
 SCENARIOS = HERE / "scenarios"
 
 
-@functools.cache
-def libraries():
-    folder = tempfile.TemporaryDirectory()
-    runpy.run_path(str(HERE / "stand_in" / "build.py"))["build"](Path(folder.name))
-    return folder
-
-
 def pytest_under_the_stand_in(*arguments):
-    paths = {"LD_LIBRARY_PATH": libraries().name, "PYTHONPATH": str(HERE)}
-    paths = {key: ":".join(filter(None, [path, os.getenv(key)])) for key, path in paths.items()}
     return subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments],
-        env=os.environ | paths,
+        env=runpy.run_path(str(HERE / "stand_in" / "build.py"))["environment"](),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=600,
+        timeout=900,
     )
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 import tvm_ffi
 
+from support.dlpack import managed
+
 FRAMEWORKS = {"torch": torch.Tensor, "cupy": cupy.ndarray, "jax": jax.Array, "tvm": tvm_ffi.Tensor}
 
 
@@ -19,7 +21,15 @@ def make(framework, values, layout=lambda array: array, device=0):
         return layout(torch.tensor(data, device=device).view(getattr(torch, values.dtype.name)))
     with cupy.cuda.Device(device):
         array = layout(cupy.asarray(data).view(values.dtype))
-        return array if framework == "cupy" else tvm_ffi.from_dlpack(array)
+        return array if framework == "cupy" else as_tvm(array)
+
+
+def as_tvm(array):
+    """CuPy exports a negative stride as a huge positive one, so its capsule is corrected."""
+    capsule = array.__dlpack__(max_version=(1, 0))
+    for axis, stride in enumerate(array.strides):
+        managed(capsule).tensor.strides[axis] = stride // array.itemsize
+    return tvm_ffi.from_dlpack(capsule)
 
 
 def read(array):

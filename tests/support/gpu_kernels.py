@@ -5,6 +5,8 @@ import os
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 import dlhub
 from dlhub._cuda import driver
 from dlhub.kernels._kernel import core_of
@@ -22,24 +24,56 @@ def axpy(alpha: T.float32, x_handle: T.handle, y_handle: T.handle):
 """
 
 
-def save(path, architecture):
-    from . import kernels  # it needs the compiler, which the bundle's machine lacks
+def _plain():
+    from . import kernels
 
     functions = {f"copy_{dtype}": kernels.identity(dtype, 2) for dtype in DTYPES}
     functions |= {"add": kernels.add(), "axpy": kernels.script(AXPY)}
-    members = {name: dlhub.kernel(function) for name, function in functions.items()}
-    dlhub.save(path, members, target=f"cuda:{architecture}")
+    functions["matmul_float16"] = kernels.matmul("float16", "float32")
+    functions["matmul_int8"] = kernels.matmul("int8", "int32")
+    return {name: dlhub.kernel(function) for name, function in functions.items()}
+
+
+def _derived():
+    from tvm import te, topi
+
+    from . import kernels
+
+    @dlhub.kernel(signature="table: T[n, d], ids: int32[m]")
+    def gather(table, ids):
+        return te.compute((ids.shape[0], table.shape[1]), lambda i, j: table[ids[i], j])
+
+    @dlhub.kernel(signature="x: T[*s, d], w: T[d]")
+    def weighted_softmax(x, w):
+        return topi.nn.softmax(x) * w
+
+    grid, row = np.ones((2, 3), np.float32), np.ones(3, np.float32)
+    return {
+        "gather": gather.specialize(grid, np.zeros(2, np.int32)),
+        "weighted_softmax": weighted_softmax.specialize(grid, row),
+        "cumsum": dlhub.model(kernels.cumsum_model((3, 1300))),
+    }
+
+
+# Each needs the compiler, which the bundle's machine lacks. The second needs CUDA 13 to run.
+GROUPS = {"plain": _plain, "derived": _derived}
+
+
+def save(path, group, architecture):
+    options = {"gradients": True} if group == "derived" else {}
+    dlhub.save(path, GROUPS[group](), target=f"cuda:{architecture}", **options)
 
 
 @functools.cache
-def library():
+def library(group="plain"):
     architecture = driver.architecture(0)
     if folder := os.environ.get("DLHUB_GPU_KERNELS"):
-        saved = {int(path.stem.removeprefix("sm_")): path for path in Path(folder).glob("sm_*.so")}
+        paths = Path(folder).glob(f"{group}-sm_*.so")
+        saved = {int(path.stem.rpartition("_")[2]): path for path in paths}
         runnable = [number for number in saved if number <= int(architecture.removeprefix("sm_"))]
         return dlhub.load(saved[max(runnable, default=min(saved))])
     with tempfile.TemporaryDirectory() as folder:
-        save(path := Path(folder, "kernels.so"), architecture)
+        save(path := Path(folder, "kernels.so"), group, architecture)
         return dlhub.load(path)
 
 

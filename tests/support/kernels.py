@@ -1,7 +1,7 @@
 """Real TVM functions. Each call gives a new PrimFunc."""
 
 import tvm
-from tvm import te
+from tvm import relax, te
 from tvm.script import tirx as T
 
 
@@ -16,12 +16,14 @@ def add(dtype="float32"):
     return named("add", [x, y, te.compute((n,), lambda i: x[i] + y[i], "z")])
 
 
-def matmul():
-    """a: float32[m, k], b: float32[k, n], out c: float32[m, n]"""
+def matmul(dtype="float32", total="float32"):
+    """a: dtype[m, k], b: dtype[k, n], out c: total[m, n]"""
     m, k, n = map(size, "mkn")
-    a, b = te.placeholder((m, k), name="a"), te.placeholder((k, n), name="b")
+    a, b = te.placeholder((m, k), dtype, "a"), te.placeholder((k, n), dtype, "b")
     r = te.reduce_axis((0, k))
-    c = te.compute((m, n), lambda i, j: te.sum(a[i, r] * b[r, j], axis=r), "c")
+    c = te.compute(
+        (m, n), lambda i, j: te.sum(a[i, r].astype(total) * b[r, j].astype(total), r), "c"
+    )
     return named("matmul", [a, b, c])
 
 
@@ -43,6 +45,14 @@ def axpy(alpha: T.float32, x_handle: T.handle, y_handle: T.handle):
     for i in range(n):
         y[i] = y[i] + alpha * x[i]
 """)
+
+
+def cumsum_model(shape):
+    """A Relax module that sums along the last axis."""
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType(shape, "float32"))
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit(relax.op.cumsum(x, axis=-1)))
+    return builder.get()
 
 
 def named(name, tensors):

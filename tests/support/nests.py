@@ -8,17 +8,16 @@ from tvm import te, tirx, topi
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 31, 32, 33, 49, 64, 65, 70, 130, 257, 300, 1030, 9000]
 DTYPES = [*["float32"] * 6, "float64", "float16", "bfloat16", "int8", "uint8", "int32", "int64"]
-_MAX_POINTS = 400_000
 
 
 class Nest:
     """A chain of random operators over one input, which takes more inputs as it needs them."""
 
-    def __init__(self, chance):
+    def __init__(self, chance, points=400_000):
         self.chance, self.dtype = chance, chance.choice(DTYPES)
         self._size_type = chance.choice(["int32", "int64"])
         self._static = chance.choice([0, 0, 0.3, 1])
-        self._room = _MAX_POINTS
+        self._room = points
         self.inputs, self.symbols, self.steps, self._limits = [], [], [], {}
         shape = [self._size() for _ in range(chance.randint(1, 4))]
         if shape[1:] and chance.random() < 0.2:  # an image's channels

@@ -7,13 +7,15 @@ from tvm.relax import _ffi_api
 from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.codegen.pipeline import generate
+from dlhub._compiler.cuda.device_code import compiling_for_tvm, keep_loaded
 
 
 def generate_executable(
     module: tvm.IRModule, target: TvmTarget, *, schedule: bool = True
 ) -> RuntimeModule:
     if target.kind.name != "llvm":
-        return relax.build(module, target, relax_pipeline=None).mod
+        with compiling_for_tvm(target):
+            return keep_loaded(relax.build(module, target, relax_pipeline=None).mod)
     # These are the steps of relax.build, which has no way to take another code generator.
     builder = relax.ExecBuilder()
     rest = _ffi_api.VMCodeGen(builder, module)

@@ -16,6 +16,7 @@ from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.analysis.nodes import is_gpu_scheduled, operation
 from dlhub._compiler.codegen.executables import generate_executable
 from dlhub._compiler.codegen.pipeline import for_tvms_build
+from dlhub._compiler.cuda.scans import without_lockstep
 from dlhub._compiler.models import fusing, legalizing
 from dlhub._compiler.models.packing import with_packed_weights
 from dlhub._compiler.models.progress import Progress
@@ -33,6 +34,7 @@ def compile_executable(
     task = f"compiling {name} for {'cuda' if is_cuda else 'cpu'}"
     with Progress(task) as progress, compiling(name, target):
         progress.stage = "lowering operators"
+        module = without_lockstep(module) if is_cuda else module
         dispatch = backend.library_dispatch_passes(target)
         module = _apply(module, *dispatch, *legalizing.passes())
         progress.stage = "folding constants and fusing"
@@ -49,8 +51,6 @@ def compile_executable(
         progress.stage = f"generating code for {len(kernels)} kernels"
         module = _apply(module, transform.ToNonDataflow(), transform.RemovePurityChecking())
         module = _apply(module, transform.CallTIRRewrite(), *backend.finalize_passes(target))
-        if is_cuda:
-            gpu.choose_compiler()
         try:
             return generate_executable(_prefixed(module, prefix), target, schedule=schedule)
         except tvm.error.InternalError as error:

@@ -11,6 +11,7 @@ from dlhub._compiler.targets import CompileTarget, compiling
 from dlhub.kernels._libraries._manifest import Record
 from dlhub.kernels._models._vm import vm_function
 from dlhub.kernels._program import Build
+from dlhub.kernels._runtime import load_cuda_runtime
 
 
 class RelaxProgram(Compilable):
@@ -27,6 +28,8 @@ class RelaxProgram(Compilable):
         return {"model": {"results": str(self._source.results), "bounds": self._source.bounds}}
 
     def _build(self, target: TvmTarget, device: Device) -> Build:
+        if device.type == "cuda":
+            load_cuda_runtime()
         source, executable = self._source, self._executable(target, "_model_")
         with compiling(self.name, target):  # LLVM makes machine code when the first VM starts
             return Build(vm_function(self.name, executable, source.symbol, device, source.bounds))

@@ -47,11 +47,15 @@ def scheduled(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc:
         return function
 
 
+def without_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    return _TO_PLAIN_LOOPS(tvm.IRModule({"main": function}))["main"]
+
+
 def as_plain_loops(function: tirx.PrimFunc) -> tirx.PrimFunc | None:
     """`function` without blocks. None if it has a schedule, or two names for the same memory."""
     if _has_schedule(function):
         return None
-    plain = _TO_PLAIN_LOOPS(tvm.IRModule({"main": function}))["main"]
+    plain = without_blocks(function)
     owners = {*plain.params, *(node.buffer for node in find(plain.body, tirx.AllocBuffer))}
     is_aliased = not owners.issuperset(buffers_in(plain.body))
     return None if is_aliased else plain.with_body(folded(plain.body))

@@ -1,8 +1,7 @@
 """Makes a PrimFunc fit to launch on a GPU, or refuses it."""
 
-import importlib.util
-import os
-import shutil
+import inspect
+import re
 
 import tvm
 import tvm_ffi
@@ -11,24 +10,41 @@ from tvm.s_tir import dlight
 
 from dlhub._base.errors import Error
 from dlhub._compiler.analysis.aliases import IrNode, Stmt, TvmTarget
-from dlhub._compiler.analysis.nodes import dtype_of, find, is_gpu_scheduled, operation, thread_of
+from dlhub._compiler.analysis.nodes import (
+    buffers_in,
+    dtype_of,
+    find,
+    is_gpu_scheduled,
+    operation,
+    thread_of,
+)
+from dlhub._compiler.cuda.halves import with_float32_math
+from dlhub._compiler.cuda.toolkits import find_compiler
 from dlhub._compiler.rewrites import with_statements
+from dlhub._compiler.schedule import gpu_fallback
+from dlhub._compiler.schedule.cpu import as_plain_loops
+from dlhub._compiler.schedule.reading import read_stages
 
 VECTOR_ALIGNMENT = 32  # the widest load that a CUDA thread makes
+_WITHOUT_TENSOR_CORES = "sm_60"
 _RULES = (dlight.gpu.Matmul, dlight.gpu.GEMV, dlight.gpu.Reduction, dlight.gpu.GeneralReduction)
+
+# dlight imports hundreds of scripts for tensor cores, and TVMScript inspects the stack for each.
+# A frame with no file then costs a search of all modules, which adds up to minutes.
+for _module in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"):
+    inspect.modulesbyfile.setdefault(f"<frozen {_module}>", _module)
 
 
 def scheduled(name: str, function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc:
     """`function` with every access to its buffers on a GPU thread."""
     if not is_gpu_scheduled(function):
-        function = _default_schedule(function, target)
-    if not is_gpu_scheduled(function) or _touches_buffers_on_host(function):
+        function = _by_dlight(function, target) or _by_fallback(name, function)
+    if _touches_buffers_on_host(function):
         raise Error(
-            f"{name}: every loop over its buffers must be bound to GPU threads, and dlight found "
-            "no such schedule. Write it with T.sblock and no CPU schedule, bind its loops "
-            "yourself, or call it with CPU arrays"
+            f"{name}: every loop over its buffers must be bound to GPU threads, or none, and no "
+            "size may come from an array. Bind the rest, or call it with CPU arrays"
         )
-    return without_empty_launches(function)
+    return without_empty_launches(with_float32_math(function))
 
 
 def without_empty_launches(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -46,24 +62,62 @@ def has_vectors(function: tirx.PrimFunc) -> bool:
     )
 
 
-def choose_compiler() -> None:
-    """TVM compiles CUDA with NVRTC unless told otherwise, even where there is only nvcc."""
-    has_nvrtc = importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")
-    if not has_nvrtc and shutil.which("nvcc"):
-        os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")
-
-
-def _default_schedule(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc:
-    if not isinstance(function.body, s_tir.SBlockRealize):
-        return function
+def _by_dlight(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc | None:
+    if not isinstance(function.body, s_tir.SBlockRealize) or not _is_free_of_races(function):
+        return None
+    if not _can_tensorize():
+        target = tvm.target.Target({**target.export(), "arch": _WITHOUT_TENSOR_CORES})
     for rule in (*_RULES, dlight.gpu.Fallback):
         try:
             schedule = rule().apply(function, target, False)
         except (AssertionError, IndexError, ValueError, tvm.error.InternalError, RuntimeError):
             continue  # dlight's rules raise as often as they decline
-        if schedule is not None:
-            return schedule.mod["main"]
-    return function
+        if schedule is not None and not _touches_buffers_on_host(schedule.mod["main"]):
+            return _without_int8_pipelines(schedule.mod["main"])
+    return None
+
+
+def _without_int8_pipelines(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM can't lower the software pipeline that dlight asks for around int8 tensor cores."""
+
+    def plain(loop: tirx.For) -> Stmt:
+        is_pipeline = "software_pipeline_stage" in loop.annotations
+        if not is_pipeline or "int8" not in map(dtype_of, buffers_in(loop)):
+            return loop
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, loop.body)
+
+    return tvm_ffi.structural_map(function, (tirx.For, plain))
+
+
+def _is_free_of_races(function: tirx.PrimFunc) -> bool:
+    """dlight believes a block that calls an axis spatial, though a scan or a scatter may too."""
+    plain = as_plain_loops(function)
+    return plain is not None and all(
+        isinstance(nest, tirx.AllocBuffer) or read_stages(nest)
+        for nest in tirx.stmt_list(plain.body)
+    )
+
+
+def _can_tensorize() -> bool:
+    # `tensorize` serialises IR, on which TVM 0.27 crashes from tvm-ffi 0.1.15 on.
+    if tuple(map(int, re.findall(r"\d+", tvm_ffi.__version__)[:3])) >= (0, 1, 15):
+        return False
+    try:
+        return find_compiler().has_tensor_core_headers
+    except Error:  # it is raised again if a compiler is needed
+        return False
+
+
+def _by_fallback(name: str, function: tirx.PrimFunc) -> tirx.PrimFunc:
+    result = gpu_fallback.scheduled(function)
+    launches = [loop for loop in find(result.body, tirx.For) if _is_launched(loop)]
+    if any("packed" in operation(call) for call in find(result.body, ir.Call)):
+        problem = "calls a packed function, which may read its arrays on the host"
+    elif find(launches, tirx.AssertStmt, tirx.Return):
+        problem = "asserts or returns among its accesses to arrays, which a GPU's threads can't"
+    else:
+        return result
+    raise Error(f"{name}: it {problem}. Schedule it for the GPU, or call it with CPU arrays")
 
 
 def _touches_buffers_on_host(function: tirx.PrimFunc) -> bool:

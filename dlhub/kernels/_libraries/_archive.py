@@ -16,7 +16,7 @@ from dlhub._base.environment import require_linux
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
 from dlhub._base.locks import lock_that_delays_fork
-from dlhub.kernels._libraries import _imports, _manifest
+from dlhub.kernels._libraries import _gpu, _imports, _manifest
 from dlhub.kernels._libraries._elf import Elf
 from dlhub.kernels._libraries._scratch_folder import scratch_folder
 from dlhub.kernels._runtime import (
@@ -82,6 +82,12 @@ class Archive:
         archive = Archive(name, content, digest, path)
         return _archives.setdefault((digest, archive.path), archive)
 
+    def gpu_requirements(self) -> _manifest.Record:
+        imports = Elf(self.name, self._content).data(_imports.SYMBOL)
+        modules = [] if imports is None else _imports.unpack(imports)
+        device_code = (module.content for module in modules if module.kind == _imports.CUDA)
+        return _gpu.unrecorded_requirements(self._content, device_code)
+
     def module(self) -> RuntimeModule:
         with _loading:
             if self._module is None:
@@ -103,7 +109,7 @@ class Archive:
         except Error as error:
             raise Error(
                 f"{self.name} holds CUDA modules, which TVM loads before any call. {error}. "
-                "For a machine with no GPU, save the CPU code in a file of its own"
+                "Code that doesn't need them can be saved in a file of its own"
             ) from error
 
     def _load(self) -> RuntimeModule:

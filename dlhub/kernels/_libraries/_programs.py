@@ -6,8 +6,7 @@ from typing import Any
 
 from dlhub._base.devices import Device
 from dlhub._base.errors import Error
-from dlhub._cuda import driver
-from dlhub.kernels._libraries import _cpu, _imports, _manifest
+from dlhub.kernels._libraries import _cpu, _gpu, _imports, _manifest
 from dlhub.kernels._libraries._archive import Archive
 from dlhub.kernels._models._vm import vm_function
 from dlhub.kernels._parser import parse_signature
@@ -41,7 +40,8 @@ class SavedProgram(Program):
     def build(self, device: Device) -> Build:
         record = self._records[device.type]
         if device.type == "cuda":
-            self._check_gpu(record["architecture"], device)
+            needs = {} if "forms" in record else self._archives["cuda"].gpu_requirements()
+            _gpu.check(self.name, record | needs, device)
         else:
             self.check_cpu()
         module = self._archives[device.type].module()
@@ -52,15 +52,6 @@ class SavedProgram(Program):
         return Build(
             vm_function(self.name, module, record["symbol"], device, self._model["bounds"])
         )
-
-    def _check_gpu(self, needed: str, device: Device) -> None:
-        actual = driver.architecture(device.index)
-        gap = int(actual.removeprefix("sm_")) - int(needed.removeprefix("sm_").rstrip("af"))
-        if gap < 0 or (gap > 0 and needed.endswith("a")):  # a newer GPU compiles the PTX
-            raise Error(
-                f"{self.name} was compiled for {needed}, but {device} is {actual}. "
-                f"Save it again with target='cuda:{actual}'"
-            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SavedProgram, (self.name, self._key, self._archives)

@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import pytest
-from stand_in import compiler, gpu, kernels
+from stand_in import gpu, kernels
 from stand_in.frameworks import torchlike
 
 from dlhub._cuda import releases
@@ -18,13 +18,13 @@ def settle():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _warm_kernels(tmp_path_factory):
-    compiler.install(tmp_path_factory.mktemp("kernels"))
+def _warm_kernels():
+    gpu.call("stand_in_set", b"lags", 1)
     for device in range(2):
         x = torchlike.array(np.ones((2, 2), np.float32), device)
-        kernels.add(x[0], x[0])
+        kernels.add(x[0], x[0]), kernels.pooled(x[0])
     x = torchlike.array(np.ones((2, 2), np.float32))
-    kernels.copy2d(x), kernels.pooled(x[0]), kernels.axpy(1.0, x[0], x[1])
+    kernels.copy2d(x), kernels.axpy(1.0, x[0], x[1])
 
 
 @pytest.fixture(autouse=True)

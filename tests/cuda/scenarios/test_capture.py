@@ -6,7 +6,7 @@ import tvm
 import tvm_ffi
 from numpy.testing import assert_array_equal as equal
 from stand_in import gpu, kernels
-from stand_in.frameworks import Unknown, cupylike, jaxlike, torchlike
+from stand_in.frameworks import Unknown, cupys, jaxlike, torchlike
 from stand_in.kernels import add
 
 import dlhub
@@ -31,8 +31,8 @@ def test_a_call_is_replayed_on_new_values(run, stream):
 
 
 def test_the_capturing_stream_is_chosen_over_an_earlier_arguments(stream):
-    with cupylike.on(gpu.Stream()):
-        x, y, z = cupylike.array(X), torchlike.array(X), torchlike.array(X)
+    with cupys.on(gpu.Stream()):
+        x, y, z = cupys.array(X), torchlike.array(X), torchlike.array(X)
         tensor = tvm.runtime.tensor(X, tvm.cuda())
         gpu.synchronize()
         with stream.capture() as replay, gpu.logged() as log:
@@ -82,7 +82,7 @@ def test_nothing_is_released_during_a_capture(run, stream, settle):
 
 
 def test_a_call_on_another_stream_leaves_a_capture_intact(run, stream):
-    x, y = torchlike.array(X), cupylike.array(X)
+    x, y = torchlike.array(X), cupys.array(X)
     add(y, jaxlike.array(X))
     gpu.finish()
     with stream.capture(), gpu.logged() as log:
@@ -116,7 +116,7 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 def test_what_cannot_be_captured_is_refused(message, stream):
     class arrays:
-        torch, cupy, jax = (each.array(X) for each in (torchlike, cupylike, jaxlike))
+        torch, cupy, jax = (each.array(X) for each in (torchlike, cupys, jaxlike))
 
     kernels.model(arrays.torch), kernels.pooled(arrays.torch)
     gpu.synchronize()
@@ -129,6 +129,6 @@ def test_what_cannot_be_captured_is_refused(message, stream):
 
 
 def test_the_legacy_stream_is_refused_while_a_blocking_one_captures():
-    x, y = jaxlike.array(X), cupylike.array(X)
+    x, y = jaxlike.array(X), cupys.array(X)
     with gpu.Stream(blocking=True).capture(), pytest.raises(dlhub.Error, match="CUDA graph"):
         add(x, y)

@@ -9,7 +9,7 @@ import pytest
 import tvm
 from numpy.testing import assert_array_equal as equal
 from stand_in import gpu, kernels
-from stand_in.frameworks import Unknown, cupylike, jaxlike, lazy, plain, torchlike
+from stand_in.frameworks import Unknown, cupys, jaxlike, lazy, plain, torchlike
 from stand_in.kernels import add, axpy, copy2d
 
 import dlhub
@@ -22,7 +22,7 @@ LAYOUTS = [np.s_[::2], np.s_[:, 1:4], np.s_[::-1], np.s_[::-2, ::-3], np.s_[1:],
 
 @pytest.fixture(autouse=True)
 def _apart():
-    with torchlike.on(gpu.Stream()), cupylike.on(gpu.Stream()), plain.on(gpu.Stream()):
+    with torchlike.on(gpu.Stream()), cupys.on(gpu.Stream()), plain.on(gpu.Stream()):
         yield
 
 
@@ -38,7 +38,7 @@ def test_a_device_pointer_faults_on_the_host():
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("stream", [None, gpu.Stream()], ids=["current", "given"])
 def test_staging_and_write_back_stay_on_the_device(layout, stream):
-    x, y = cupylike.array(GRID), plain.array(-GRID)
+    x, y = cupys.array(GRID), plain.array(-GRID)
     with gpu.logged() as log:
         copy2d(x[layout], out=y[layout], stream=stream)
     assert log.host_waits + log.of("cuMemAlloc_v2") == []
@@ -49,7 +49,7 @@ def test_staging_and_write_back_stay_on_the_device(layout, stream):
 
 
 def test_an_update_goes_there_and_back():
-    y = cupylike.array(X)
+    y = cupys.array(X)
     axpy(10.0, torchlike.array(X[:4]), y[::-2])
     equal(y.get(), [0, 31, 2, 23, 4, 15, 6, 7])
 
@@ -61,7 +61,7 @@ def test_an_array_with_no_view_is_written_back_in_order(writer):
         if writer == "kernel":
             axpy(10.0, torchlike.array(X), y)
         else:
-            dlhub.bridge(lambda copy: copy.set(11 * X) and None, "cupylike")(y)
+            dlhub.bridge(lambda copy: copy.set(11 * X) and None, "cupy")(y)
         equal(y.get(), 11 * X)
 
 
@@ -73,16 +73,16 @@ def test_an_input_that_overlaps_the_output_is_staged():
 
 
 def test_another_framework_repacks_for_one_that_cannot():
-    x = dlhub.convert(cupylike.array(GRID)[:, ::2], "tvm", contiguous=False, align=1)
+    x = dlhub.convert(cupys.array(GRID)[:, ::2], "tvm", contiguous=False, align=1)
     equal(copy2d(x).numpy(), GRID[:, ::2])
-    equal(copy2d(Unknown(cupylike.array(GRID)[::-1]), to="jaxlike").get(), GRID[::-1])
+    equal(copy2d(Unknown(torchlike.array(GRID)[::-1]), to="jaxlike").get(), GRID[::-1])
 
 
 def test_with_nothing_to_repack_a_call_is_refused_before_it_runs(monkeypatch):
     monkeypatch.setattr(memory, "loaded_frameworks", list)
     for name in ("cupy", "torch"):
         monkeypatch.delitem(sys.modules, name, raising=False)
-    x, z = jaxlike.array(X[:4]), Unknown(cupylike.array(X)[::2])
+    x, z = jaxlike.array(X[:4]), Unknown(cupys.array(X)[::2])
     refusal = pytest.raises(dlhub.ExchangeError, match=r"add: z has strides \(2,\) on cuda:0.*CuPy")
     with gpu.logged() as log, refusal:
         add(x, x, z)
@@ -98,7 +98,7 @@ def evens(x: T.Buffer((4,), "float32"), y: T.Buffer((8,), "float32")):
 """)
     evens = dlhub.kernel(function, outputs="y")
     for _ in range(2):
-        equal(evens(torchlike.array(X[4:]), to="cupylike").get(), [4, 0, 5, 0, 6, 0, 7, 0])
+        equal(evens(torchlike.array(X[4:]), to="cupy").get(), [4, 0, 5, 0, 6, 0, 7, 0])
 
 
 def test_a_hidden_frameworks_array_is_never_written():
@@ -115,11 +115,11 @@ def test_a_hidden_frameworks_array_is_never_written():
 def test_arrays_go_to_the_device_and_back(layout, dtype):
     values = (GRID % 3).astype(dtype)
     with gpu.logged() as log:
-        there = dlhub.convert(values[layout], "cupylike")
+        there = dlhub.convert(values[layout], "cupy")
     assert log.host_waits == []
     equal(there.get(), values[layout])
     with gpu.logged() as log:
-        back = dlhub.convert(cupylike.array(values)[layout], "numpy")
+        back = dlhub.convert(cupys.array(values)[layout], "numpy")
     assert len(log.of("cuStreamSynchronize")) == (back.size > 0)
     equal(back, values[layout])
 
@@ -128,10 +128,11 @@ def test_arrays_go_to_the_device_and_back(layout, dtype):
 @pytest.mark.parametrize("source", [torchlike, plain], ids=lambda each: each.name)
 @pytest.mark.parametrize("stream", [None, gpu.Stream(1)], ids=["current", "given"])
 def test_arrays_move_between_devices(layout, source, stream):
-    with cupylike.on(gpu.Stream(1)):
-        y = dlhub.convert(source.array(GRID)[layout], "cupylike", device="cuda:1", stream=stream)
-        assert y.device == 1
-        equal(y.get(), GRID[layout])
+    with cupys.on(gpu.Stream(1)):
+        y = dlhub.convert(source.array(GRID)[layout], "cupy", device="cuda:1", stream=stream)
+        assert y.device.id == 1
+        with y.device:  # or CuPy takes the other device's stream
+            equal(y.get(), GRID[layout])
 
 
 def test_results_go_to_host_frameworks():
@@ -143,7 +144,7 @@ def test_results_go_to_host_frameworks():
 
 def test_host_results_go_to_a_device_framework():
     for _ in range(2):  # the second tries the native call
-        equal(add(X, X, to="cupylike").get(), 2 * X)
+        equal(add(X, X, to="cupy").get(), 2 * X)
 
 
 def test_a_tvm_tensor_goes_to_the_device_and_back():

@@ -8,7 +8,7 @@ import pytest
 import tvm
 from numpy.testing import assert_array_equal as equal
 from stand_in import gpu, kernels
-from stand_in.frameworks import Interface, cupylike, jaxlike, torchlike
+from stand_in.frameworks import Interface, cupys, jaxlike, torchlike
 from stand_in.kernels import add
 
 import dlhub
@@ -52,7 +52,7 @@ def test_an_array_interface_is_found_on_its_device():
 def test_mixed_devices_are_refused():
     x = torchlike.array(X)
     for other, name in [
-        (cupylike.array(X, 1), "cuda:1"),
+        (cupys.array(X, 1), "cuda:1"),
         (jaxlike.array(X, 1), "cuda:1"),
         (X, "cpu"),
     ]:

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from numpy.testing import assert_array_equal as equal
 from stand_in import gpu, kernels
-from stand_in.frameworks import Interface, Pinned, Unknown, cupylike, jaxlike, read, torchlike
+from stand_in.frameworks import Interface, Pinned, Unknown, cupys, jaxlike, read, torchlike
 from stand_in.kernels import add
 
 import dlhub
@@ -40,8 +40,8 @@ def test_shared_memory_outlasts_the_consumers_work(settle):
     with torchlike.on(gpu.Stream()):
         x = torchlike.array(X)
         memory = weakref.ref(x.owner)
-        with cupylike.on(gpu.Stream()):
-            y = dlhub.convert(x, "cupylike")
+        with cupys.on(gpu.Stream()):
+            y = dlhub.convert(x, "cupy")
             z = add(y, y)
         with gpu.logged() as log:
             del x, y
@@ -65,7 +65,7 @@ def test_shared_memory_outlasts_a_consumer_that_lets_go_early(settle):
 def test_a_round_trip_ends_every_lease(settle):
     x = torchlike.array(X)
     memory = weakref.ref(x.owner)
-    for to in ["tvm", "cupylike", "dlpack", "torchlike", "tvm"]:
+    for to in ["tvm", "cupy", "dlpack", "torchlike", "tvm"]:
         x = dlhub.convert(x, to)
     equal(x.numpy(), X)
     del x
@@ -98,9 +98,7 @@ def test_an_output_from_the_driver_is_freed_after_its_last_use(settle):
 
 def test_a_bare_handle_is_never_used_after_its_call(settle):
     stream, x = gpu.Stream(), torchlike.array(X)
-    kept = [
-        dlhub.convert(x, to, stream=stream.ptr) for to in ("cupylike", "plain", "jaxlike", "tvm")
-    ]
+    kept = [dlhub.convert(x, to, stream=stream.ptr) for to in ("cupy", "plain", "jaxlike", "tvm")]
     kept += [kernels.pooled(x, stream=stream.ptr), add(x, x, stream=stream.ptr, to="tvm")]
     with tvm_ffi.use_raw_stream(tvm.cuda(), stream.ptr):
         kept += [dlhub.view(kept[3]), dlhub.convert(x, "tvm"), kernels.pooled(x)]
@@ -132,8 +130,8 @@ def test_the_host_shares_memory_that_it_can_reach_after_a_wait(kind):
 def test_managed_memory_is_its_gpus_in_a_call(run):
     x = Interface(X, gpu.Stream(), gpu.MANAGED)
     assert str(dlhub.view(x).device) == "cuda:0"
-    y = dlhub.convert(x, "cupylike")
-    y.code = 13
+    y = dlhub.convert(x, "torchlike")
+    y.code = 13  # as CuPy's managed arrays say
     equal(run(add, y, y).get(), 2 * X)
 
 
@@ -143,9 +141,9 @@ def test_a_failing_kernel_is_still_ordered_and_restores_the_device(run):
         raise ValueError("on purpose")
 
     kernel = kernels.from_python(add_then_fail, "x: f32[n], y: f32[n], out z: f32[n]")
-    with torchlike.on(gpu.Stream(1)), cupylike.on(gpu.Stream(1)):
+    with torchlike.on(gpu.Stream(1)), cupys.on(gpu.Stream(1)):
         with pytest.raises(ValueError, match="on purpose"):
-            kernel(torchlike.array(X, 1), cupylike.array(X, 1))
+            kernel(torchlike.array(X, 1), cupys.array(X, 1))
         with pytest.raises(ValueError, match="on purpose"):
             run(kernel, torchlike.array(X, 1), jaxlike.array(X, 1))
     assert gpu.current_device() == 0
@@ -155,7 +153,7 @@ def test_a_failing_kernel_is_still_ordered_and_restores_the_device(run):
 def test_a_failing_driver_call_is_an_error_and_frees_nothing(settle):
     x = torchlike.array(X)
     memory = weakref.ref(x.owner)
-    dlhub.convert(x, "cupylike")
+    dlhub.convert(x, "cupy")
     del x
     gpu.call("stand_in_fail_once", b"cuEventRecord")
     with pytest.raises(dlhub.Error, match="cuEventRecord failed with STAND_IN_ERROR"):
@@ -165,7 +163,7 @@ def test_a_failing_driver_call_is_an_error_and_frees_nothing(settle):
 
 
 def test_a_failing_hold_skips_no_join():
-    x, y = Unknown(jaxlike.array(X)), cupylike.array(X)
+    x, y = Unknown(jaxlike.array(X)), cupys.array(X)
 
     def add_then_break_the_driver(x, y):
         kernels.compiled_add()(x, x, y)
@@ -177,7 +175,7 @@ def test_a_failing_hold_skips_no_join():
     equal(y.get(), 2 * X)
 
 
-@pytest.mark.parametrize("to", ["torchlike", "cupylike", "jaxlike", "tvm"])
+@pytest.mark.parametrize("to", ["torchlike", "cupy", "jaxlike", "tvm"])
 def test_a_function_allocates_its_result_in_the_outputs_framework(to):
     def doubled(x):
         z = kernels.allocate_like(x)
@@ -185,7 +183,7 @@ def test_a_function_allocates_its_result_in_the_outputs_framework(to):
         return z
 
     kernel = kernels.from_python(doubled, "x: f32[n]")
-    with torchlike.on(gpu.Stream()), cupylike.on(gpu.Stream()):
+    with torchlike.on(gpu.Stream()), cupys.on(gpu.Stream()):
         x = dlhub.convert(torchlike.array(X), to, copy=True)
         for source in (torchlike.array(X), x, x):  # the last is a native call
             z = kernel(source, to=to)

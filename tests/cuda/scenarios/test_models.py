@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal as equal
 from stand_in import gpu
-from stand_in.frameworks import cupylike, jaxlike, plain, torchlike
+from stand_in.frameworks import cupys, jaxlike, plain, torchlike
 from stand_in.kernels import model
 
 X = np.arange(8, dtype=np.float32)
@@ -17,10 +17,10 @@ X = np.arange(8, dtype=np.float32)
 def test_results_stay_right_while_the_pool_is_reused_on_other_streams(source, device):
     for turn in range(3):
         stream = gpu.Stream(device)
-        with torchlike.on(stream), plain.on(stream), cupylike.on(gpu.Stream(device)):
+        with torchlike.on(stream), plain.on(stream), cupys.on(gpu.Stream(device)):
             with gpu.logged() as log:
                 same, other = (
-                    model(source.array(X + turn, device), to=to) for to in (None, "cupylike")
+                    model(source.array(X + turn, device), to=to) for to in (None, "cupy")
                 )
             assert set(log.launches) == {(device, 0 if source is jaxlike else stream.ptr)}
             assert log.host_waits == []

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal as equal
 from stand_in import gpu
-from stand_in.frameworks import Array, cupylike, jaxlike, plain, torchlike
+from stand_in.frameworks import Array, cupy, cupys, framework_of, jaxlike, plain, torchlike
 from stand_in.kernels import add, model, pooled
 
 import dlhub
 
 X = np.arange(8, dtype=np.float32)
-FRAMEWORKS = [torchlike, cupylike, plain, jaxlike]
+FRAMEWORKS = [torchlike, cupys, plain, jaxlike]
 TARGETS = [*(each.name for each in FRAMEWORKS), "tvm"]
 
 
@@ -33,7 +33,7 @@ def step(chance, arrays, streams):
             return pooled(x, **options), 2 * a[::-1]
         case 4:
             return model(x, **options), a + a + a + 1
-        case 5 if isinstance(x, Array) and x.framework is not jaxlike:
+        case 5 if isinstance(x, Array | cupy.ndarray) and framework_of(x) is not jaxlike:
             return x[::-1], a[::-1]
     return add(x, y, **options), a + b
 
@@ -43,7 +43,7 @@ def test_any_sequence_is_ordered_and_right(seed):
     chance = random.Random(seed)
     streams = [gpu.legacy(), gpu.Stream(), gpu.Stream(), gpu.Stream(blocking=True)]
     one, two, three = chance.choices(streams, k=3)
-    with torchlike.on(one), cupylike.on(two), plain.on(three):
+    with torchlike.on(one), cupys.on(two), plain.on(three):
         arrays = [(each.array(X), X) for each in FRAMEWORKS]
         for _ in range(150):
             made = step(chance, arrays, [*streams, streams[1].ptr])

@@ -8,13 +8,23 @@ import pytest
 import tvm
 import tvm_ffi
 from stand_in import gpu, kernels
-from stand_in.frameworks import Interface, Unknown, cupylike, jaxlike, plain, read, torchlike
+from stand_in.frameworks import (
+    Interface,
+    Unknown,
+    address,
+    cupys,
+    framework_of,
+    jaxlike,
+    plain,
+    read,
+    torchlike,
+)
 from stand_in.kernels import add, axpy
 
 import dlhub
 
 X = np.arange(8, dtype=np.float32)
-FRAMEWORKS = [torchlike, cupylike, plain, jaxlike]
+FRAMEWORKS = [torchlike, cupys, plain, jaxlike]
 each_pair = pytest.mark.parametrize(
     ("first", "second"), list(itertools.product(FRAMEWORKS, repeat=2)), ids=lambda each: each.name
 )
@@ -31,15 +41,15 @@ def ffi_stream(stream):
 @pytest.fixture
 def apart():
     """Each framework on a non-blocking stream of its own."""
-    with torchlike.on(gpu.Stream()), cupylike.on(gpu.Stream()), plain.on(gpu.Stream()):
+    with torchlike.on(gpu.Stream()), cupys.on(gpu.Stream()), plain.on(gpu.Stream()):
         yield
 
 
 @pytest.mark.parametrize("make", [gpu.legacy, gpu.Stream, lambda: gpu.Stream(handle=2)])
 def test_one_stream_needs_no_event(run, make):
     stream = make()
-    with torchlike.on(stream), cupylike.on(stream):
-        x, y = torchlike.array(X), cupylike.array(X)
+    with torchlike.on(stream), cupys.on(stream):
+        x, y = torchlike.array(X), cupys.array(X)
         with gpu.logged() as log:
             z = run(add, x, y)
             assert run(add, z, z, out=y) is y
@@ -58,14 +68,14 @@ def test_tvm_tensors_need_no_event(run):
 
 
 @each_pair
-@pytest.mark.parametrize("to", [None, "cupylike", "jaxlike"])
+@pytest.mark.parametrize("to", [None, "cupy", "jaxlike"])
 @pytest.mark.usefixtures("apart")
 def test_a_call_is_ordered_both_ways(first, second, to):
     with gpu.logged() as log:
         z = add(first.array(X), second.array(2 * X), to=to)  # both are freed at once
     reachable = [each.stream().ptr for each in (first, second) if each is not jaxlike]
     assert (log.launches, log.host_waits) == ([(0, [*reachable, 0][0])], [])
-    assert z.framework.name == (to or first.name)
+    assert framework_of(z).name == (to or first.name)
     equal(z.get(), 3 * X)
 
 
@@ -76,7 +86,7 @@ def test_a_conversion_is_ordered_with_no_host_wait(first, second, copy):
     x = first.array(X)
     with gpu.logged() as log:
         y = dlhub.convert(x, second.name, copy=copy, readonly=True)
-    assert (y.address == x.address, log.host_waits) == (not copy, [])
+    assert (address(y) == address(x), log.host_waits) == (not copy, [])
     del x
     equal(y.get(), X)
 
@@ -95,14 +105,14 @@ def test_a_framework_with_no_stream_is_called_natively(run):
 @pytest.mark.usefixtures("apart")
 def test_the_stream_is_the_given_one_then_tvm_ffis_then_the_first_arguments():
     given, env = gpu.Stream(), gpu.Stream()
-    x, y = cupylike.array(X), torchlike.array(X)
+    x, y = cupys.array(X), torchlike.array(X)
     tensor = tvm.runtime.tensor(X, tvm.cuda())
     with gpu.logged() as log:
         with ffi_stream(env):
             results = [add(x, y, stream=given), add(x, y, stream=given.ptr), add(x, y), add(x, x)]
             assert tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", 0)) == env.ptr
         results += [add(x, y), add(tensor, y), add(x, y, stream=0)]
-    streams = [given, given, env, env, cupylike.stream(), torchlike.stream(), gpu.legacy()]
+    streams = [given, given, env, env, cupys.stream(), torchlike.stream(), gpu.legacy()]
     assert log.launches == [(0, stream.ptr) for stream in streams]
     for z in results:
         equal(z.get(), 2 * X)
@@ -118,17 +128,17 @@ def test_a_stream_parameter_is_the_calls_stream(run):
     assert seen == [given.ptr, current.ptr, current.ptr]
 
 
-@pytest.mark.parametrize("to", ["torchlike", "cupylike", "tvm"])
+@pytest.mark.parametrize("to", ["torchlike", "cupy", "tvm"])
 @pytest.mark.usefixtures("apart")
 def test_a_conversion_is_ready_on_the_given_stream(to):
     stream = gpu.Stream()
     y = dlhub.convert(torchlike.array(X), to, stream=stream)
-    equal(read(y, stream) if to == "tvm" else read(dlhub.view(y.capsule()), stream), X)
+    equal(read(y, stream) if to == "tvm" else read(dlhub.view(y.__dlpack__(stream=-1)), stream), X)
 
 
 @pytest.mark.usefixtures("apart")
 def test_an_update_is_seen_by_its_own_framework():
-    x, y = torchlike.array(X), cupylike.array(X)
+    x, y = torchlike.array(X), cupys.array(X)
     axpy(2.0, x, y)
     x.set(0 * X)
     equal(y.get(), 3 * X)
@@ -137,7 +147,7 @@ def test_an_update_is_seen_by_its_own_framework():
 @pytest.mark.usefixtures("apart")
 def test_unknown_producers_are_ordered_and_give_tvm_tensors():
     writer = gpu.Stream()
-    z = add(Unknown(cupylike.array(X)), Interface(X, writer))
+    z = add(Unknown(cupys.array(X)), Interface(X, writer))
     assert isinstance(z, tvm_ffi.Tensor)
     equal(read(z, gpu.legacy()), 2 * X)
 
@@ -164,14 +174,14 @@ def test_a_view_is_ordered_on_any_later_stream(framework):
 
 @pytest.mark.usefixtures("apart")
 def test_a_write_through_a_view_is_seen_on_another_stream():
-    view = dlhub.view(Unknown(cupylike.array(X)))
+    view = dlhub.view(Unknown(cupys.array(X)))
     axpy(1.0, torchlike.array(X), view)
     equal(add(plain.array(X), view).get(), 3 * X)
 
 
 @pytest.mark.usefixtures("apart")
 def test_tvm_ffi_takes_a_view_in_order():
-    x, z = dlhub.view(cupylike.array(X)), tvm.runtime.empty((8,), "float32", tvm.cuda())
+    x, z = dlhub.view(cupys.array(X)), tvm.runtime.empty((8,), "float32", tvm.cuda())
     kernels.compiled_add()(x, x, z)
     equal(z.numpy(), 2 * X)
 
@@ -203,19 +213,20 @@ def test_tvms_pool_is_ordered_between_streams(run):
 
 
 def call_across_streams():
-    with torchlike.on(gpu.Stream()), cupylike.on(gpu.Stream()):
-        add(torchlike.array(X), cupylike.array(X))
+    with torchlike.on(gpu.Stream()), plain.on(gpu.Stream()):
+        add(torchlike.array(X), plain.array(X))
 
 
 def convert_across_streams():
-    with torchlike.on(gpu.Stream()), cupylike.on(gpu.Stream()):
-        dlhub.convert(torchlike.array(X), "cupylike").get()
+    with torchlike.on(gpu.Stream()), cupys.on(gpu.Stream()):
+        dlhub.convert(torchlike.array(X), "cupy").get()
 
 
 def share_the_pool():
+    """On the device whose pool has one block, since it takes turns among several."""
     for _ in range(2):
-        with torchlike.on(gpu.Stream()):
-            kernels.pooled(torchlike.array(X))
+        with torchlike.on(gpu.Stream(1)):
+            kernels.pooled(torchlike.array(X, 1))
 
 
 @pytest.mark.parametrize(
@@ -228,15 +239,15 @@ def test_removing_a_wait_is_a_violation(scenario, waits, settle):
     assert (len(log.of("cuStreamWaitEvent")), gpu.take_violations()) == (waits[-1] + 1, [])
     for position in waits:
         settle()
-        gpu.call("stand_in_drop_wait", position)
+        gpu.call("stand_in_set", b"dropped_wait", position)
         scenario()
         assert any("is not ordered" in violation for violation in gpu.take_violations())
 
 
 @pytest.mark.usefixtures("apart")
 def test_the_same_call_through_tvm_ffi_alone_is_a_violation():
-    x, z = cupylike.array(X), cupylike.array(X)
-    kernels.compiled_add()(x, x, z)  # on the legacy stream, which cupylike never waits for
+    x, z = cupys.array(X), cupys.array(X)
+    kernels.compiled_add()(x, x, z)  # on the legacy stream, which CuPy never waits for
     z.get()
     del x, z
     assert "a copy is not ordered after a write" in gpu.take_violations()

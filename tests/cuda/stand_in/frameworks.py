@@ -17,6 +17,7 @@ from dlhub._arrays.registry import framework_named, register_framework
 from dlhub._arrays.view import redescribe, to_capsule
 from dlhub._base.dtypes import encode_dtype
 from stand_in import gpu
+from stand_in.real_cupy import cupy
 
 
 class Block:
@@ -145,6 +146,41 @@ class Framework(dlhub.Adapter):
         offsets = np.stack([byte_offsets(to), byte_offsets(of)], 1)
         pointers = destination.data_ptr, source.data_ptr, offsets.ctypes.data
         self.stream(source.device.index).queue("stand_in_scatter", *pointers, to.size, to.itemsize)
+
+
+class RealCupy:
+    """CuPy itself, behind the methods with which the scenarios drive the imitations."""
+
+    name = "cupy"
+
+    class Stream(cupy.cuda.stream._BaseStream):
+        """Unlike an ExternalStream, it is one that dlhub may keep."""
+
+    def stream(self, index=0):
+        return gpu.Stream(index, handle=cupy.cuda.get_current_stream(index).ptr)
+
+    @contextlib.contextmanager
+    def on(self, stream):
+        outer = cupy.cuda.get_current_stream(stream.device)
+        with gpu.on_device(stream.device):
+            self.Stream(stream.ptr, stream.device).use()
+        try:
+            yield stream
+        finally:
+            with gpu.on_device(stream.device):
+                outer.use()
+
+    def array(self, values, device=0):
+        with gpu.on_device(device):
+            return cupy.asarray(values)
+
+
+def framework_of(array):
+    return cupys if isinstance(array, cupy.ndarray) else array.framework
+
+
+def address(array):
+    return array.data.ptr if isinstance(array, cupy.ndarray) else array.address
 
 
 class GraphPools(Streams):
@@ -287,10 +323,10 @@ def register_routed(adapter, *, export_on=None, adopt=None, **capabilities):
     register_framework(hub.Framework(adapter, route=route, **capabilities))
 
 
-torchlike, cupylike, plain = map(Framework, ("torchlike", "cupylike", "plain"))
+cupys = RealCupy()
+torchlike, plain = map(Framework, ("torchlike", "plain"))
 jaxlike = Hidden("jaxlike")
 register_routed(torchlike, streams=GraphPools(torchlike))
-register_routed(cupylike)
 dlhub.register_adapter(plain)
 lazy = Framework("lazy")
 register_framework(hub.Framework(lazy, reader=Lazy(lazy)))

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes as c
+import mmap
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +25,14 @@ def create(name, *arguments):
     handle = c.c_void_p()
     call(name, c.byref(handle), *arguments)
     return handle.value
+
+
+def redirect(address, target):
+    """Make the start of a loaded function a jump to another, on x86-64."""
+    page = c.c_void_p(address // mmap.PAGESIZE * mmap.PAGESIZE)
+    access = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
+    assert c.CDLL(None).mprotect(page, 2 * mmap.PAGESIZE, access) == 0
+    c.memmove(address, b"\x48\xb8" + struct.pack("Q", target) + b"\xff\xe0", 12)
 
 
 def current_device():
@@ -105,6 +115,18 @@ def synchronize():
     for index in range(2):
         with on_device(index):
             call("cuCtxSynchronize")
+
+
+@contextlib.contextmanager
+def reporting(**settings):
+    """Be another driver or GPU, with a `version` such as 12080 or an `architecture` such as 80."""
+    for name, value in settings.items():
+        call("stand_in_set", name.encode(), value)
+    try:
+        yield
+    finally:
+        for name in settings:
+            call("stand_in_set", name.encode(), -1)
 
 
 def take_violations():

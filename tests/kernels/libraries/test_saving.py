@@ -19,7 +19,7 @@ from dlhub.kernels._libraries._elf import Elf
 from support.processes import run_python
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
-FATBIN = b"\x50\xed\x55\xba"
+PTX = b".target sm_80"
 
 
 def applying(operator):
@@ -171,7 +171,7 @@ def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
         ({"a": dlhub.load(path).items}, None, "compiled already"),
         ({"a": add}, "abacus", "unknown target"),
         ({"a": adding(1, target="cpu")}, "cuda:sm_80", "a runs on cpu"),
-        ({"a": add, "b": dlhub.kernel(scale)}, "cuda:sm_80", "bound to GPU threads"),
+        ({"a": add, "b": dlhub.kernel(scale)}, "cuda:sm_10", "could not compile the kernels"),
     ]:
         with pytest.raises(dlhub.Error, match=message):
             dlhub.save(path, kernels, target=target)
@@ -185,7 +185,7 @@ def test_cuda_kernels_are_device_binaries_that_need_no_runtime(tmp_path):
     targets = ["cpu", "cuda:sm_80"]
     dlhub.save(tmp_path / "both.so", {"main": adding(1), "two": adding(2)}, target=targets)
     content = (tmp_path / "both.so").read_bytes()
-    assert FATBIN in content
+    assert PTX in content
     symbols = Elf("", content).symbols.keys() - {"__TVMBackendParallelLaunch"}  # dlhub fills it
     assert not any("TVMBackend" in name or "library_bin" in name for name in symbols)
     library = dlhub.load(tmp_path / "both.so")
@@ -199,7 +199,7 @@ def test_a_cuda_kernel_with_scratch_memory_is_a_device_binary_too(tmp_path):
     )
     dlhub.save(tmp_path / "pooled.so", {"centre": centre}, target="cuda:sm_80")
     content = (tmp_path / "pooled.so").read_bytes()
-    assert FATBIN in content
+    assert PTX in content
     assert b"__global__" not in content
     assert list(dlhub.load(tmp_path / "pooled.so")) == ["centre"]
 

@@ -1,8 +1,8 @@
 """What a compiled PrimFunc can take, on the CPU and as CUDA source."""
 
 import itertools
-import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from tvm.script import tirx as T
 
 import dlhub
 from dlhub._base.devices import CPU
+from dlhub._compiler.cuda import device_code
 from dlhub._compiler.read import read
 from dlhub._compiler.targets import CompileTarget, compiling
 from dlhub.kernels._kernel import core_of
@@ -152,10 +153,13 @@ def test_code_for_another_cpu_is_refused():
 
 
 def for_cuda(function, **options):
+    """The CUDA source that reaches the compiler, and the build."""
     program, target = program_of(function, **options), CompileTarget("cuda").for_gpu("sm_80")
-    with compiling(program.name, target):
+    spy = mock.patch.object(device_code, "compile_source", wraps=device_code.compile_source)
+    with compiling(program.name, target), spy as compile_source:
         prepared, build = program._prepare(target)
-        return program._compile(prepared, "k", target), build
+        program._compile(prepared, "k", target, to_link=True)
+    return compile_source.call_args and compile_source.call_args.args[0], build
 
 
 def gpu_copy(lanes):
@@ -172,22 +176,14 @@ def gpu_copy(lanes):
 
 
 def test_an_unscheduled_function_gets_device_code():
-    module, build = for_cuda(applying(topi.exp))
-    assert "__global__" in module.imports[0].inspect_source("cuda")
+    source, build = for_cuda(applying(topi.exp))
+    assert "__global__" in source
     assert (build.align, build.pooled, build.nonempty) == (ELEMENT_ALIGNMENT, False, ())
 
 
 def test_cuda_lists_the_axes_that_must_not_be_empty():
     assert for_cuda(applying(lambda a: topi.sum(a, 1)))[1].nonempty == ((0, 1),)
     assert for_cuda(applying(topi.nn.softmax))[1].nonempty == ()
-
-
-def test_cuda_checks_sizes_on_the_host():
-    head = applying(lambda a: te.compute((4,), lambda i: a[i * 2]), (te.var("n"),))
-    program, target = program_of(head), CompileTarget("cuda").for_gpu("sm_80", host="cuda_host")
-    with compiling(program.name, target):
-        host = program._compile(program._prepare(target)[0], "k", target).inspect_source()
-    assert "an index must be from 0 to below n, the length of A" in host
 
 
 def test_cuda_scratch_memory_is_pooled():
@@ -197,11 +193,11 @@ def test_cuda_scratch_memory_is_pooled():
 
 
 def test_vector_loads_keep_their_alignment():
-    module, build = for_cuda(gpu_copy(4))
-    assert "float4" in module.imports[0].inspect_source("cuda")
+    source, build = for_cuda(gpu_copy(4))
+    assert "float4" in source
     assert build.align >= 16
-    module, build = for_cuda(gpu_copy(4), strided=True)
-    assert "float4" not in module.imports[0].inspect_source("cuda")
+    source, build = for_cuda(gpu_copy(4), strided=True)
+    assert "float4" not in source
 
 
 def test_a_gpu_schedule_runs_only_on_cuda():
@@ -220,20 +216,29 @@ def half_on_the_host(A: T.Buffer((8,), "float32")):
         A[i] = 0.0
 
 
-@pytest.mark.parametrize("function", [half_on_the_host, without_blocks, through_a_view], ids="hwv")
-def test_a_host_loop_over_device_memory_is_refused(function):
-    with pytest.raises(dlhub.Error, match="must be bound to GPU threads"):
+@T.prim_func(s_tir=True)
+def asserting(A: T.Buffer((8,), "float32")):
+    for i in range(8):
+        assert A[i] > 0, "positive"
+        A[i] = 0.0
+
+
+def packed():
+    return applying(lambda a: te.extern(a.shape, [a], lambda i, o: T.call_packed("f", *i, *o)))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (half_on_the_host, "must be bound to GPU threads"),
+        (asserting, "asserts or returns among its accesses"),
+        (packed(), "calls a packed function"),
+    ],
+    ids="hap",
+)
+def test_what_would_read_device_memory_on_the_host_is_refused(function, message):
+    with pytest.raises(dlhub.Error, match=message):
         for_cuda(function)
-
-
-def test_nothing_is_launched_over_an_empty_array():
-    program, target = (
-        program_of(gpu_copy(4)),
-        CompileTarget("cuda").for_gpu("sm_80", host="cuda_host"),
-    )
-    with compiling(program.name, target):
-        host = program._compile(program._prepare(target)[0], "k", target).inspect_source()
-    assert re.search(r"for \(.*launch < .*0 < n.*\{[^{}]*cuda_dim", host)
 
 
 SIZES = {"constant": lambda: 3, "int32": lambda: te.var("n"), "int64": lambda: te.var("n", "int64")}

@@ -1,0 +1,1 @@
+"""From a scheduled PrimFunc to code for a CUDA GPU."""

@@ -1,0 +1,97 @@
+"""Saved kernels and models are launched, or refused on a GPU or a driver that can't run them."""
+
+import pickle
+
+import numpy as np
+import pytest
+import tvm_ffi
+from numpy.testing import assert_array_equal as equal
+from stand_in import gpu, kernels
+from stand_in.frameworks import torchlike
+from tvm.support import nvcc
+
+import dlhub
+from dlhub._compiler.cuda import device_code
+from support.processes import run_python
+
+X = np.arange(8, dtype=np.float32)
+MEMBERS = {
+    "plain": (kernels.add, 2, 2 * X),
+    "pooled": (kernels.pooled, 1, 2 * X[::-1]),
+    "model": (kernels.model, 1, 3 * X + 1),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("libraries")
+    for name, (member, _, _) in MEMBERS.items():
+        with gpu.reporting(architecture=80):
+            dlhub.save(folder / f"{name}.so", {name: member}, target="cuda:sm_80")
+    return folder
+
+
+def call(path, name, device=0):
+    return dlhub.load(path)[name](*[torchlike.array(X, device)] * MEMBERS[name][1]).get()
+
+
+def refusal(path, name):
+    with gpu.logged() as log, pytest.raises(dlhub.Error) as raised:
+        call(path, name)
+    assert log.launches == []
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("device", [0, 1])
+@pytest.mark.parametrize("name", MEMBERS)
+def test_what_is_saved_on_an_sm_80_runs_on_an_sm_90(folder, name, device):
+    equal(call(folder / f"{name}.so", name, device), MEMBERS[name][2])
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_an_older_gpu_is_refused(folder, name):
+    with gpu.reporting(architecture=75):
+        assert "compiled for sm_80, but cuda:0 is sm_75" in refusal(folder / f"{name}.so", name)
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_cuda_13s_code_is_refused_on_a_driver_for_12(folder, name):
+    with gpu.reporting(version=12080):
+        message = refusal(folder / f"{name}.so", name)
+    assert "compiled with CUDA 13.0, but the driver is for CUDA 12.8. Update the driver" in message
+
+
+@pytest.fixture
+def bare_cubins():
+    """What TVM's own call of NVRTC gives."""
+
+    def cubin(source):
+        return device_code.compile_source(str(source), "sm_80").binary
+
+    tvm_ffi.register_global_func("tvm_callback_cuda_compile", cubin, override=True)
+    yield
+    original = nvcc.tvm_callback_cuda_compile
+    tvm_ffi.register_global_func("tvm_callback_cuda_compile", original, override=True)
+
+
+@pytest.mark.parametrize("name", ["pooled", "model"])
+def test_a_bare_cubin_is_refused_on_another_family(bare_cubins, tmp_path, name):
+    dlhub.save(tmp_path / "bare.so", {name: MEMBERS[name][0]}, target="cuda:sm_80")
+    assert "compiled for sm_80, but cuda:0 is sm_90" in refusal(tmp_path / "bare.so", name)
+
+
+def test_a_pickle_runs_on_the_gpu():
+    x = torchlike.array(X)
+    equal(pickle.loads(pickle.dumps(kernels.add))(x, x).get(), 2 * X)
+
+
+def test_a_plain_kernel_needs_neither_tvm_nor_a_runtime(folder):
+    source = f"""
+        import sys
+        sys.modules["tvm"] = None
+        import dlhub, numpy as np
+        x = dlhub.convert(np.ones(2, np.float32), "tvm", device="cuda")
+        print(dlhub.load({str(folder / "plain.so")!r}).plain(x, x, to="numpy"))
+        print(any(name in open("/proc/self/maps").read() for name in ("cudart", "tvm_runtime")))
+    """
+    assert run_python(source, LD_PRELOAD="").splitlines() == ["[2. 2.]", "False"]

@@ -1,0 +1,171 @@
+// The stand-in driver's modules and launches. It runs PTX, and has no binary for its "GPU".
+#include "driver.h"
+#include "ptx.h"
+
+namespace {
+
+constexpr uint32_t kFatMagic = 0xBA55ED50;
+constexpr size_t kDefaultSharedBytes = 48 << 10;
+
+struct FatHeader {
+  uint32_t magic, version;
+  uint64_t size;
+};
+
+struct FatEntry {
+  uint16_t kind, version;
+  uint32_t header_size;
+  uint64_t size;
+};
+
+struct Module : ptx::Module {
+  using ptx::Module::Module;
+  int device = ::device();
+};
+
+struct Function {
+  ptx::Kernel kernel;
+  int device;
+  size_t max_dynamic_bytes = kDefaultSharedBytes;
+};
+
+struct LaunchConfig {
+  std::array<unsigned, 3> grid, block;
+  unsigned shared_bytes;
+  void* stream;
+};
+
+std::string ptx_in(const char* image) {
+  const auto* header = reinterpret_cast<const FatHeader*>(image);
+  if (header->magic != kFatMagic) return image;
+  for (const char* at = image + sizeof *header; at < image + sizeof *header + header->size;) {
+    const auto* entry = reinterpret_cast<const FatEntry*>(at);
+    at += entry->header_size;
+    if (entry->kind == 1) return {at, strnlen(at, entry->size)};
+    at += entry->size;
+  }
+  return {};
+}
+
+// The driver takes PTX for its GPU or an older one, from a toolkit that is no newer than itself.
+Status check_target(const std::string& text) {
+  const size_t version = text.find(".version "), target = text.find(".target sm_");
+  if (version == text.npos || target == text.npos) return kNoBinary;
+  if (std::atoi(&text[target + 11]) > setting("architecture", 90)) return kNoBinary;
+  const int driver = setting("version", VERSION), major = driver / 1000, minor = driver % 1000 / 10;
+  const int newest = (major - 4) * 10 + minor - (major == 12 && minor >= 6);  // 12.8 has PTX 8.7
+  return int(std::atof(&text[version + 9]) * 10 + 0.5) > newest ? kPtxTooNew : kOk;
+}
+
+void run(const Function& function, const ptx::Launch& launch, Accesses& accesses) {
+  Allocation* last = nullptr;
+  ptx::run(function.kernel, launch, [&](uint64_t number, size_t size, bool writes, size_t site) {
+    const char* address = reinterpret_cast<const char*>(number);
+    if (!last || size_t(address - last->address) >= last->size) last = gpu.memory.find(address);
+    if (!last) throw ptx::Fault("an address out of bounds");
+    if (last->kind == kDevice && last->device != function.device) {
+      throw ptx::Fault("memory of another device");
+    }
+    return accesses.reach(last, address, size, writes, site);
+  });
+}
+
+}  // namespace
+
+extern "C" {
+
+int cuModuleLoadData(Module** module, const char* image) {
+  CALL(nullptr);
+  refuse_during_capture(__func__);
+  const std::string text = ptx_in(image);
+  if (const Status status = check_target(text)) return status;
+  *module = new Module(text, [](const std::string& contents) {
+    char* address = gpu.memory.allocate(contents.size(), device(), kDevice);
+    contents.copy(gpu.memory.find(address)->contents, contents.size());
+    return reinterpret_cast<uint64_t>(address);
+  });
+  return kOk;
+}
+
+int cuModuleLoadFatBinary(Module** module, const char* image) {
+  return cuModuleLoadData(module, image);
+}
+
+int cuModuleGetFunction(Function** function, Module* module, const char* name) {
+  CALL(nullptr);
+  if (!module->functions.count(name)) return kNotFound;
+  try {
+    return *function = new Function{module->kernel(name), module->device}, kOk;
+  } catch (const std::exception& fault) {
+    return gpu.violate(name + std::string(" can't be read: ") + fault.what(), kInvalidValue);
+  }
+}
+
+int cuModuleGetGlobal_v2(uint64_t* address, size_t* size, Module* module, const char* name) {
+  if (!module->globals.count(name)) return kNotFound;
+  if (address) *address = module->globals.at(name).address;
+  if (size) *size = module->globals.at(name).size;
+  return kOk;
+}
+
+// CuPy links its PTX before it loads it.
+int cuLinkCreate_v2(unsigned, void*, void*, std::string** text) {
+  return *text = new std::string, kOk;
+}
+int cuLinkAddData_v2(std::string* text, int, char* data, size_t size) {
+  return text->append(data, strnlen(data, size)), kOk;
+}
+int cuLinkComplete(std::string* text, const char** image, size_t* size) {
+  return *image = text->c_str(), *size = text->size() + 1, kOk;
+}
+int cuLinkDestroy(std::string* text) { return delete text, kOk; }
+
+IGNORED(cuModuleUnload)
+IGNORED(cuFuncSetCacheConfig)
+
+int cuFuncSetAttribute(Function* function, int attribute, int value) {
+  if (attribute == 8) function->max_dynamic_bytes = value;
+  return kOk;
+}
+
+int cuFuncGetAttribute(int* value, int attribute, Function* function) {
+  return *value = attribute == 0 ? function->kernel.max_threads : 0, kOk;
+}
+
+int cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* count) { return *count = 2, kOk; }
+
+int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** parameters, void**) {
+  ON_STREAM(config->stream);
+  const ptx::Kernel& kernel = function->kernel;
+  if (function->device != device()) return gpu.violate("a kernel is another device's", kBadHandle);
+  const auto [grid, block, shared_bytes, _] = *config;
+  const size_t threads = block[0] * block[1] * block[2];
+  if (!threads || !grid[0] || !grid[1] || !grid[2] || threads > kernel.max_threads ||
+      grid[0] > INT32_MAX || std::max(grid[1], grid[2]) > 65535 || block[2] > 64 ||
+      shared_bytes > function->max_dynamic_bytes) {
+    return kInvalidValue;
+  }
+  ptx::Launch launch{grid, block, shared_bytes, std::string(kernel.parameter_bytes, 0)};
+  for (const ptx::Variable& parameter : kernel.parameters) {
+    char* place = &launch.parameters[parameter.address - ptx::kParameters];
+    std::memcpy(place, *parameters++, parameter.size);
+  }
+  auto run_launch = [=](Accesses& accesses) { run(*function, launch, accesses); };
+  return gpu.enqueue(lock, *stream, {"the kernel " + kernel.name, run_launch});
+}
+
+int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                   unsigned by, unsigned bz, unsigned bytes, void* handle, void** parameters) {
+  const LaunchConfig config{{gx, gy, gz}, {bx, by, bz}, bytes, handle};
+  return cuLaunchKernelEx(&config, function, parameters, nullptr);
+}
+
+// A kernel that is built into a library has no PTX. torch's `_sleep` stalls its stream.
+int stand_in_launch_built_in(const char* name, void* handle) {
+  ON_STREAM(handle);
+  if (!std::strstr(name, "spin_kernel")) return gpu.violate(name + std::string(" has no PTX"));
+  Operation stall{"a stall"};
+  stall.kind = Operation::kStall;
+  return gpu.enqueue(lock, *stream, stall);
+}
+}

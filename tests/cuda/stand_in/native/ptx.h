@@ -1,0 +1,110 @@
+// Runs PTX, which is what the real compilers hand to the driver. A thread runs alone until it meets
+// a barrier, so code that counts on a warp's lockstep gets wrong values, as it may since Volta.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace ptx {
+
+using Fault = std::runtime_error;
+
+// Where each state space lies among generic addresses. No allocation is that high.
+constexpr uint64_t kShared = 1ull << 60, kLocal = 2ull << 60, kParameters = 3ull << 60;
+
+// The first registers of every thread.
+enum Special { kZero, kSink, kTid, kNtid = 5, kCtaid = 8, kNctaid = 11, kLane = 14, kSpecials };
+
+struct Type {
+  char kind = 0;  // b, s, u, f, p for a predicate, or h for bfloat16
+  int bits = 0, lanes = 1;
+};
+
+// A register, a constant or their sum.
+struct Operand {
+  int index = kZero;
+  uint64_t constant = 0;
+  bool is_negated = false;
+};
+
+#define PTX_OPERATIONS(X)                                                                         \
+  X(abs)                                                                                          \
+  X(activemask) X(add) X(addc) X(and) X(atom) X(bar) X(barrier) X(bfe) X(bfi) X(bra) X(brev)      \
+      X(call) X(clz) X(copysign) X(cos) X(cvt) X(cvta) X(div) X(dp4a) X(ex2) X(exit) X(fence)     \
+          X(fma) X(griddepcontrol) X(ld) X(lg2) X(mad) X(madc) X(max) X(membar) X(min) X(mov)     \
+              X(mul) X(neg) X(not) X(or) X(popc) X(prmt) X(rcp) X(red) X(rem) X(ret) X(rsqrt)     \
+                  X(selp) X(set) X(setp) X(shf) X(shfl) X(shl) X(shr) X(sin) X(sqrt) X(st) X(sub) \
+                      X(subc) X(tanh) X(vote) X(wmma) X(xor)
+#define PTX_MODIFIERS(X)                                                                          \
+  X(NaN)                                                                                          \
+  X(a) X(add) X(all) X(and) X(any) X(b) X(ballot) X(bfly) X(cas) X(cc) X(clamp) X(col) X(down)    \
+      X(eq) X(equ) X(exch) X(ftz) X(ge) X(geu) X(gt) X(gtu) X(hi) X(hs) X(l) X(le) X(leu) X(lo)   \
+          X(load) X(ls) X(lt) X(ltu) X(m16n16k16) X(max) X(min) X(mma) X(nan) X(ne) X(neu) X(num) \
+              X(or) X(red) X(rm) X(rmi) X(rni) X(rp) X(rpi) X(rz) X(rzi) X(sat) X(shared) X(to)   \
+                  X(up) X(warp) X(wide) X(xor)
+
+#define X(name) op_##name,
+enum Operation { PTX_OPERATIONS(X) op_unknown };
+#undef X
+#define X(name) is_##name,
+enum Modifier { PTX_MODIFIERS(X) };
+#undef X
+
+struct Instruction {
+  std::string text;  // its name with all its modifiers
+  Operation operation = op_unknown;
+  uint64_t modifiers = 0;
+  Type type, last_type;
+  Operand guard{kZero, 1};
+  std::vector<std::vector<Operand>> operands;  // a vector, and `p|q`, have several parts
+  size_t target = 0;
+  // Of a call: the local bytes to copy before it and after it, as {to, from, size}.
+  std::vector<std::array<uint64_t, 3>> arguments, results;
+
+  bool has(Modifier modifier) const { return modifiers >> modifier & 1; }
+};
+
+struct Variable {
+  uint64_t address;
+  size_t size;
+};
+
+// An entry point, with the functions that it calls.
+struct Kernel {
+  std::string name;
+  std::vector<Instruction> code;
+  std::vector<Variable> parameters;
+  size_t registers = kSpecials, local_bytes = 0, shared_bytes = 0, parameter_bytes = 0;
+  size_t dynamic_shared_start = 0, max_threads = 1024;
+};
+
+class Module {
+ public:
+  // Gives the address of a new global variable with these contents.
+  using Allocate = std::function<uint64_t(const std::string& contents)>;
+
+  Module(const std::string& text, const Allocate& allocate);
+  Kernel kernel(const std::string& name) const;
+
+  std::vector<std::string> tokens;
+  std::map<std::string, size_t> functions, shared;  // where each one's declaration starts
+  std::map<std::string, Variable> globals;
+};
+
+struct Launch {
+  std::array<unsigned, 3> grid, block;
+  size_t dynamic_shared_bytes;
+  std::string parameters;
+};
+
+// Gives the bytes behind a global address, or throws. `site` is the instruction's position.
+using Reach = std::function<char*(uint64_t address, size_t size, bool writes, size_t site)>;
+
+void run(const Kernel& kernel, const Launch& launch, const Reach& reach);
+
+}  // namespace ptx
