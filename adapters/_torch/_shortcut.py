@@ -4,6 +4,7 @@ It skips the checks of _kernels.py, which cost more than the rest of a small cal
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -144,7 +145,7 @@ class _Derived(torch.autograd.Function):
 
 
 # `Function.apply` itself first looks for torch.func, which a `Shortcut` has ruled out.
-_apply_derived = super(torch.autograd.Function, _Derived).apply  # type: ignore[misc]
+_apply_derived: Callable[..., Result] = super(torch.autograd.Function, _Derived).apply
 
 
 class _Tracked(torch.autograd.Function):

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dlhub._arrays.protocols import is_producer_type
@@ -44,7 +44,7 @@ def open_standard(value: Argument) -> Parts | None:
 
 def open_container(value: Argument) -> Parts | None:
     """The parts of any container; None for an array or another value."""
-    cls = type(value)
+    cls: type = type(value)
     if cls in PLAIN_VALUES:
         return None
     is_final, own_opener = _classify(cls)
@@ -59,9 +59,8 @@ def open_container(value: Argument) -> Parts | None:
 
 
 @functools.lru_cache(maxsize=128)
-def _classify(cls: Hashable) -> tuple[bool, Opener | None]:
+def _classify(cls: type) -> tuple[bool, Opener | None]:
     """Whether no registration can change how a type is opened, and how its own form says to."""
-    assert isinstance(cls, type)
     if opener := _standard_opener(cls):
         return True, opener
     if is_producer_type(cls):
@@ -165,8 +164,9 @@ def _take_mirrored(attributes: dict[str, Argument], items: dict[Any, Argument]) 
 
 
 def _open_record(value: object) -> Parts:
+    cls: type = type(value)
     attributes = attributes_of(value)
-    labels, assemble = _record_form(type(value), *attributes)
+    labels, assemble = _record_form(cls, *attributes)
     return Parts(labels, list(attributes.values()), assemble)
 
 
