@@ -17,7 +17,7 @@ from dlhub.kernels._libraries._library import checked_path
 from dlhub.kernels._libraries._saving import check_destination, check_members, replace_file
 from dlhub.kernels._models._model import Model
 from dlhub.kernels._signature import Signature
-from dlhub.kernels._sources import checked_outputs, checked_signature, wrap_compiled
+from dlhub.kernels._sources import is_ffi_method, checked_outputs, checked_signature, wrap_compiled
 
 
 @overload
@@ -80,7 +80,7 @@ def kernel(
     options = {"target": target, "align": align, "strided": strided, "schedule": schedule}
     if source is ...:
         return lambda function: kernel(function, parsed, outputs=named, copy=copy, **options)
-    if is_python_function(source):
+    if is_python_function(source) and not is_ffi_method(source):
         return _generic(source, parsed, named, options | {"copy": copy})
     if _is_tir(source):
         from dlhub._compiler.read import read

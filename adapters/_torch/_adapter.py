@@ -85,6 +85,8 @@ class TorchReader(Reader):
     def read(self, array: Tensor, stream: StreamSource) -> View | CopyOnlyArray:
         if view := _native.read(array, self.adapter.route):
             return view
+        if (plain := torch._C._functorch.unwrap_if_dead(array)) is not array:
+            return self.read(plain, stream)  # it outlived the transform that wrapped it
         _refuse_the_unreadable(array)
         if array._is_zerotensor():
             reason = Reason("it is a zero tensor, which has no memory", "clone it once")

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 are_transforms_active = torch._C._are_functorch_transforms_active
 is_vectorized = torch._C._functorch.is_legacy_batchedtensor
+is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 _Key = torch._C.DispatchKey
 
 

@@ -16,7 +16,7 @@ from dlhub._transforms.derived import DerivedCall
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._torch._autograd import packed, prepared
 from dlhub.adapters._torch._gradients import pull_back, read_by_gradient
-from dlhub.adapters._torch._modes import is_tracing, is_vectorized
+from dlhub.adapters._torch._modes import is_tracing, is_vectorized, is_wrapped
 from dlhub.adapters._torch._saved import restore, save
 from dlhub.kernels._arguments import OMITTED
 from dlhub.kernels._derivations import Mode, NotDerivableError
@@ -67,7 +67,7 @@ class Shortcut:
             if type(value) not in types:
                 return None
             if types is _TENSORS:
-                if is_vectorized(value):
+                if is_vectorized(value) or is_wrapped(value):
                     return None
                 tensors.append(value)
                 wanted.append(value.requires_grad)

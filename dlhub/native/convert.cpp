@@ -37,9 +37,14 @@ struct Function {
   vectorcallfunc vectorcall;
 };
 
+// A tracer of bytecode, such as Dynamo, would compile the Python that a `Converter` calls.
+bool are_frames_intercepted() {
+  return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
+}
+
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keywords) {
-  if (PyObject* converted = attempt(args, PyVectorcall_NARGS(flagged_count), keywords)) {
-    return converted;
+  if (!are_frames_intercepted()) {
+    if (PyObject* made = attempt(args, PyVectorcall_NARGS(flagged_count), keywords)) return made;
   }
   static PyObject* name = PyUnicode_InternFromString("__wrapped__");
   Ref planned(PyObject_GetAttr(self, name));

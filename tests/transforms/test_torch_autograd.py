@@ -183,6 +183,15 @@ def test_torch_func():
     assert_close(torch.vmap(zoo.scale_in_place())(xs, xs.clone()), xs * xs.flip(1))
 
 
+def test_a_tensor_that_outlived_its_transform_is_an_ordinary_one():
+    kept, x = [], leaf(4)
+    torch.func.grad(lambda x: kept.append(2 * x) or x.sum())(x)
+    assert dlhub.convert(kept[0], "numpy").tolist() == (2 * x).tolist()
+    product = zoo.product()
+    for _ in range(2):
+        assert_close(torch.autograd.grad(product(kept[0], x).sum(), x, retain_graph=True)[0], 4 * x)
+
+
 def test_backward_through_vmap():
     xs = leaf(3, 4)
     torch.vmap(zoo.product())(xs, xs).sum().backward()

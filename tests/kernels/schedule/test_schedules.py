@@ -139,7 +139,7 @@ def test_an_authors_schedule_is_kept():
 
 @pytest.mark.parametrize(("module", "name"), [(contraction, "schedule"), (masks, "_vectorized")])
 def test_a_rule_that_fails_never_fails_the_call(module, name, monkeypatch, caplog):
-    def failing(node, *rest):
+    def failing(node, *rest, **named):
         if module is contraction or node.kind == tvm.tirx.ForKind.VECTORIZED:
             raise ValueError("a fault in a rule")
         return node

@@ -238,7 +238,7 @@ def packed():
 )
 def test_what_would_read_device_memory_on_the_host_is_refused(function, message):
     with pytest.raises(dlhub.Error, match=message):
-        for_cuda(function)
+        for_cuda(function, outputs=(len(function.params) - 1,))
 
 
 SIZES = {"constant": lambda: 3, "int32": lambda: te.var("n"), "int64": lambda: te.var("n", "int64")}

@@ -200,7 +200,7 @@ def test_a_buffer_written_in_part_is_inout_unless_named(case):
     if case not in ("a changing local", "while"):  # their indices are loaded, as a scatter's are
         program, signature, returned = reading(function, ("B",))
         assert ([p.name for p in signature._outputs], returned) == (["B"], ())
-        assert not program._filled
+        assert not program.filled
 
 
 @pytest.mark.parametrize("case", UPDATED)
@@ -345,7 +345,7 @@ def test_an_escaped_buffer_needs_outputs():
         reading(function)
     program, signature, _ = reading(function, ("B",))
     assert str(signature) == "A: float32[n, m], out B: float32[n]"
-    assert not program._filled
+    assert not program.filled
 
 
 def test_an_atomic_update_is_inout():
