@@ -7,6 +7,7 @@ import pytest
 from stand_in import gpu, kernels
 from stand_in.frameworks import torchlike
 
+from dlhub._arrays.registry import framework_of
 from dlhub._cuda import releases
 
 
@@ -49,6 +50,8 @@ def run(request, monkeypatch):
     """Calls a kernel on one of the two paths, and fails if a native call goes to the plan."""
 
     def natively(kernel, *args, **named):
+        for value in (*args, *named.values()):
+            framework_of(value)  # the first call with a type is always planned
         with monkeypatch.context() as patch:
             patch.setattr(kernel, "_call_planned", lambda *_, **__: pytest.fail("it was planned"))
             return kernel(*args, **named)

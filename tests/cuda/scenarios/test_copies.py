@@ -39,6 +39,7 @@ def test_a_device_pointer_faults_on_the_host():
 @pytest.mark.parametrize("stream", [None, gpu.Stream()], ids=["current", "given"])
 def test_staging_and_write_back_stay_on_the_device(layout, stream):
     x, y = cupys.array(GRID), plain.array(-GRID)
+    copy2d(x[layout], out=plain.array(GRID)[layout], stream=stream)  # CuPy's pool grows
     with gpu.logged() as log:
         copy2d(x[layout], out=y[layout], stream=stream)
     assert log.host_waits + log.of("cuMemAlloc_v2") == []
