@@ -127,6 +127,7 @@ def test_the_last_device_works_and_the_current_one_is_restored(framework):
     values, last = np.arange(8, dtype=np.float32), torch.cuda.device_count() - 1
     x = make(framework, values, device=last)
     for _ in range(2):
+        cupy.cuda.runtime.setDevice(0)  # JAX's own calls leave their device current
         z = library().add(x, x)
         assert (torch.cuda.current_device(), cupy.cuda.runtime.getDevice()) == (0, 0)
         assert str(dlhub.view(z).device) == f"cuda:{last}"

@@ -1,5 +1,7 @@
 """Races that a stalled stream makes certain. The controls show that they fail with no ordering."""
 
+import sys
+
 import cupy
 import jax
 import jax.numpy as jnp
@@ -66,15 +68,18 @@ def test_a_conversion_waits_for_a_slow_producer(add, to):
 
 
 def test_a_call_waits_for_a_slow_jax_computation(add):
-    @jax.jit
-    def slow_ones(matrix):
-        product = jax.lax.fori_loop(0, 100, lambda _, m: m @ matrix, matrix)
-        return jnp.full(N, product[0, 0])
+    # The stand-in finds a race with no need of a long computation, which it would interpret.
+    size = 64 if "stand_in.real_frameworks" in sys.modules else 1 << 27
 
-    identity = jnp.eye(4096)
-    slow_ones(2 * identity).block_until_ready()
+    @jax.jit
+    def slow_ones(values):
+        product = jax.lax.fori_loop(0, 200, lambda _, each: each * values, values)
+        return jnp.full(N, product.max())
+
+    ones = jnp.ones(size)
+    slow_ones(2 * ones).block_until_ready()
     with torch.cuda.stream(torch.cuda.Stream()):
-        assert (read(add(torch.ones(N, device="cuda"), slow_ones(identity))) == 2).all()
+        assert (read(add(torch.ones(N, device="cuda"), slow_ones(ones))) == 2).all()
 
 
 @pytest.mark.parametrize("to", FRAMEWORKS)

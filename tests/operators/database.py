@@ -51,6 +51,7 @@ def operators(*, everything=False):
         and not (op.name.startswith("nn.") and any(word in op.name for word in _RANDOM_LAYERS))
         and not op.has_nondeterministic_output
         and "empty" not in op.name  # their contents are undefined
+        and "jiterator" not in op.name  # they need a GPU
         and not op.supported_dtypes("cpu").isdisjoint(DTYPES)
     }
 

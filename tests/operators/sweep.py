@@ -61,11 +61,11 @@ def groups(names, options):
 
 
 def against_the_manual(name, verdicts):
-    """It lists the operators that lack a rule."""
-    lacks_rule = any("has no operator for" in reason for _, _, reason in verdicts)
+    """It lists the operators that lack a rule for every sample."""
+    lacking = ["has no operator for" in reason for _, _, reason in verdicts]
     if name in listed_as_refused():
-        return "" if lacks_rule else f"the manual lists {name} as refused, but it isn't"
-    return f"the manual must list {name} as refused" if lacks_rule else ""
+        return "" if any(lacking) else f"the manual lists {name} as refused, but it isn't"
+    return f"the manual must list {name} as refused" if lacking and all(lacking) else ""
 
 
 def main(arguments=None):

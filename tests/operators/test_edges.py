@@ -101,6 +101,11 @@ KINDS = {
                                 F.max_pool1d(x[None], 2, padding=1)), torch.full([4], -INF)),
         "distances": (lambda x: [torch.cdist(x.view(4, 2), x.view(4, 2)[2:3], p)
                                  for p in (0, 1, 2, 3, INF)], ODD),
+        "sampling outside": (lambda x, grid: [
+            F.grid_sample(x.log(), grid, mode, padding, False)
+            for mode in ("nearest", "bilinear") for padding in ("zeros", "reflection")
+        ], IMAGE.where(IMAGE != IMAGE[0, 0, 0, 0], -1), 2 * values(1, 3, 3, 2)),
+        "margins": (F.multi_margin_loss, ODD.view(2, 4), torch.tensor([1, 2])),
         "pooling": (lambda x: F.max_pool2d(x.view(1, 2, 4), (1, 2)), ODD),
         "a masked row": (lambda x, m: F.scaled_dot_product_attention(x, x, x, m),
                          IMAGE, torch.ones(6, 6).tril(-1).bool()),
@@ -132,6 +137,9 @@ KINDS = {
         "isin, of many": (lambda x: torch.isin(x, torch.arange(99.0), invert=True), ODD),
         "searchsorted": (lambda x, y: [torch.searchsorted(y.sort()[0], x, right=right)
                                        for right in (False, True)], ODD, MATRIX[0].round()),
+        "bilinear": (F.bilinear, MATRIX[:, :3], MATRIX[:, 2:], FILTERS[0]),
+        "flat indices": (lambda x, i: (x.take(i), x.put(i, x[0, :2]), x.angle(), F.pdist(x)),
+                         MATRIX, torch.tensor([7, -1])),
         "masked_scatter": (lambda x: x.masked_scatter(x[0] > 0, -x.T), MATRIX),
         "recurrent": (lambda x: [layer(x[0]) for layer in RECURRENT], IMAGE[..., :3, :2]),
         "transposed convolutions": (lambda x, w: [

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch.overrides import TorchFunctionMode
 
 from dlhub._base.errors import Error
 from dlhub._compiler.targets import detail
 from dlhub.adapters._torch._export import operators  # noqa: F401 (it fills RULES)
+from dlhub.adapters._torch._export._grid_sampling import grid_sample
 from dlhub.adapters._torch._export._operation import RULES, aten
 
 # torch has these decompositions, but an export doesn't apply them by default.
@@ -22,7 +24,6 @@ _FROM_TORCH = (
     aten.bucketize,
     aten.dist,
     aten.elu,
-    aten.grid_sampler_2d,
     aten.hardtanh,
     aten.linalg_vector_norm,
     aten.narrow_copy,
@@ -40,14 +41,23 @@ def decomposed(program: Any) -> Any:
         if overload in table:
             del table[overload]
     try:
-        with warnings.catch_warnings():  # torch warns of its own use of a deprecated class
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        with warnings.catch_warnings(), _ReplacingEarly():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
             return program.run_decompositions(table)
     except Exception as error:
         raise Error(
             f"model: torch can't decompose the program: {detail(error)}\n"
             "Write the module without what it objects to"
         ) from error
+
+
+class _ReplacingEarly(TorchFunctionMode):
+    """Reaches the operators that torch rewrites before it looks at a table."""
+
+    def __torch_function__(
+        self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _EARLY.get(function, function)(*args, **(kwargs or {}))
 
 
 def _attention(
@@ -69,7 +79,10 @@ def _attention(
     scores = q @ k.mT * (1 / torch.sym_sqrt(q.shape[-1]) if scale is None else scale)
     if is_causal:
         rows, columns = (torch.arange(n, device=q.device) for n in scores.shape[-2:])
-        scores = scores.masked_fill(rows[:, None] < columns, -math.inf)
+        if q.dim() == 4 and q.shape[-1] == v.shape[-1]:  # torch's fused kernel hides a NaN
+            scores = scores.masked_fill(rows[:, None] < columns, -math.inf)
+        else:
+            attn_mask = rows[:, None] >= columns
     if attn_mask is not None:
         is_bool = attn_mask.dtype == torch.bool
         scores = scores + (torch.where(attn_mask, 0, -math.inf) if is_bool else attn_mask)
@@ -116,8 +129,40 @@ def _multi_margin_loss(
     return (losses.view(target.shape), losses.mean(), losses.sum())[reduction]
 
 
-_OWN = {
+def _angle(x: Any) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+
+
+def _bilinear(a: Any, b: Any, weight: Any, bias: Any = None) -> Any:
+    result = (torch.einsum("...i,oij->...oj", a, weight) * b.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
+def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
+    return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
+
+
+def _pairwise_distances(x: Any, p: float = 2) -> Any:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return _distances(x[first, None], x[second, None], p, None).flatten()
+
+
+_EARLY: dict[Any, Any] = {
+    aten.bilinear.default: _bilinear,
     aten.multi_margin_loss.default: _multi_margin_loss,
+    aten.permute_copy.default: lambda x, dims: x.permute(dims).clone(),
+    aten.take.default: lambda x, index: x.flatten()[index.flatten()].view(index.shape),
+    aten.unbind_copy.int: lambda x, dim=0: [each.clone() for each in x.unbind(dim)],
+    aten.view_copy.default: lambda x, size: x.reshape(size).clone(),
+}
+_OWN = {
+    aten.angle.default: _angle,
+    aten.grid_sampler_2d.default: grid_sample,
+    aten.put.default: _put,
+    aten._pdist_forward.default: _pairwise_distances,
     aten.isin.Tensor_Tensor: _is_in,
     aten.masked_scatter.default: _masked_scatter,
     aten.scaled_dot_product_attention.default: _attention,

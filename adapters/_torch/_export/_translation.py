@@ -78,11 +78,6 @@ def check_operators(program: Any) -> None:
             f"model: it must be deterministic, got {_listed(random)}, which draws random numbers. "
             "Export the module after .eval(), or pass the random numbers as an input"
         )
-    if lacking:
-        raise Error(
-            f"model: Relax has no operator for {_listed(lacking)}. Write the module with other "
-            "operators, or leave that part in torch"
-        )
     for node in nodes:
         for example in torch.utils._pytree.tree_leaves(node.meta.get("val")):
             is_used = isinstance(example, torch.Tensor) and node.users
@@ -91,6 +86,11 @@ def check_operators(program: Any) -> None:
                     f"model: its tensors must hold real numbers, got {_dtype(example)} from "
                     f"{node.target}. Keep the parts in real tensors, or leave that step in torch"
                 )
+    if lacking:
+        raise Error(
+            f"model: Relax has no operator for {_listed(lacking)}. Write the module with other "
+            "operators, or leave that part in torch"
+        )
 
 
 def _listed(nodes: Sequence[Any]) -> str:

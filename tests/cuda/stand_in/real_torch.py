@@ -23,10 +23,12 @@ OPERATORS = [
     "any",
     "arange",
     "bitwise_and",
+    "bitwise_and_",
     "bitwise_not",
     "bitwise_or",
     "bitwise_or_",
     "cat",
+    "ceil",
     "cos",
     "div",
     "div_",
@@ -99,9 +101,10 @@ def compute(operator, *args, **named):
         result = operator(*meta_args, **meta_named)
         result = tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device=device), result)
         outputs = on_device(result)
-    if schema.name == "aten::arange":  # it resizes its output
-        outputs[0].resize_(len(torch.arange(*args)))
-        host_named["out"] = contents(outputs[0])
+    if "out" in named and not named["out"].numel():  # it resizes its output
+        meta_args, meta_named = tree_map_only(torch.Tensor, outline, (args, named))
+        named["out"].resize_(operator(*meta_args, **meta_named).shape)
+        host_named["out"] = contents(named["out"])
     places = [] if schema.is_mutable else list(map(contents, outputs))
 
     def run():
