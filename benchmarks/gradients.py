@@ -55,10 +55,10 @@ def _product(x: Any, y: Any) -> Any:
 
 
 def _mapped() -> Iterator[Case]:
-    """Many small examples, where a loop would cost the most."""
+    """Many small examples, where a loop would cost the most, in over 1 ms of work."""
     workload, random = WORKLOADS["RMS norm"], np.random.default_rng(0)
     kernel = dlhub.kernel(workload.function())
-    batch, gain = (random.standard_normal(s, dtype=np.float32) for s in [(4096, 4, 256), (256,)])
+    batch, gain = (random.standard_normal(s, dtype=np.float32) for s in [(8192, 4, 256), (256,)])
     for name, vmap in [("torch", torch.vmap), ("jax", jax.vmap)]:
         x, flat, w = dlhub.convert([batch, batch.reshape(-1, 256), gain], name, copy=True)
         pairs = {f"{name}.vmap": (vmap(kernel, (0, None)), kernel)}
@@ -69,7 +69,7 @@ def _mapped() -> Iterator[Case]:
                 functools.partial(_finished, ours, x, w),
                 functools.partial(_finished, theirs, flat, w),
             )
-            yield f"{label}, RMS norm of 4096 examples / one flat call", *both, 2
+            yield f"{label}, RMS norm of 8192 examples / one flat call", *both, 2
 
 
 def _finished(function: Callable[..., Any], *arrays: Any) -> Any:

@@ -17,7 +17,7 @@ from dlhub.kernels._libraries._library import checked_path
 from dlhub.kernels._libraries._saving import check_destination, check_members, replace_file
 from dlhub.kernels._models._model import Model
 from dlhub.kernels._signature import Signature
-from dlhub.kernels._sources import is_ffi_method, checked_outputs, checked_signature, wrap_compiled
+from dlhub.kernels._sources import checked_outputs, checked_signature, is_ffi_method, wrap_compiled
 
 
 @overload

@@ -109,7 +109,8 @@ class _KernelOperation(Operation):
     ) -> list[Gradient]:
         traced = self._traced
         if outputs[0] is None:
-            return derived.pull_back(traced, inputs, self._shapes, grads, wanted, _zeros_of)
+            make = derived.Makers(_zeros_of, jnp.broadcast_to)
+            return derived.pull_back(traced, inputs, self._shapes, grads, wanted, make)
         return pull_back(traced, inputs, outputs, grads, wanted, (jax.Array, np.ndarray))
 
     def read_by_gradient(self, wanted: Sequence[bool]) -> Sequence[int] | None:

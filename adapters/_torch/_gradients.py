@@ -30,7 +30,9 @@ def pull_back(
 ) -> list[Gradient]:
     if outputs:
         return gradients.pull_back(traced, inputs, outputs, grads, wanted, Tensor)
-    return derived.pull_back(traced, inputs, shapes, grads, wanted, _zeros)
+    return derived.pull_back(
+        traced, inputs, shapes, grads, wanted, derived.Makers(_zeros, Tensor.expand)
+    )
 
 
 def with_clones(traced: TracedCall, arrays: Sequence[Tensor]) -> list[Tensor]:

@@ -119,7 +119,7 @@ class _Backward:
             call = DerivedCall.of(traced, Mode.REVERSE, wanted, [True])
         except NotDerivableError:
             return None
-        return _Backward(traced, call, wanted) if call.kernel else None
+        return _Backward(traced, call, wanted) if call.kernel and not call.broadcast else None
 
 
 class _Derived(torch.autograd.Function):

@@ -17,8 +17,13 @@ from dlhub.kernels._labels import reference_to
 
 Shapes: TypeAlias = Sequence[Sequence[Extent]]
 """Those of a traced call's arrays, and then of its outputs."""
-Zeros: TypeAlias = Callable[[Sequence[Extent], DType, Array], Array]
-"""Makes them in a shape and a dtype, beside another array."""
+
+
+class Makers(NamedTuple):
+    """A framework's ways to make the arrays that no kernel gives."""
+
+    zeros: Callable[[Sequence[Extent], DType, Array], Array]  # beside the other array
+    broadcast: Callable[[Array, Sequence[Extent]], Array]
 
 
 class Relative(NamedTuple):
@@ -84,6 +89,7 @@ class DerivedCall:
         self.places = [*map(place, wiring.sources)]
         self._first_seed = len(arrays) if mode is Mode.REVERSE else 0
         self.targets = [wiring.results.index(i) if i in wiring.results else None for i in targets]
+        self.broadcast = [i for i, position in enumerate(targets) if position in wiring.broadcast]
         self.reads = [index for kind, index, _ in self.places if kind == "value"]
         """The indices of the call's arrays whose values it needs."""
 
@@ -121,14 +127,14 @@ class DerivedCall:
         found = found if type(found) is tuple else (found,)
         return [None if i is None else found[i] for i in self.targets]
 
-    def completed(self, grads: Sequence[Gradient], shapes: Shapes, zeros: Zeros) -> list[Gradient]:
+    def completed(self, grads: Sequence[Gradient], shapes: Shapes, make: Makers) -> list[Gradient]:
         """A library has only the gradient that takes those of all the outputs."""
         whole, like = list(grads), next(grad for grad in grads if grad is not None)
         parameters = core_of(self.kernel).signature if self.kernel else None
         for (kind, i, _), parameter in zip(self.places, parameters or (), strict=False):
             if kind == "seed" and whole[i] is None:
                 assert isinstance(parameter.dtype, DType)
-                whole[i] = zeros(shapes[self._first_seed + i], parameter.dtype, like)
+                whole[i] = make.zeros(shapes[self._first_seed + i], parameter.dtype, like)
         return whole
 
 
@@ -155,14 +161,16 @@ def pull_back(
     shapes: Shapes,
     grads: Sequence[Gradient],
     wanted: Sequence[bool],
-    zeros: Zeros,
+    make: Makers,
 ) -> list[Gradient]:
     """The derived gradient, or None, for each array. Only those that it reads must be there."""
     present = [grad is not None for grad in grads]
     if not any(present):
         return [None] * len(wanted)
     call = _derivative(traced, Mode.REVERSE, wanted, present)
-    found = call(traced, arrays, shapes, call.completed(grads, shapes, zeros))
+    found = call(traced, arrays, shapes, call.completed(grads, shapes, make))
+    for i in call.broadcast:
+        found[i] = make.broadcast(found[i], shapes[i])
     return [each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True)]
 
 

@@ -33,6 +33,7 @@ class Wiring(NamedTuple):
 
     sources: tuple[Source, ...]
     results: tuple[int, ...]
+    broadcast: tuple[int, ...] = ()  # the results with one element along the axes that only repeat
 
 
 class NotDerivableError(Exception):

@@ -104,6 +104,13 @@ def test_ties_share_the_gradient_evenly():
     assert gradient(dlhub.kernel(each(lambda x: te.max(x, 0.0))), -1, 0, 1) == [0, 0.5, 1]
 
 
+def test_a_gradient_that_only_repeats_is_a_broadcast():
+    x, sums = torch.ones(2, 3, requires_grad=True), dlhub.kernel(lambda x: topi.sum(x, 1))
+    for _ in range(2):  # the second call takes a shorter way
+        (found,) = torch.autograd.grad(sums(x), x, torch.tensor([1.0, 2]))
+        assert (found.tolist(), found.stride()) == ([[1, 1, 1], [2, 2, 2]], (1, 0))
+
+
 def test_a_nan_that_is_the_maximum_gets_its_gradient():
     assert gradient(dlhub.kernel(lambda x: topi.max(x)), 1, math.nan, 2) == [0, 1, 0]
 

@@ -42,7 +42,7 @@ def counted(function, signature=None):
 
 
 def runs_python(call):
-    call()
+    call(), call()  # the first is planned, and the second asks which dtypes the framework makes
     seen = []
     sys.setprofile(lambda frame, event, _: seen.append(frame.f_globals["__name__"]))
     call()

@@ -104,7 +104,7 @@ KINDS = {
         "sampling outside": (lambda x, grid: [
             F.grid_sample(x.log(), grid, mode, padding, False)
             for mode in ("nearest", "bilinear") for padding in ("zeros", "reflection")
-        ], IMAGE.where(IMAGE != IMAGE[0, 0, 0, 0], -1), 2 * values(1, 3, 3, 2)),
+        ], IMAGE.where(IMAGE[0, 0, 0, 0] != IMAGE, -1), 2 * values(1, 3, 3, 2)),
         "margins": (F.multi_margin_loss, ODD.view(2, 4), torch.tensor([1, 2])),
         "pooling": (lambda x: F.max_pool2d(x.view(1, 2, 4), (1, 2)), ODD),
         "a masked row": (lambda x, m: F.scaled_dot_product_attention(x, x, x, m),

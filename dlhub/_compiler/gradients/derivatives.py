@@ -10,7 +10,7 @@ from dlhub._compiler.analysis.aliases import Buffer, Expr
 from dlhub._compiler.analysis.nodes import dtype_of, find
 from dlhub._compiler.gradients.batching import batch, with_batch_axis
 from dlhub._compiler.gradients.dataflow import Dataflow, Reduction, has_shape, shape_of
-from dlhub._compiler.gradients.expressions import INDEX
+from dlhub._compiler.gradients.expressions import INDEX, index, is_constant, variables
 from dlhub._compiler.gradients.modes import forward, reverse
 from dlhub._compiler.gradients.reading import read_dataflow
 from dlhub._compiler.gradients.writing import final_stages, mentioned, write_function
@@ -72,12 +72,32 @@ def _derivative(name: str, original: Dataflow, request: Request, *, exact: bool)
         results = {i: found[each] for i, each in outputs.items() if each in found}
     if not results:
         return Derived(None, Wiring((), ()))
-    written = {_array_like(flow.declared[i], prefix): each for i, each in results.items()}
+    written, broadcast = {}, []
+    for i, each in results.items():
+        declared = flow.declared[i]
+        if request.mode is Mode.REVERSE and (short := _without_repeats(flow, each)) is not None:
+            each, declared = (
+                short,
+                tirx.decl_buffer(shape_of(short), dtype_of(declared), declared.name),
+            )
+            broadcast.append(i)
+        written[_array_like(declared, prefix)] = each
     offered = {each: Source("value", i) for i, each in flow.inputs.items()}
     offered |= {each: Source("seed", i) for i, each in seeds.items()}
     needed = mentioned(final_stages(flow, written))
     given = {each: source for each, source in offered.items() if each in needed}
-    return _written(name, flow, given, written, tuple(results))
+    derived = _written(name, flow, given, written, tuple(results))
+    return derived._replace(wiring=derived.wiring._replace(broadcast=tuple(broadcast)))
+
+
+def _without_repeats(flow: Dataflow, buffer: Buffer) -> Buffer | None:
+    """`buffer` with one element along each axis that it only repeats, as a sum's gradient does."""
+    stage = next((each for each in flow.stages if each.buffer.same_as(buffer)), None)
+    if stage is None or stage.reduction is not None:
+        return None
+    axes, used = stage.term.loops, variables(stage.term.value)
+    ones = {a: index(1) for a, extent in axes.items() if not (a in used or is_constant(extent, 1))}
+    return flow.define(buffer.name, axes | ones, stage.term.value) if ones else None
 
 
 def _batched(

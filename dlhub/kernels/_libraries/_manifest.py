@@ -64,4 +64,5 @@ def gradient_record(request: Request, wiring: Wiring, key: str | None) -> Record
 def recorded_gradient(record: Record) -> tuple[Request, Wiring, str | None]:
     request = Request(Mode.REVERSE, tuple(record["inputs"]), tuple(record["outputs"]))
     sources = tuple(Source(*source) for source in record["sources"])
-    return request, Wiring(sources, tuple(record["results"])), record["entry"]
+    wiring = Wiring(sources, tuple(record["results"]), tuple(record.get("broadcast", ())))
+    return request, wiring, record["entry"]

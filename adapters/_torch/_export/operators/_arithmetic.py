@@ -109,6 +109,10 @@ def _copysign(a: Scalar, b: Scalar) -> Scalar:
     return scalars.c_function("copysign", a, b)
 
 
+def _power(a: Scalar, b: Scalar) -> Scalar:
+    return tirx.call_intrin(dtype_of(a), "tirx.pow", a, b)  # `tirx.pow` prints advice
+
+
 def _negated(a: Scalar) -> Scalar:
     return -a if is_float(dtype_of(a)) else like(a, 0) - a
 
@@ -122,7 +126,7 @@ def pow_(op: Operation, base: Any, exponent: Any) -> Tensor:
     ):
         return elementwise(op, _POWERS[exponent], base)
     if is_float(op.dtype):
-        return elementwise(op, tirx.pow, base, exponent)
+        return elementwise(op, _power, base, exponent)
     return op.cast(_integer_power(op, base, exponent), op.dtype)
 
 

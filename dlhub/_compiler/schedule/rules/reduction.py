@@ -37,11 +37,10 @@ def row_of(stage: Stage) -> Axis | None:
     """The reduced axis along which its terms lie in memory, if they lie along no other."""
     loads = loads_in(stage.fold.update) if stage.fold else []
 
-    def fitness(axis: Axis) -> tuple[int, int]:
-        steps = [step_of(load, axis.var) for load in loads]
-        return -sum(is_scattered(load, axis) for load in loads), -sum(
-            s not in (0, 1) for s in steps
-        )
+    def fitness(axis: Axis) -> tuple[int, int, bool]:
+        scattered = sum(is_scattered(load, axis) for load in loads)
+        stepped = sum(step_of(load, axis.var) not in (0, 1) for load in loads)
+        return -scattered, -stepped, not axis.is_under(_MIN_ROW)
 
     rows = [axis for axis in reversed(stage.reduced) if not axis.is_under(_MIN_ROW)]
     best = max([*stage.axes[-1:], *rows], key=fitness, default=None)
