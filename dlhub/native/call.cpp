@@ -273,19 +273,39 @@ class Call {
     const int32_t type = result->type_index;
     if (type < kTVMFFIStaticObjectBegin && type != kTVMFFIDLTensorPtr) return box(result);
     for (size_t i : arrays_) arguments_[i].secure_loan();
+    if (type == kTVMFFIArray) {
+      if (PyObject* tuple = each_as_it_lies(*result); tuple || PyErr_Occurred()) return tuple;
+    }
     Ref value(box(result));
     if (!value) return nullptr;
-    Reading tensor;
-    Route* tvm;
-    if (type == kTVMFFITensor && target_ && read_array(value.get(), &tensor, &tvm) &&
-        tensor.on_host() && target_->can_wrap_on_host(tensor.dtype) &&
-        !misfit(tensor, target_->needs)) {
-      if (tvm == target_) return value.release();
-      Ref owner(tvm->owner_of(value.get(), tensor));
-      return target_->wrap(tensor, owner.get(), like_);
+    if (type == kTVMFFITensor) {
+      if (PyObject* array = as_it_lies(value.get()); array || PyErr_Occurred()) return array;
     }
     return PyObject_CallMethod(kernel, "_convert_result", "OOO", value.get(),
                                target_ ? target_->framework : Py_None, like_ ? like_ : Py_None);
+  }
+
+  // A returned tensor as the target's array. Null, with no error, if that takes a conversion.
+  PyObject* as_it_lies(PyObject* returned) {
+    Reading tensor;
+    Route* tvm;
+    if (!target_ || !read_array(returned, &tensor, &tvm) || !tensor.on_host() ||
+        !target_->can_wrap_on_host(tensor.dtype) || misfit(tensor, target_->needs)) {
+      return nullptr;
+    }
+    if (tvm == target_) return Py_NewRef(returned);
+    Ref owner(tvm->owner_of(returned, tensor));
+    return target_->wrap(tensor, owner.get(), like_);
+  }
+
+  // The same for an `Array` of tensors, which is what a model returns.
+  PyObject* each_as_it_lies(const Value& returned) {
+    Ref tuple(tensors_in(returned));
+    for (Py_ssize_t i = 0; tuple && i < PyTuple_GET_SIZE(tuple.get()); ++i) {
+      PyObject* array = as_it_lies(PyTuple_GET_ITEM(tuple.get(), i));
+      if (!array || PyTuple_SetItem(tuple.get(), i, array) != 0) return nullptr;
+    }
+    return tuple.release();
   }
 
   const Launcher& launcher_;

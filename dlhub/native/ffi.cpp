@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cstring>
 #include <vector>
 
 #include "descriptor.h"
@@ -14,6 +15,7 @@ namespace {
 // Two packed functions, called through tvm_ffi, let it do the converting: one keeps what it is
 // passed, and the other returns or raises what it was left.
 PyObject *keeper, *giver;
+TVMFFIObjectHandle array_size, array_item;  // global functions, kept for good
 thread_local TVMFFIAny* parcel;
 thread_local PyObject* device_allocator;
 
@@ -86,6 +88,13 @@ PyObject* connect_ffi(PyObject*, PyObject* args) {
     *slot = PyObject_CallFunction(from_extern_c, "K", reinterpret_cast<uint64_t>(function));
     if (!*slot || PyObject_SetAttrString(*slot, "release_gil", Py_False) != 0) return nullptr;
   }
+  for (auto [slot, name] :
+       {std::pair{&array_size, "ffi.ArraySize"}, std::pair{&array_item, "ffi.ArrayGetItem"}}) {
+    const TVMFFIByteArray bytes{name, std::strlen(name)};
+    if (ffi.FunctionGetGlobal(&bytes, slot) != 0 || !*slot) {
+      return PyErr_Format(PyExc_ImportError, "libtvm_ffi lacks %s", name);
+    }
+  }
   Py_RETURN_NONE;
 }
 
@@ -152,6 +161,20 @@ bool unbox(PyObject* object, Value* value) {
 PyObject* box(Value* value) {
   if (value->type_index == kTVMFFINone) Py_RETURN_NONE;
   return call_with_parcel(giver, nullptr, value);
+}
+
+PyObject* tensors_in(const Value& array) {
+  TVMFFIAny args[] = {array, packed(kTVMFFIInt, nullptr)}, size{};
+  call_packed(static_cast<TVMFFIObject*>(array_size), args, 1, &size);
+  Ref tuple(size.v_int64 ? PyTuple_New(size.v_int64) : nullptr);
+  for (int64_t& i = args[1].v_int64; tuple && i < size.v_int64; ++i) {
+    Value item;
+    call_packed(static_cast<TVMFFIObject*>(array_item), args, 2, &item);
+    PyObject* tensor = item.type_index == kTVMFFITensor ? box(&item) : nullptr;
+    if (!tensor) return nullptr;
+    PyTuple_SET_ITEM(tuple.get(), i, tensor);
+  }
+  return tuple.release();
 }
 
 bool lend_to_tvm(const Tensor& tensor, PyObject* owner, Value* value) {

@@ -18,6 +18,7 @@ namespace dlhub {
   X(ErrorSetRaised)                     \
   X(ErrorSetRaisedFromCStr)             \
   X(FunctionCreate)                     \
+  X(FunctionGetGlobal)                  \
   X(ObjectDecRef)
 
 struct Ffi {
@@ -53,6 +54,9 @@ inline int call_packed(TVMFFIObject* function, const TVMFFIAny* args, int count,
 // Python to packed and back, exactly as tvm_ffi does it. `box` empties `value`.
 bool unbox(PyObject* object, Value* value);
 PyObject* box(Value* value);
+
+// A tuple of the tensors in an `Array`. Null, with no error, if it is empty or holds anything else.
+PyObject* tensors_in(const Value& array);
 
 // An owned TVM tensor over `tensor`.
 bool lend_to_tvm(const Tensor& tensor, PyObject* owner, Value* value);

@@ -303,6 +303,27 @@ def test_results_are_converted_back():
         assert call(ctypes.c_void_p(16)).value == 16
 
 
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_several_results_are_handed_over_without_python(framework):
+    gather = dlhub.kernel("ffi.Array", outputs=[])
+    x, y = (dlhub.convert(filled(each), framework) for each in (X, X[:2]))
+    for call in on_both_paths(gather):
+        results = call(x, y)
+        assert type(results) is tuple
+        assert [framework_of(each) for each in results] == [framework] * 2
+        assert_same(results[0], X)
+        assert_same(results[1], X[:2])
+    assert python_frames(lambda: gather(x, y)) == []
+
+
+def test_one_of_several_results_stays_read_only():
+    gather, frozen = dlhub.kernel("ffi.Array", outputs=[]), jnp.ones(3)
+    for call in on_both_paths(gather):
+        assert [each.flags.writeable for each in call(filled(X), frozen, to="numpy")] == [1, 0]
+        call(filled(X), frozen, to="torch")[1].zero_()
+        assert frozen.tolist() == [1, 1, 1]
+
+
 def test_an_error_inside_a_kernel_keeps_its_type():
     def fail():
         raise IndexError("inside")
