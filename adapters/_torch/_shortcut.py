@@ -80,7 +80,7 @@ class Shortcut:
                 self._backwards[key] = _Backward.of(self.traced, key)
             if backward := self._backwards[key]:
                 return _apply_derived((backward, args), *tensors)
-        return _Tracked.apply((self, args, scalars), *tensors)  # type: ignore[no-untyped-call]
+        return _apply_tracked((self, args, scalars), *tensors)
 
     def traced_for(self, scalars: list[Argument]) -> TracedCall:
         traced, values = self.traced.with_constants(list(self.traced.constants)), iter(scalars)
@@ -144,10 +144,6 @@ class _Derived(torch.autograd.Function):
         return tuple([None if i is None else found[i] for i in backward.targets])
 
 
-# `Function.apply` itself first looks for torch.func, which a `Shortcut` has ruled out.
-_apply_derived: Callable[..., Result] = super(torch.autograd.Function, _Derived).apply
-
-
 class _Tracked(torch.autograd.Function):
     """The autograd node of any other `Shortcut` call."""
 
@@ -159,8 +155,9 @@ class _Tracked(torch.autograd.Function):
         result = shortcut.traced.kernel(*args)
         traced = ctx.traced = shortcut.traced_for(scalars) if scalars else shortcut.traced
         outputs = result if type(result) is tuple else (result,)
-        ctx.shapes = [tensor.shape for tensor in tensors + outputs]
-        save(ctx, tensors, outputs, read_by_gradient(traced, ctx.needs_input_grad[1:]))
+        read = read_by_gradient(traced, ctx.needs_input_grad[1:])
+        ctx.shapes = () if read is None else [tensor.shape for tensor in tensors + outputs]
+        save(ctx, tensors, outputs, read)
         return result
 
     @staticmethod
@@ -168,3 +165,8 @@ class _Tracked(torch.autograd.Function):
         traced, wanted = ctx.traced, ctx.needs_input_grad[1:]
         inputs, outputs = restore(ctx, traced.core.name)
         return None, *pull_back(traced, inputs, outputs, ctx.shapes, prepared(grads), wanted)
+
+
+# `Function.apply` itself first looks for torch.func, which a `Shortcut` has ruled out.
+_apply_derived: Callable[..., Result] = super(torch.autograd.Function, _Derived).apply
+_apply_tracked: Callable[..., Result] = super(torch.autograd.Function, _Tracked).apply

@@ -1,6 +1,5 @@
 """Calling a kernel's `defvjp` rule, and checking what it returns."""
 
-import itertools
 from collections.abc import Sequence
 
 from dlhub._base.aliases import Array, Gradient
@@ -26,8 +25,8 @@ def missing_rule(traced: TracedCall, error: NotDerivableError | None = None) -> 
 
 def check_outputs_are_constant(traced: TracedCall, wanted: Sequence[bool]) -> None:
     """An `out` array that has to be given only lends its size, and what the kernel leaves alone."""
-    for position in itertools.compress(traced.positions, wanted):
-        if position in traced.given_outputs:
+    for position in traced.given_outputs:
+        if wanted[traced.positions.index(position)]:
             raise ArgumentError(
                 f"{traced.subject(position)} is overwritten, got an array whose own gradient is "
                 "tracked. Pass a new one, such as zeros"

@@ -117,7 +117,7 @@ class TracedCall:
         """The positions of the float scalars that came as arrays."""
         return [i for i in self.positions if self.core.contract.parameter(i).kind is Kind.SCALAR]
 
-    @property
+    @cached_property
     def given_outputs(self) -> list[int]:
         """The positions of the `out` arrays that the caller gave."""
         return [i for i in self.positions if self.core.contract.use(i) is Use.WRITTEN]
