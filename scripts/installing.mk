@@ -21,11 +21,12 @@ check-macos: build/venv-wheels/packages
 check-install: build/venv-test/ready build/wheel-$(THIS_PYTHON)
 	$(TEST)/python scripts/check_install.py $(call wheel_for,$(THIS_PYTHON))
 
-# The matrices, with none of the frameworks' private interfaces.
+# The matrices, with none of the frameworks' private interfaces. Python then runs in each call.
 test-public: build/venv-test/ready
-	DLHUB_NO_PRIVATE_APIS=1 $(TEST)/pytest -q -m "not slow" tests/test_convert_matrix.py \
-	    tests/test_convert.py tests/test_dtypes.py tests/test_view.py tests/test_callbacks.py \
-	    tests/native/test_ownership.py tests/kernels/test_calls.py tests/kernels/test_staging.py
+	DLHUB_NO_PRIVATE_APIS=1 $(TEST)/pytest -q -m "not slow" -k "not runs_no_python" \
+	    tests/test_convert_matrix.py tests/test_convert.py tests/test_dtypes.py tests/test_view.py \
+	    tests/test_callbacks.py tests/native/test_ownership.py tests/kernels/test_calls.py \
+	    tests/kernels/test_staging.py
 
 # Each set of versions has a Python, and what it asks for beside pyproject.toml's requirements.
 EXTRAS := --extra tvm --extra torch --extra jax

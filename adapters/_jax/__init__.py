@@ -18,6 +18,7 @@ from dlhub.adapters._jax._adapter import (
     JaxStreams,
     QuickDLPack,
     find_quick_dlpack,
+    import_publicly,
     is_concrete,
     is_made_natively,
     report,
@@ -58,7 +59,8 @@ class JaxTransforms:
 
 
 def jax_framework(quick: QuickDLPack | None, obstacle: str = "") -> Framework:
-    adapter, transforms = JaxAdapter(quick.to_array if quick else None), JaxTransforms()
+    adapter = JaxAdapter(quick.to_array if quick else import_publicly)
+    transforms = JaxTransforms()
     return Framework(
         adapter,
         reader=JaxReader(adapter),

@@ -18,7 +18,7 @@ from dlhub._arrays.protocols import read_dlpack
 from dlhub._arrays.registry import framework_named
 from dlhub._arrays.view import View, to_capsule, with_flag, without_flag
 from dlhub._base.aliases import Array, Place
-from dlhub._base.devices import CPU, Device
+from dlhub._base.devices import CPU, Device, encode_device
 from dlhub._base.dtypes import (
     INT,
     SCALARS,
@@ -75,18 +75,26 @@ def find_quick_dlpack() -> QuickDLPack:
     return quick
 
 
+def import_publicly(capsule: Array, place: Place, stream: None, copy: bool) -> Array:
+    """`QuickDLPack.to_array` for host memory, by JAX's public import."""
+    producer = SimpleNamespace(
+        __dlpack__=lambda **_: capsule, __dlpack_device__=lambda: encode_device(CPU)
+    )
+    with jax.ensure_compile_time_eval():
+        return jax.dlpack.from_dlpack(producer, device=place)
+
+
 class JaxAdapter(Adapter):
-    """JAX's arrays and tracers. With no quick import, arrays are made by the public one."""
+    """JAX's arrays and tracers."""
 
     name = "jax"
     devices = ("cpu", "cuda")
     alignment = 64
     keeps_readonly = True
 
-    def __init__(self, quick_import: Callable[..., Array] | None) -> None:
+    def __init__(self, import_on_host: Callable[..., Array]) -> None:
         hosts = jax.local_devices(backend="cpu")
-        self._imports_quickly = quick_import is not None
-        self.route = _native.jax_route(quick_import, jax.config, hosts[0], len(hosts) > 1)
+        self.route = _native.jax_route(import_on_host, jax.config, hosts[0], len(hosts) > 1)
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, jax.Array | jax.core.Tracer)
@@ -106,15 +114,13 @@ class JaxAdapter(Adapter):
             with jax.ensure_compile_time_eval():
                 values = framework_named("numpy").adapter.wrap(view)
                 return jax.device_put(values, place).block_until_ready()
-        if view.device == CPU and self._imports_quickly:
+        if view.device == CPU:
             like = () if place is None else (SimpleNamespace(device=place),)
             return _native.wrap(self.route, view, *like)
-        if view.device != CPU:
-            place = _gpu(view.device)
         # JAX asks for a legacy capsule, which can't carry the flag, and never writes.
         unflagged = without_flag(view, Flag.READ_ONLY)
         with jax.ensure_compile_time_eval():
-            return jax.dlpack.from_dlpack(unflagged, device=place)
+            return jax.dlpack.from_dlpack(unflagged, device=_gpu(view.device))
 
     def supports(self, dtype: DType) -> bool:
         return dtype in _DTYPES and _narrowed(dtype) is None

@@ -1,4 +1,4 @@
-// JAX on the CPU: out through the buffer protocol, and in through jaxlib's own DLPack import.
+// JAX on the CPU: out through the buffer protocol, and in through a DLPack import of JAX's.
 #include "route.h"
 
 #include <cstring>
@@ -61,7 +61,7 @@ class JaxRoute : public Route {
   }
 
   bool can_wrap(DLDataType dtype) override {
-    if (import == Py_None || !Route::can_wrap(dtype)) return false;
+    if (!Route::can_wrap(dtype)) return false;
     if (dtype.bits < (dtype.code == kDLComplex ? 128 : 64)) return true;
     Ref enabled(PyObject_GetAttr(config, x64_name_.get()));
     return enabled.get() == Py_True || decline();

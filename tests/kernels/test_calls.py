@@ -304,7 +304,7 @@ def test_results_are_converted_back():
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_several_results_are_handed_over_without_python(framework):
+def test_a_call_with_several_results_runs_no_python(framework):
     gather = dlhub.kernel("ffi.Array", outputs=[])
     x, y = (dlhub.convert(filled(each), framework) for each in (X, X[:2]))
     for call in on_both_paths(gather):
