@@ -1,5 +1,6 @@
 """Reading an array through DLPack, the buffer protocol or an array interface."""
 
+import contextlib
 import datetime
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +30,11 @@ def read_protocols(array: Array, stream: Callable[[Device], int]) -> View:
     if _native.has_table(type(array)):
         return _read_table(array, stream)
     if hasattr(array, "__dlpack__"):
-        return read_dlpack(array, stream)
+        try:
+            return read_dlpack(array, stream)
+        except BufferError:  # a legacy capsule can't hold read-only memory, but an ndarray can
+            if (array := _as_read_only_ndarray(array)) is None:
+                raise
     if hasattr(array, "__cuda_array_interface__"):
         return read_cuda_interface(array)
     host_array = as_ndarray(array)
@@ -72,6 +77,14 @@ def has_host_protocol(value: object) -> bool:
 def as_ndarray(array: Array) -> np.ndarray[Any, Any]:
     """A host producer's memory. `np.asarray` alone would make a string of `bytes`."""
     return np.asarray(memoryview(array) if _has_buffer(array) else array)
+
+
+def _as_read_only_ndarray(array: Array) -> np.ndarray[Any, Any] | None:
+    if _device_of(array) == CPU:
+        with contextlib.suppress(TypeError, ValueError, BufferError):
+            shared = np.asarray(array, copy=False)
+            return None if shared.flags.writeable else shared
+    return None
 
 
 def _read_table(array: Array, stream: Callable[[Device], int]) -> View:

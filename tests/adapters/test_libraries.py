@@ -15,7 +15,7 @@ from support.arrays import filled
 
 LIBRARIES = {
     "mlx": (mx, mx.array, np.array),
-    "array_api_strict": (xp, xp.asarray, np.from_dlpack),
+    "array_api_strict": (xp, xp.asarray, np.asarray),
 }
 
 

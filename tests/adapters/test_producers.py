@@ -91,6 +91,27 @@ def test_an_image_converts():
     assert dlhub.convert(Image.new("RGB", (2, 1), (1, 2, 3)), "torch").tolist() == [[[1, 2, 3]] * 2]
 
 
+def test_read_only_memory_of_a_legacy_producer_is_shared():
+    class Legacy:
+        def __init__(self, values):
+            self.values = values
+
+        def __dlpack__(self, stream=None):
+            raise BufferError("not this one")
+
+        def __array__(self, dtype=None, copy=None):
+            return np.asarray(self.values, dtype, copy=copy)
+
+    values = np.arange(3.0)
+    for refused in (values, [1.0]):  # writable, and only to be had by a copy
+        with pytest.raises(dlhub.ExchangeError, match="not this one"):
+            dlhub.convert(Legacy(refused), "numpy")
+    values.flags.writeable = False
+    result = dlhub.convert(Legacy(values), "numpy")
+    assert np.shares_memory(result, values)
+    assert (result.tolist(), result.flags.writeable) == ([0, 1, 2], False)
+
+
 def test_a_producers_own_refusal_is_passed_on():
     with pytest.raises(
         dlhub.ExchangeError, match=r"x is a DoubleArray that can't be exported.*null"
