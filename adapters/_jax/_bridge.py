@@ -79,7 +79,7 @@ class _BridgedOperation(Operation):
             flat = self._flat
             for type_ in inputs:
                 check_carried(f"{self.name}: an argument", type_)
-            with jax.ensure_compile_time_eval():
+            with jax.core.eval_context():  # JAX has no current trace while it asks for types
                 samples = flat.enter([jnp.asarray(_sample(type_)) for type_ in inputs])
                 with (
                     flat.replaying(samples, []),
