@@ -278,5 +278,7 @@ class Both(torch.utils.data.Dataset):
 
 @pytest.mark.filterwarnings("ignore:os.fork")
 def test_a_loaders_worker_may_return_a_tensor_and_its_conversion():
-    loader = torch.utils.data.DataLoader(Both(), None, num_workers=1, collate_fn=tuple, timeout=60)
+    loader = torch.utils.data.DataLoader(
+        Both(), None, num_workers=1, collate_fn=tuple, timeout=60, multiprocessing_context="fork"
+    )
     assert [np.array_equal(tensor.numpy(), array) for tensor, array in loader] == [True] * 4
