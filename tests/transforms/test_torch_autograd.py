@@ -218,8 +218,9 @@ def test_unsupported_transforms_raise():
             product(forward_ad.make_dual(x, x), leaf(4))
         with pytest.raises(dlhub.ArgumentError, match="written in place"):
             zoo.axpy()(1.0, forward_ad.make_dual(x, x), x.clone())
-    with pytest.raises(dlhub.ArgumentError, match=r"torch\.jit\.trace"):
-        torch.jit.trace(lambda x: product(x, x), x)
+    if torch.__version__ < "2.16":  # which has no such tracer
+        with pytest.raises(dlhub.ArgumentError, match=r"torch\.jit\.trace"):
+            torch.jit.trace(lambda x: product(x, x), x)
 
 
 def test_a_graph_keeps_its_kernel_and_nothing_else_does():
