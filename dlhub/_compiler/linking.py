@@ -1,5 +1,6 @@
 """Links compiled kernels and models into the bytes of one shared library."""
 
+import ctypes
 import errno
 import os
 import resource
@@ -20,6 +21,7 @@ from dlhub.kernels._libraries._manifest import Record
 from dlhub.kernels._libraries._scratch_folder import scratch_folder
 
 _MAX_REPORT = 2000
+_MFD_CLOEXEC = 1
 # A tool's report of a lack of room. Past a limit on files' sizes, a signal ends it.
 _NO_ROOM = {os.strerror(code): code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)}
 _NO_ROOM["File size limit exceeded"] = errno.EFBIG
@@ -167,7 +169,11 @@ def _object_code(module: RuntimeModule) -> bytes:
     # Assembly is longer than its machine code, apart from some tables.
     if limit != resource.RLIM_INFINITY and limit < len(module.inspect_source("s")) + (1 << 16):
         raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
-    with open(os.memfd_create("dlhub"), "rb") as file:
+    # conda's Python is built without `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"dlhub", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "rb") as file:
         module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
         return file.read()
 
