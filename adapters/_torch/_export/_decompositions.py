@@ -141,6 +141,12 @@ def _bilinear(a: Any, b: Any, weight: Any, bias: Any = None) -> Any:
     return result if bias is None else result + bias
 
 
+def _lstm(x: Any, states: Any, *options: Any) -> Any:
+    """torch 2.11's decomposition gives the last states an axis too many."""
+    output, hidden, cell = aten.lstm.input(x, states, *options)
+    return output, hidden.view(states[0].shape), cell.view(states[1].shape)
+
+
 def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
     return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
 
@@ -152,6 +158,7 @@ def _pairwise_distances(x: Any, p: float = 2) -> Any:
 
 _EARLY: dict[Any, Any] = {
     aten.bilinear.default: _bilinear,
+    aten.lstm.input: _lstm,
     aten.multi_margin_loss.default: _multi_margin_loss,
     aten.permute_copy.default: lambda x, dims: x.permute(dims).clone(),
     aten.take.default: lambda x, index: x.flatten()[index.flatten()].view(index.shape),
