@@ -19,10 +19,11 @@ test: build/venv-test/ready
 
 # A little of every layer, in under two minutes and with no download.
 QUICK := tests/test_api_reference.py tests/test_layers.py tests/test_dtypes.py tests/test_view.py \
-    tests/test_convert.py tests/test_display.py tests/test_bridge.py tests/test_callbacks.py \
+    tests/test_convert.py tests/test_display.py tests/test_bridge*.py tests/test_callbacks.py \
     tests/native tests/adapters tests/kernels/test_signatures.py tests/kernels/test_calls.py \
     tests/kernels/test_staging.py tests/kernels/tir/test_signatures.py \
-    tests/kernels/libraries/test_released.py tests/transforms/test_torch_autograd.py
+    tests/kernels/libraries/test_released.py tests/transforms/test_torch_autograd.py \
+    tests/kernels/models/test_weights.py::test_a_tied_weight_is_stored_once
 test-quick: build/venv-test/ready
 	$(TEST)/pytest -q -m "not slow" $(QUICK)
 

@@ -11,6 +11,7 @@ from dlhub import _native
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.memory import duplicate
 from dlhub._arrays.needs import Needs
+from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, item_bits, redescribe
 from dlhub._base import copy_log
@@ -118,7 +119,8 @@ def _snapshot(view: View, scope: StreamScope) -> View:
 def _element_bytes(snapshot: View) -> Array:
     width = item_bits(snapshot) // 8
     shape = snapshot.nbytes // width, width
-    return np.from_dlpack(redescribe(snapshot, shape=shape, dtype=DType("uint8"), flags=0))
+    as_bytes = redescribe(snapshot, shape=shape, dtype=DType("uint8"), flags=0)
+    return framework_named("numpy").adapter.wrap(as_bytes)  # NumPy 2.0's own import is read-only
 
 
 def _is_write_protected(view: View) -> bool:

@@ -186,7 +186,7 @@ def test_one_complex_rule_serves_both_frameworks():
 def test_a_function_gets_the_alignment_that_it_asks_for():
     def body(x, y):
         assert x.data_ptr() % 4096 == y.data_ptr() % 4096 == 0
-        np.from_dlpack(dlhub.view(y))[:] = 2 * np.from_dlpack(x)
+        dlhub.convert(y, "numpy", copy=False)[:] = 2 * np.from_dlpack(x)
 
     kernel = dlhub.kernel(tvm_ffi.convert(body), "x: f32[n], out y: f32[n]", align=4096)
     x = array(5)
