@@ -39,7 +39,9 @@ class DLPackReader(Reader):
     def read(self, array: Array, stream: StreamSource) -> View | CopyOnlyArray:
         if is_bit_packed(array):
             return read_values(array, stream)
-        if isinstance(array, Capsule) or has_device_protocol(array) or quirks_of(type(array)):
+        if quirks_of(type(array)):  # a buffer would get round their refusals
+            return self.adapter.view(array, stream)
+        if isinstance(array, Capsule) or has_device_protocol(array):
             try:
                 return self.adapter.view(array, stream)
             except BufferError:

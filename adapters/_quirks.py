@@ -17,7 +17,7 @@ _TENSORFLOW_DTYPES = frozenset(map(str, STANDARD_DTYPES)) | {"float16", "bfloat1
 
 def _read_tensorflow(array: Array, read: Callable[[Array], View]) -> View:
     tensorflow = sys.modules["tensorflow"]
-    if isinstance(array, tensorflow.Variable):
+    if hasattr(array, "__array__") and not isinstance(array, tensorflow.Tensor):  # a variable
         array = tensorflow.convert_to_tensor(array)
     if array.dtype.name not in _TENSORFLOW_DTYPES:
         raise ExchangeError(f"must have a dtype that DLPack has, got {array.dtype.name}. Cast it")

@@ -14,7 +14,7 @@ from dlhub._arrays.capabilities import NativeRoute, Receiver
 from dlhub._arrays.copy_only import Reason
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.needs import Flag
-from dlhub._arrays.quirks import BY_PACKAGE
+from dlhub._arrays.quirks import BY_PACKAGE, packages_of
 from dlhub._arrays.reading import checked_framework, read
 from dlhub._arrays.registry import (
     add_adapter,
@@ -132,7 +132,8 @@ class LibraryAdapter(Adapter):
         self.keeps_readonly = frozen is not None and frozen.readonly
 
     def owns(self, cls: type) -> bool:
-        return issubclass(cls, self._cls)
+        has_quirks = self.name in BY_PACKAGE and self.name in packages_of(cls)
+        return issubclass(cls, self._cls) or (has_quirks and hasattr(cls, "__array__"))
 
     def wrap(self, view: View) -> Array:
         try:

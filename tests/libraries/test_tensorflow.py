@@ -35,9 +35,10 @@ def test_its_memory_is_read_only():
         dlhub.convert(np.ones(2, "f"), tf, out=tf.zeros(2))
 
 
-def test_a_variable_gives_the_values_that_it_has_then():
-    variable = tf.Variable([1.0, 2.0])
-    before = dlhub.convert({"w": variable}, "numpy")["w"]
+@pytest.mark.parametrize("make", [tf.Variable, tf.keras.Variable])
+def test_a_variable_gives_the_values_that_it_has_then(make):
+    variable = make([1.0, 2.0])
+    before = dlhub.convert(variable, "numpy")
     variable.assign_add([1.0, 1.0])
     assert (before.tolist(), dlhub.convert(variable, "numpy").tolist()) == ([1, 2], [2, 3])
 
@@ -55,7 +56,7 @@ def test_a_variable_gives_the_values_that_it_has_then():
 )
 def test_what_dlpack_lacks_is_refused(make):
     dlhub.convert(tf.ones(1), "numpy")
-    with pytest.raises(dlhub.Error, match="must"):
+    with pytest.raises(dlhub.Error, match=r"must (be|have a dtype that DLPack has, got [sqr])"):
         dlhub.convert(make(), "numpy")
 
 
@@ -65,6 +66,9 @@ def test_a_symbolic_tensor_is_refused():
 
 
 def test_one_line_makes_it_first_class():
+    weights = {"w": tf.Variable([1.0, 2.0])}
+    assert dlhub.convert(weights, "numpy")["w"] is weights["w"]  # it has only __array__
     libraries.check_once_registered(tf, tf.constant, np.array)
+    assert dlhub.convert(weights, "numpy")["w"].tolist() == [1, 2]
     assert not dlhub.convert(tf.constant(2.0), "numpy").flags.writeable
     assert isinstance(dlhub.kernel(kernels.add())(*[tf.Variable([1.0])] * 2), tf.Tensor)
