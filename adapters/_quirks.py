@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 from dlhub._arrays.needs import Flag
-from dlhub._arrays.quirks import Quirks
+from dlhub._arrays.quirks import Quirks, packages_of
 from dlhub._arrays.view import View, owner_of, redescribe, to_capsule, with_flag
 from dlhub._base.aliases import Array
 from dlhub._base.dtypes import STANDARD_DTYPES
@@ -15,10 +15,14 @@ from dlhub._base.errors import ExchangeError
 _TENSORFLOW_DTYPES = frozenset(map(str, STANDARD_DTYPES)) | {"float16", "bfloat16"}
 
 
+def _is_dense_in_tensorflow(cls: type) -> bool:
+    return "tensorflow" in packages_of(cls) and hasattr(cls, "__array__")
+
+
 def _read_tensorflow(array: Array, read: Callable[[Array], View]) -> View:
     tensorflow = sys.modules["tensorflow"]
-    if hasattr(array, "__array__") and not isinstance(array, tensorflow.Tensor):  # a variable
-        array = tensorflow.convert_to_tensor(array)
+    if _is_dense_in_tensorflow(type(array)) and not isinstance(array, tensorflow.Tensor):
+        array = tensorflow.convert_to_tensor(array)  # a variable
     if array.dtype.name not in _TENSORFLOW_DTYPES:
         raise ExchangeError(f"must have a dtype that DLPack has, got {array.dtype.name}. Cast it")
     if not hasattr(array, "__dlpack__"):
@@ -42,6 +46,8 @@ def _read_onnxruntime(array: Array, read: Callable[[Array], View]) -> View:
 
 
 QUIRKS = {
-    "tensorflow": Quirks(_read_tensorflow, _tensorflow_importer, alignment=64),
+    "tensorflow": Quirks(
+        _read_tensorflow, _tensorflow_importer, alignment=64, also_owns=_is_dense_in_tensorflow
+    ),
     "onnxruntime": Quirks(_read_onnxruntime, lambda module: module.OrtValue.from_dlpack),
 }

@@ -14,7 +14,7 @@ from dlhub._arrays.capabilities import NativeRoute, Receiver
 from dlhub._arrays.copy_only import Reason
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.needs import Flag
-from dlhub._arrays.quirks import BY_PACKAGE, packages_of
+from dlhub._arrays.quirks import BY_PACKAGE, Quirks
 from dlhub._arrays.reading import checked_framework, read
 from dlhub._arrays.registry import (
     add_adapter,
@@ -99,7 +99,7 @@ def _library(module: Any, package: str) -> Framework | None:
         ) from error
     if (known := framework_of(example)) and known.has_arrays:
         return known  # a namespace over a known framework's arrays
-    adapter = LibraryAdapter(package, importer, type(example), quirks.alignment if quirks else None)
+    adapter = LibraryAdapter(package, importer, type(example), quirks)
     route = NativeRoute.through_dlpack(adapter.supports, importer)
     framework = Framework(adapter, receiver=LibraryReceiver(adapter), route=route)
     install_unlisted(framework)
@@ -111,8 +111,9 @@ class LibraryAdapter(Adapter):
 
     devices = ("cpu", "cuda")
 
-    def __init__(self, name: str, importer: _Importer, cls: type, alignment: int | None) -> None:
-        self.name, self._importer, self._cls = name, importer, cls
+    def __init__(self, name: str, importer: _Importer, cls: type, quirks: Quirks | None) -> None:
+        self.name, self._importer, self._cls, self._quirks = name, importer, cls, quirks
+        alignment = quirks.alignment if quirks else None
         self._supported: dict[DType, bool] = {}
         sample = _sample(_FLOAT32)
         found = self._round_trip(sample)
@@ -132,8 +133,7 @@ class LibraryAdapter(Adapter):
         self.keeps_readonly = frozen is not None and frozen.readonly
 
     def owns(self, cls: type) -> bool:
-        has_quirks = self.name in BY_PACKAGE and self.name in packages_of(cls)
-        return issubclass(cls, self._cls) or (has_quirks and hasattr(cls, "__array__"))
+        return issubclass(cls, self._cls) or bool(self._quirks and self._quirks.also_owns(cls))
 
     def wrap(self, view: View) -> Array:
         try:

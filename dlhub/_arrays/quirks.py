@@ -16,6 +16,8 @@ class Quirks(NamedTuple):
     importer: Callable[[ModuleType], Callable[[View], Array]]
     """Finds its `from_dlpack`, in its top-level module."""
     alignment: int | None = None
+    also_owns: Callable[[type], bool] = lambda cls: False
+    """Whether a class is one of its arrays, though its `from_dlpack` makes another."""
 
 
 BY_PACKAGE: dict[str, Quirks] = {}
