@@ -1,7 +1,8 @@
 """What earlier releases saved and pickled. Add files for each new format, and never rebuild one.
 
-The kernel is `row_sums`, and the model `net`, which scales its columns by 1, 2 and 3. The pickles
-name private modules, so they are what notices that one has moved.
+The files named by a format hold the kernel `row_sums`. Those of commit 266e208 hold `square_sums`,
+which sums each row's squares, with its gradient. The model, `net`, scales its columns by 1, 2 and
+3. The pickles name private modules, so they are what notices that one has moved.
 """
 
 import pickle
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import dlhub
 from dlhub.kernels._libraries import _manifest
@@ -37,6 +39,14 @@ def check_net(model):
     assert [item.tolist() for item in result["same"]] == [X.tolist()]
     with pytest.raises(dlhub.Error, match="64"):
         model(np.ones((65, 3), np.float32))
+
+
+def check_square_sums(kernel):
+    assert str(kernel.signature) == "x: float32[n, m], out sums: float32[n]"
+    assert kernel(X).tolist() == [5, 50]
+    x = torch.tensor(X, requires_grad=True)
+    kernel(x).backward(torch.tensor([1.0, 10]))
+    assert x.grad.tolist() == [[0, 2, 4], [60, 80, 100]]
 
 
 def test_a_released_library_opens_whole(version):
@@ -68,4 +78,26 @@ def test_a_released_pickle_of_a_model_runs(version):
 def test_a_released_pickle_of_a_plan_reads_the_same(version):
     plan = unpickled(version, "plan")
     assert [(step.name, step.bytes_copied) for step in plan.steps] == [("x['w']", 32)]
+    assert plan == dlhub.explain({"w": np.arange(4.0)[::-1]}, "torch")
+
+
+def test_a_library_of_266e208_opens_whole_and_trains():
+    library = dlhub.load(RELEASED / "266e208-x86_64.so")
+    assert sorted(library) == ["net", "square_sums"]
+    check_square_sums(library.square_sums)
+    check_net(library.net)
+
+
+@pytest.mark.parametrize(
+    ("name", "check"),
+    [("kernel", check_square_sums), ("loaded-kernel", check_square_sums), ("model", check_net)],
+)
+def test_a_pickle_of_266e208_opens_whole_and_pickles_again(name, check):
+    found = pickle.loads((RELEASED / f"266e208-{name}-x86_64.pickle").read_bytes())
+    check(found)
+    check(pickle.loads(pickle.dumps(found)))
+
+
+def test_a_plan_of_266e208_reads_the_same():
+    plan = pickle.loads((RELEASED / "266e208-plan.pickle").read_bytes())
     assert plan == dlhub.explain({"w": np.arange(4.0)[::-1]}, "torch")
