@@ -14,7 +14,7 @@ def open_jax_node(value: Argument) -> Parts | None:
     if pytrees is None or not pytrees.is_tree_node(type(value)):
         return None
     found, structure = pytrees.tree_flatten_with_path(value, lambda part: part is not value)
-    keys = [Label(pytrees.keystr(path)) for path, _ in found]
+    keys = [_key(entry, pytrees.DictKey, pytrees.SequenceKey) for (entry,), _ in found]
     return Parts(keys, [child for _, child in found], structure.unflatten)
 
 
@@ -26,5 +26,13 @@ def open_torch_node(value: Argument) -> Parts | None:
     children = list(children)
     keys: list[object] = list(range(len(children)))
     if rules.flatten_with_keys_fn:
-        keys = [Label(key) for key, _ in rules.flatten_with_keys_fn(value)[0]]
+        entries = [entry for entry, _ in rules.flatten_with_keys_fn(value)[0]]
+        keys = [_key(entry, pytrees.MappingKey, pytrees.SequenceKey) for entry in entries]
     return Parts(keys, children, lambda new: rules.unflatten_fn(new, context))
+
+
+def _key(entry: Argument, of_mapping: Argument, of_sequence: Argument) -> object:
+    """A step of a pytree's path, as the key that a dict or a list would have for it."""
+    if isinstance(entry, of_mapping):
+        return entry.key
+    return entry.idx if isinstance(entry, of_sequence) else Label(entry)

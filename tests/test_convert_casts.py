@@ -1,5 +1,6 @@
 """`convert`'s `dtype=` and `out=`."""
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -182,6 +183,61 @@ def test_out_takes_a_like_container_with_tied_arrays():
     x = {"a": weight, "b": weight, "ids": [np.int64([7])], "note": "text"}
     assert dlhub.convert(x, "torch", dtype="float32", out=out) is out
     assert (place.tolist(), out["ids"][0].item()) == ([1, 1], 7)
+
+
+class Twin:
+    """A key that prints as every other does."""
+
+    def __repr__(self):
+        return "twin"
+
+
+def keyed_by_jax(entry):
+    cls = type("Keyed", (), {"__init__": lambda self, held: setattr(self, "held", held)})
+    jax.tree_util.register_pytree_with_keys(
+        cls,
+        lambda node: ([(entry(key), x) for key, x in node.held.items()], list(node.held)),
+        lambda keys, values: cls(dict(zip(keys, values, strict=True))),
+    )
+    return cls
+
+
+def keyed_by_torch(entry):
+    cls = type("Keyed", (), {"__init__": lambda self, held: setattr(self, "held", held)})
+    torch.utils._pytree.register_pytree_node(
+        cls,
+        lambda node: (list(node.held.values()), list(node.held)),
+        lambda values, keys: cls(dict(zip(keys, values, strict=True))),
+        flatten_with_keys_fn=lambda node: ([(entry(k), x) for k, x in node.held.items()], None),
+    )
+    return cls
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        lambda: dict,
+        lambda: keyed_by_jax(jax.tree_util.DictKey),
+        lambda: keyed_by_torch(torch.utils._pytree.MappingKey),
+    ],
+    ids=["dict", "jax", "torch"],
+)
+def test_out_is_matched_by_equal_keys_however_they_print(container):
+    cls, a, b = container(), Twin(), Twin()
+    out = {b: torch.zeros(1), np.str_("c"): torch.zeros(1), a: torch.zeros(1)}
+    given = {a: np.float32([1]), b: np.float32([2]), "c": np.float32([3])}
+    assert len(dlhub.explain([cls(given)], "torch", out=[cls(out)]).steps) == 3
+    dlhub.convert([cls(given)], "torch", out=[cls(out)])
+    assert [out[key].item() for key in given] == [1, 2, 3]
+    with pytest.raises(dlhub.ArgumentError, match=r"none at out\[twin\].*keys that are equal"):
+        dlhub.convert(cls({a: np.float32([4])}), "torch", out=cls({b: out[b]}))
+    assert out[b].item() == 2
+
+
+def test_out_is_refused_where_a_container_gives_two_arrays_one_name():
+    cls, out = keyed_by_jax(str), {Twin(): torch.zeros(1), Twin(): torch.zeros(1)}
+    with pytest.raises(dlhub.ArgumentError, match="a key for each array, got two"):
+        dlhub.convert(cls({key: np.float32([1]) for key in out}), "torch", out=cls(out))
 
 
 def test_autograd_is_told_of_the_write():

@@ -204,20 +204,32 @@ def _plan(
 def _plan_fillings(
     tree: Tree, out: Nested, target: Target, options: Options, scope: StreamScope
 ) -> list[Filling]:
-    arrays, places = _by_path(tree), _by_path(Tree("out", out, open_container))
-    for path in [*arrays, *places]:
-        if path not in arrays or path not in places:
-            has, lacks = ("x", "out") if path in arrays else ("out", "x")
+    arrays, places = _by_address("x", tree), _by_address("out", Tree("out", out, open_container))
+    for address, (path, _) in (arrays | places).items():
+        if address not in arrays or address not in places:
+            has, lacks = ("x", "out") if address in arrays else ("out", "x")
             raise ArgumentError(
                 f"out must have its arrays where x has, got one at {has}{path} and none at "
-                f"{lacks}{path}. Give both the same structure"
+                f"{lacks}{path}. Give both the same structure, with keys that are equal"
             )
     options = replace(options, in_container=not tree.is_bare)
-    fillings = [Filling(p, x, places[p], target, options, scope) for p, x in arrays.items()]
+    fillings = [
+        Filling(path, array, places[address][1], target, options, scope)
+        for address, (path, array) in arrays.items()
+    ]
     separate(fillings)
     return fillings
 
 
-def _by_path(tree: Tree) -> dict[str, Array]:
-    paths = tree.paths()
-    return {paths[i]: tree.leaves[i] for i in _arrays(tree, True)}
+def _by_address(name: str, tree: Tree) -> dict[object, tuple[str, Array]]:
+    """Each array with its path, by the keys that lead to it."""
+    addresses, paths = tree.addresses(), tree.paths()
+    found: dict[object, tuple[str, Array]] = {}
+    for i in _arrays(tree, True):
+        if addresses[i] in found:
+            raise ArgumentError(
+                f"{name} must have a key for each array, got two at {name}{paths[i]}. Register "
+                "its container with keys that differ, or pass a dict"
+            )
+        found[addresses[i]] = paths[i], tree.leaves[i]
+    return found

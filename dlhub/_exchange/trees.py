@@ -106,6 +106,18 @@ class Tree:
                 due += [path + (k if isinstance(k, Label) else f"[{k!r}]") for k in node.keys]
         return found[::-1]
 
+    def addresses(self) -> list[tuple[object, ...]]:
+        """The keys that lead to each leaf. Unlike paths, they tell apart keys that print alike."""
+        found: list[tuple[object, ...]] = []
+        due: list[tuple[object, ...]] = [()]
+        for node in reversed(self._nodes):
+            address = due.pop()
+            if node is None:
+                found.append(address)
+            else:
+                due += [(*address, (isinstance(key, Label), key)) for key in node.keys]
+        return found[::-1]
+
     def names(self) -> list[str]:
         return [self._name + path for path in self.paths()]
 
