@@ -71,6 +71,17 @@ def test_a_size_keeps_its_exported_name():
     )
 
 
+def test_two_sizes_that_would_have_one_name_stay_apart():
+    def forward(self, x, y):
+        return x[-1], y[-1]
+
+    sizes = [{0: Dim("y_size0", max=4)}, {0: Dim.DYNAMIC}]
+    model = dlhub.model(exported(forward, torch.ones(2), torch.ones(3), sizes=sizes))
+    assert [last.item() for last in model(torch.arange(3.0), torch.arange(9.0))] == [2, 8]
+    with pytest.raises(dlhub.ArgumentError, match="an index inside its axis"):
+        model(torch.ones(2), torch.ones(0))
+
+
 @pytest.mark.parametrize(
     ("function", "operator"),
     [(lambda x: x[-1], "select"), (lambda x: x.amax(0), "amax"), (lambda x: x.argmax(), "argmax")],

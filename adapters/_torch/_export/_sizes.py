@@ -1,6 +1,7 @@
 """torch's symbolic numbers as TVM's, under the names that they were exported with."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -160,7 +161,11 @@ class Sizes:
         sources = self._environment.var_to_sources.get(length, ())
         names = (self._environment.source_name_to_debug_name.get(s.name, "") for s in sources)
         taken = {variable.name for variable in self.variables}
-        name = next((n for n in names if n.isidentifier() and n not in taken), fallback)
+        # Ranges and checks are kept by name, so no two sizes may share one.
+        fallbacks = (fallback + "_" * extra for extra in itertools.count())
+        name = next(
+            n for n in itertools.chain(filter(str.isidentifier, names), fallbacks) if n not in taken
+        )
         variable = ir.Var(name, "int64")
         self.variables.append(variable)
         ends = self._ranges.get(length)
