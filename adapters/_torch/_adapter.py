@@ -108,7 +108,12 @@ class TorchReader(Reader):
         values = array.detach()
 
         def fetch() -> View:
-            copy = torch.zeros(values.shape, dtype=values.dtype, device=values.device)
+            try:
+                copy = torch.zeros(values.shape, dtype=values.dtype, device=values.device)
+            except RuntimeError as error:
+                raise ExchangeError(
+                    f"needs {values.nbytes} bytes, which torch can't allocate. Work on it in pieces"
+                ) from error
             view = self.adapter.view(copy if footprint is None else copy.copy_(values), _no_stream)
             mark_origin(view, framework_named(self.adapter.name))
             return view

@@ -26,7 +26,7 @@ class ArgumentError(Error, TypeError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """There is no memory for a kernel's intermediate arrays."""
+    """There is no memory for a kernel's or a model's own arrays."""
 
 
 class CopyWarning(UserWarning):

@@ -282,3 +282,9 @@ def test_a_loaders_worker_may_return_a_tensor_and_its_conversion():
         Both(), None, num_workers=1, collate_fn=tuple, timeout=60, multiprocessing_context="fork"
     )
     assert [np.array_equal(tensor.numpy(), array) for tensor, array in loader] == [True] * 4
+
+
+def test_a_lazy_tensor_that_is_too_large_to_resolve_is_refused():
+    huge = torch.ones(1, dtype=torch.complex64).expand(2**23, 2**23).conj()
+    with pytest.raises(dlhub.ExchangeError, match=f"x needs {2**49} bytes"):
+        dlhub.convert(huge, "numpy")

@@ -8,13 +8,15 @@ from typing import Any
 from dlhub import _native
 from dlhub._base.aliases import PackedFunction, RuntimeModule
 from dlhub._base.devices import CPU, Device, encode_device
-from dlhub._base.errors import ArgumentError, Error
+from dlhub._base.errors import ArgumentError, Error, OutOfMemoryError
 from dlhub._base.ffi import ffi
 from dlhub._base.locks import lock_that_delays_fork
 from dlhub._cuda.launch import running_model, starting_model
 
 _PLAIN_ALLOCATOR, _POOLED_ALLOCATOR = 1, 2
 _ALLOCATORS = ("vm.builtin.alloc_storage", "vm.builtin.alloc_shape_heap")
+# TVM's allocators raise its general error, so only the words tell: C++'s, and then CUDA's.
+_NO_MEMORY = ("bad_alloc", "out of memory", "out_of_memory", "memoryallocation")
 
 _starting = lock_that_delays_fork()  # a VM that starts takes a lock of TVM's
 
@@ -42,7 +44,7 @@ def vm_function(
                 *(number for d in devices for number in (*encode_device(d), allocator))
             )
         except (RuntimeError, MemoryError) as error:
-            raise Error(
+            raise (OutOfMemoryError if _is_out_of_memory(error) else Error)(
                 f"{name} can't start on {device}: {error}. Import what registers the functions "
                 "that it calls, or free some memory"
             ) from error
@@ -56,6 +58,14 @@ def vm_function(
     def call(*args: Any) -> Any:
         for bound in bounds:
             _check(name, bound, args[bound["position"]].shape[bound["axis"]])
+        try:
+            return run(*args)
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, Error) or not _is_out_of_memory(error):
+                raise
+            raise _out_of_memory(name, device, bounds, error) from error
+
+    def run(*args: Any) -> Any:
         if device != CPU:
             with running_model(name, device):
                 return idle[0](*args)
@@ -80,6 +90,23 @@ def _own_built_ins() -> RuntimeModule:
         symbol = f"__tvm_ffi_dlhub.{name}".encode()
         ffi().LIB.TVMFFIEnvModRegisterSystemLibSymbol(symbol, ctypes.c_void_p(address))
     return ffi().system_lib("dlhub.")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    report = str(error).lower()
+    return isinstance(error, MemoryError) or any(words in report for words in _NO_MEMORY)
+
+
+def _out_of_memory(
+    name: str, device: Device, bounds: Sequence[dict[str, Any]], cause: Exception
+) -> OutOfMemoryError:
+    remedy = "Pass smaller arrays, or free some memory"
+    if any(bound["highest"] is not None for bound in bounds):
+        remedy += ". It is planned for the largest sizes that it takes, so a lower max needs less"
+    return OutOfMemoryError(
+        f"{name}: its intermediate arrays and results do not fit in memory on {device} "
+        f"({str(cause).strip()}). {remedy}"
+    )
 
 
 def _check(name: str, bound: dict[str, Any], size: int) -> None:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import dlhub
+from support.comparison import exported
 from support.models import dense
 
 WEIGHTS = np.random.default_rng(0).standard_normal((32, 32), np.float32)
@@ -44,3 +46,42 @@ def test_a_loaded_model_is_unloaded_but_its_results_and_neighbours_stay(model, t
     assert len(mapped_libraries() - before) == 1  # `model` keeps its pickle, which is loaded
     for result in results:
         np.testing.assert_allclose(result, np.tanh(WEIGHTS), atol=1e-6)
+
+
+def outer_products(forward, **limits):
+    sizes = [{0: torch.export.Dim("n", **limits)}]
+    return dlhub.model(exported(lambda _, x: forward(x), torch.ones(3), sizes=sizes))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda x: x[:, None] * x, lambda x: (x[:, None] * x).softmax(1).sum(0)],
+    ids=["result", "intermediate"],
+)
+def test_a_model_that_runs_out_of_memory_says_so_and_goes_on(forward, tmp_path):
+    made, x = outer_products(forward), torch.tensor([1.0, 2, 3, 4])
+    dlhub.save(tmp_path / "a.so", {"net": made})
+    for model in (made, dlhub.load(tmp_path / "a.so").net):
+        for _ in range(2):
+            with pytest.raises(
+                dlhub.Error, match=r"do not fit in memory on cpu.*smaller"
+            ) as caught:
+                model(torch.ones(2**23))  # 256 TiB, which no process can address
+            assert isinstance(caught.value, MemoryError)
+            torch.testing.assert_close(model(x), forward(x))
+
+
+def test_a_range_that_is_too_wide_to_plan_for_is_named():
+    model = outer_products(lambda x: (x[:, None] * x).softmax(1).sum(0), max=2**23)
+    with pytest.raises(dlhub.Error, match="a lower max needs less"):
+        model(torch.ones(2**23))
+
+
+def test_an_array_whose_size_would_wrap_around_is_refused():
+    def forward(x):
+        return x[:, None, None] * x[:, None] * x
+
+    model, x = outer_products(forward), torch.tensor([1.0, 2])
+    with pytest.raises(dlhub.Error, match="do not fit in memory"):
+        model(torch.ones(2**21))
+    torch.testing.assert_close(model(x), forward(x))
