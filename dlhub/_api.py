@@ -9,6 +9,7 @@ from typing import Any, overload
 from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Argument
 from dlhub._base.errors import ArgumentError, require, type_name
+from dlhub._base.ffi import ffi
 from dlhub._base.options import check_alignment, check_flag
 from dlhub.kernels._generic._kernel import GenericKernel
 from dlhub.kernels._generic._template import checked_template, is_python_function
@@ -85,6 +86,7 @@ def kernel(
     if _is_tir(source):
         from dlhub._compiler.read import read
 
+        ffi()  # or an interrupt while it is read would come back as an error
         program, parsed, returned = read(source, signature=parsed, outputs=named, **options)
         return Kernel(program, parsed, returned=returned, copy=copy)
     if option := "target" if target is not None else None if schedule else "schedule":

@@ -5,6 +5,7 @@ from types import ModuleType
 
 from dlhub import _native
 from dlhub._base.errors import ArgumentError, Error, OutOfMemoryError
+from dlhub._base.interrupts import carry_interrupts
 
 REFUSAL = "dlhub.ArgumentError"  # the kind of error with which generated code refuses a call
 OUT_OF_MEMORY = "dlhub.OutOfMemoryError"
@@ -24,5 +25,6 @@ def ffi() -> ModuleType:
     tvm_ffi.register_error(REFUSAL, ArgumentError)
     tvm_ffi.register_error("dlhub.Error", Error)
     tvm_ffi.register_error(OUT_OF_MEMORY, OutOfMemoryError)
+    carry_interrupts(tvm_ffi.core)
     module: ModuleType = tvm_ffi
     return module

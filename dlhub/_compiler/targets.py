@@ -12,6 +12,7 @@ from tvm.target import codegen
 from dlhub._base.environment import is_linux
 from dlhub._base.errors import ArgumentError, Error, suggestion, type_name
 from dlhub._base.ffi import ffi
+from dlhub._base.interrupts import keeping_interrupts
 from dlhub._base.locks import lock_that_delays_fork
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub.kernels._libraries import _cpu
@@ -138,7 +139,7 @@ def compiling(name: str, target: TvmTarget) -> Iterator[None]:
     config = {**outer.config, "tirx.disable_cse_tir": True}
     try:
         context = tvm.transform.PassContext(outer.opt_level, config=config)
-        with _compiler_lock, target, context, refusing_deep_nests(name):
+        with keeping_interrupts(), _compiler_lock, target, context, refusing_deep_nests(name):
             yield
     except Error:
         raise

@@ -9,6 +9,7 @@ from torch._decomp import get_decompositions
 from torch.overrides import TorchFunctionMode
 
 from dlhub._base.errors import Error
+from dlhub._base.interrupts import keeping_interrupts
 from dlhub._compiler.targets import detail
 from dlhub.adapters._torch._export import operators  # noqa: F401 (it fills RULES)
 from dlhub.adapters._torch._export._grid_sampling import grid_sample
@@ -41,7 +42,7 @@ def decomposed(program: Any) -> Any:
         if overload in table:
             del table[overload]
     try:
-        with warnings.catch_warnings(), _ReplacingEarly():
+        with keeping_interrupts(), warnings.catch_warnings(), _ReplacingEarly():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
             return program.run_decompositions(table)
     except Exception as error:
