@@ -11,7 +11,7 @@ from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Argument, Context, DeviceLike, Extent, Gradient, Result
 from dlhub._base.errors import ArgumentError, ExchangeError, type_name
 from dlhub._transforms.derived import Shapes, obstacle_to_gradient
-from dlhub._transforms.references import find_kernel
+from dlhub._transforms.references import find_kernel, has_recorded_rule
 from dlhub._transforms.traced_call import PLAIN_TYPES, TracedCall
 from dlhub.adapters._torch._autograd import prepared
 from dlhub.adapters._torch._dtypes import FROM_TORCH, TO_TORCH
@@ -132,13 +132,26 @@ def _remember(ctx: Context, inputs: tuple[Argument, ...], output: list[Tensor]) 
     ctx.traced, ctx.no_integers = decode(text, integers), None if integers else []
     ctx.types = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (*tensors, *output)]
     wanted = [tensor.requires_grad for tensor in tensors]
-    save(ctx, tensors, output, read_by_gradient(ctx.traced, wanted))
+    ctx.obstacle = _changed_rule(ctx.traced, text)
+    save(ctx, tensors, output, () if ctx.obstacle else read_by_gradient(ctx.traced, wanted))
+
+
+def _changed_rule(traced: TracedCall, text: str) -> str:
+    """The refusal of a gradient that would not be the one of the kernel that was recorded."""
+    if has_recorded_rule(traced.kernel, _parse(text)[0]):
+        return ""
+    return (
+        f"{traced.core.name} must have the gradient rule that it had when this graph was recorded, "
+        f"got {'none' if traced.core.rule is None else 'another'}. Make it as it was then, with "
+        "the same values in the rule's closure and globals, or export the program again"
+    )
 
 
 def _backward(ctx: Context, grads: list[Gradient]) -> tuple[Gradient, ...]:
     traced, wanted = ctx.traced, ctx.needs_input_grad[2]
     inputs, outputs = restore(ctx, traced.core.name)
-    if outputs or not (message := obstacle_to_gradient(traced, wanted)):
+    message = ctx.obstacle or ("" if outputs else obstacle_to_gradient(traced, wanted))
+    if not message:
         shapes = [shape for shape, _, _ in ctx.types]
         gradients = pull_back(traced, inputs, outputs, shapes, prepared(grads), wanted)
     else:

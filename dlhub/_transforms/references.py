@@ -8,17 +8,20 @@ from dlhub.kernels._derivations import Mode, NotDerivableError, Request
 from dlhub.kernels._generic._forms import Form
 from dlhub.kernels._generic._kernel import GenericKernel, variant_of
 from dlhub.kernels._kernel import KERNELS, Kernel, core_of, stand_in_for
-from dlhub.kernels._labels import Reference, code_label, label_of, labelled, rule_label
+from dlhub.kernels._labels import Reference, code_label, label_of, labelled
 
 
 def find_kernel(reference: Reference) -> Kernel:
-    """One with the same code, and with the same rule if there is such a one."""
+    """One with the same code, and with the same rule if there is such a one.
+
+    Its values are right either way. Ask `has_recorded_rule` before using its gradient.
+    """
     name, label, origin = reference
     if (core := labelled(label)) is not None and isinstance(core.stand_in, Kernel):
         return core.stand_in
-    code, rule, _ = label.split(".")
+    code = label.partition(".")[0]
     found = _with_code(code)
-    if origin is not None and not any(rule_label(core_of(each).rule) == rule for each in found):
+    if origin is not None and not any(has_recorded_rule(each, reference) for each in found):
         _make_again(origin)
         found = _with_code(code)
     if not found:
@@ -27,9 +30,13 @@ def find_kernel(reference: Reference) -> Kernel:
             "process. Make or load the same kernel first, and keep a reference to it"
         )
     # Of equals the newest serves, as after a notebook's cell has run again.
-    best = max(reversed(found), key=lambda each: rule_label(core_of(each).rule) == rule)
-    label_of(core_of(best))  # the next search is then a look-up
+    best = max(reversed(found), key=lambda each: has_recorded_rule(each, reference))
     return stand_in_for(best)
+
+
+def has_recorded_rule(kernel: Kernel, reference: Reference) -> bool:
+    """Whether it has the gradient rule that the graph's kernel had, or like that one has none."""
+    return bool(label_of(core_of(kernel)).split(".")[1] == reference[1].split(".")[1])
 
 
 def _with_code(code: str) -> list[Kernel]:

@@ -1,16 +1,13 @@
 """A kernel's name in a graph. It goes by content, so it means the same in every process."""
 
 import hashlib
-import inspect
 import itertools
 import weakref
-from collections.abc import Iterator
-from types import CodeType
 from typing import Any, TypeAlias
 
 from dlhub._base.locks import RenewedLock
 from dlhub.kernels._core import GradientRule, KernelCore
-from dlhub.kernels._rules import contents
+from dlhub.kernels._fingerprints import fingerprint
 
 Reference: TypeAlias = list[Any]
 """As JSON: a kernel's name, its label, and its `origin`."""
@@ -55,23 +52,7 @@ def code_label(core: KernelCore) -> str:
 
 
 def rule_label(rule: GradientRule | None) -> str:
-    if rule is None:
-        return ""
-    function = inspect.unwrap(rule)
-    if not inspect.isfunction(function):
-        return _hashed(type(function).__qualname__)
-    held = [*map(contents, function.__closure__ or ()), *(function.__defaults__ or ())]
-    constants = [each for each in held if isinstance(each, int | float | str)]
-    return _hashed((function.__qualname__, constants, *_parts(function.__code__)))
-
-
-def _parts(code: CodeType) -> Iterator[object]:
-    yield code.co_code, code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _parts(constant)
-        elif not isinstance(constant, frozenset):  # whose order changes from run to run
-            yield constant
+    return "" if rule is None else _hashed(fingerprint(rule))
 
 
 def _hashed(value: object) -> str:

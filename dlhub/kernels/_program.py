@@ -14,6 +14,7 @@ from dlhub.kernels._signature import Parameter, Signature
 
 ELEMENT_ALIGNMENT = 0
 TVM_ALIGNMENT = 64
+UNKNOWN_CODE = "?"  # starts a digest that means nothing in another process
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Program(ABC):
     @cached_property
     def digest(self) -> str:
         """Equal only for the same code. Where that can't be told, it is equal to no other."""
-        return uuid.uuid4().hex
+        return UNKNOWN_CODE + uuid.uuid4().hex
 
     @abstractmethod
     def build(self, device: Device) -> Build:

@@ -1,5 +1,8 @@
 """A kernel and its gradient in libraries, pickles, exported programs and models."""
 
+import functools
+import gc
+import io
 import pickle
 
 import jax
@@ -15,6 +18,7 @@ from transforms import zoo
 from tvm import te, topi
 
 import dlhub
+from support.comparison import exported
 from support.kernels import script
 from support.processes import run_python
 
@@ -140,6 +144,106 @@ for function in (torch.export.load(path).module(), torch.compile(Network(), full
 print(x.grad.tolist(), *(counters["inductor"][f"fxgraph_cache_{{n}}"] for n in ("hit", "miss")))
 """
     assert [run_python(source) for _ in range(2)] == ["[4.0, 4.0, 4.0] 0 2", "[4.0, 4.0, 4.0] 2 0"]
+
+
+def scaled(factor, inputs, outputs, grads):
+    return grads[0] * factor
+
+
+class Scaling:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, inputs, outputs, grads):
+        return grads[0] * self.factor
+
+
+def holding(value, read):
+    return lambda inputs, outputs, grads: read(value, grads[0])
+
+
+def times(factor):
+    return dlhub.kernel(lambda x: x * float(factor))
+
+
+# Each gives a rule that multiplies by a factor, which it keeps in another way.
+RULES = {
+    "number": lambda k: holding(k, torch.mul),
+    "tensor": lambda k: holding(torch.tensor(k), torch.mul),
+    "ndarray": lambda k: holding(np.array([k]), lambda held, grad: grad * held.item()),
+    "dict": lambda k: holding({"by": [k]}, lambda held, grad: grad * held["by"][0]),
+    "function": lambda k: holding(lambda grad: grad * k, lambda held, grad: held(grad)),
+    "generic kernel": lambda k: holding(times(k), lambda held, grad: held(grad)),
+    "kernel": lambda k: holding(times(k).specialize(X), lambda held, grad: held(grad)),
+    "bridge": lambda k: holding(dlhub.bridge(lambda x: x * k, "numpy"), lambda f, grad: f(grad)),
+    "keyword": lambda k: lambda inputs, outputs, grads, *, by=k: grads[0] * by,
+    "global": lambda k: eval("lambda inputs, outputs, grads: grads[0] * BY", {"BY": k}),
+    "partial": lambda k: functools.partial(scaled, k),
+    "object": Scaling,
+    "method": lambda k: Scaling(k).__call__,
+}
+
+
+def sevenfold(rule):
+    kernel = dlhub.kernel(lambda x: x * 7)
+    if rule:
+        kernel.defvjp(rule)
+    return kernel
+
+
+def saved_program(rule):
+    """The program's kernel is gone, as in another process."""
+    held, file = [sevenfold(rule)], io.BytesIO()
+    torch.export.save(exported(lambda _, x: held[0](x), X), file)
+    held.clear()
+    return file
+
+
+def gradient_of(file, rule):
+    gc.collect()
+    kernel, x = sevenfold(rule), X.clone().requires_grad_()
+    file.seek(0)
+    result = torch.export.load(file).module()(x)
+    assert_close(result, X * 7)
+    result.sum().backward()
+    del kernel
+    return x.grad.unique().tolist()
+
+
+@pytest.mark.parametrize("kind", RULES)
+def test_a_saved_program_differentiates_only_by_the_rule_that_it_had(kind):
+    file = saved_program(RULES[kind](2))
+    with pytest.raises(dlhub.ArgumentError, match=r"rule that it had.*got another"):
+        gradient_of(file, RULES[kind](3))
+    assert gradient_of(file, RULES[kind](2)) == [2]
+
+
+def test_a_saved_program_neither_loses_a_rule_nor_gains_one():
+    with pytest.raises(dlhub.ArgumentError, match=r"rule that it had.*got none"):
+        gradient_of(saved_program(Scaling(4)), None)
+    file = saved_program(None)
+    with pytest.raises(dlhub.ArgumentError, match=r"rule that it had.*got another"):
+        gradient_of(file, Scaling(5))
+    assert gradient_of(file, None) == [7]
+
+
+def test_a_saved_program_finds_its_rule_in_another_process(tmp_path):
+    source = f"""{WAVE}
+import os, torch
+weights, backward = torch.tensor([1.0, 2, 3]), dlhub.kernel(lambda x: x + x)
+wave.defvjp(lambda inputs, outputs, grads: (backward(grads[0]) * weights, None))
+
+class Network(torch.nn.Module):
+    def forward(self, x):
+        return wave(x, 2.0)
+
+x, path = torch.zeros(3, requires_grad=True), {str(tmp_path / "network.pt2")!r}
+if not os.path.exists(path):
+    torch.export.save(torch.export.export(Network(), (x,), strict=True), path)
+torch.export.load(path).module()(x).sum().backward()
+print(x.grad.tolist())
+"""
+    assert [run_python(source) for _ in range(2)] == ["[2.0, 4.0, 6.0]"] * 2
 
 
 def test_a_model_takes_a_program_that_calls_kernels():
