@@ -25,4 +25,4 @@ def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:
         structure = describe_inputs(source), describe_outputs(program)
         progress.stage = "translating to Relax"
         with compiling("model", tvm.target.Target("llvm")):
-            return translate(program), structure
+            return translate(program, source), structure

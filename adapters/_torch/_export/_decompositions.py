@@ -142,6 +142,11 @@ def _bilinear(a: Any, b: Any, weight: Any, bias: Any = None) -> Any:
     return result if bias is None else result + bias
 
 
+def _dropout(x: Any, p: float, train: bool) -> Any:
+    """One that drops nothing gives `x` itself. torch's decomposition copies, and hides updates."""
+    return aten.dropout.default(x, p, train) if train and p else x
+
+
 def _lstm(x: Any, states: Any, *options: Any) -> Any:
     """torch 2.11's decomposition gives the last states an axis too many."""
     output, hidden, cell = aten.lstm.input(x, states, *options)
@@ -159,6 +164,7 @@ def _pairwise_distances(x: Any, p: float = 2) -> Any:
 
 _EARLY: dict[Any, Any] = {
     aten.bilinear.default: _bilinear,
+    aten.dropout.default: _dropout,
     aten.lstm.input: _lstm,
     aten.multi_margin_loss.default: _multi_margin_loss,
     aten.permute_copy.default: lambda x, dims: x.permute(dims).clone(),

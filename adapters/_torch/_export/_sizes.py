@@ -152,7 +152,8 @@ class Sizes:
             frame = guard.sloc.framework_loc
             in_torch = Path(getattr(frame, "filename", frame)).is_relative_to(torch.__path__[0])
             condition = self._environment.replace(guard.expr)
-            # torch's own inequalities choose layouts and kernels, which don't change a value.
+            # torch's own inequalities choose layouts and kernels, which change a value only
+            # through an update in place. `_aliasing` finds those cases.
             matters = not in_torch or isinstance(condition, sympy.Eq)
             if matters and condition.free_symbols <= self._values.keys():
                 yield self._translate(condition)

@@ -12,6 +12,7 @@ from dlhub._base.errors import Error
 from dlhub._compiler.targets import detail
 from dlhub.adapters._torch._dtypes import FROM_TORCH
 from dlhub.adapters._torch._export import operators  # noqa: F401 (it fills RULES)
+from dlhub.adapters._torch._export._aliasing import aliasing_conditions
 from dlhub.adapters._torch._export._builder import Builder
 from dlhub.adapters._torch._export._operation import RULES, Operation, compute, condition_text
 from dlhub.adapters._torch._export._scalars import cast, dtype_of
@@ -25,8 +26,11 @@ _WITH_EFFECTS = torch.ops.higher_order.with_effects
 _RANDOM = torch.Tag.nondeterministic_seeded
 
 
-def translate(program: Any) -> Any:
-    """A Relax module whose `main` takes the program's input tensors and returns its results."""
+def translate(program: Any, source: Any) -> Any:
+    """A Relax module whose `main` takes the program's input tensors and returns its results.
+
+    `source` is the program as it was before it was decomposed.
+    """
     sizes = Sizes(program)
     builder = Builder(sizes)
     nodes = program.graph.find_nodes(op="placeholder")
@@ -54,6 +58,13 @@ def translate(program: Any) -> Any:
                 condition,
                 f"model: it was exported for sizes with {condition_text(condition)}, got others. "
                 "Pad the inputs, or export it again with an example of such sizes",
+            )
+        for node, condition in aliasing_conditions(source, sizes):
+            builder.require(
+                condition,
+                f"model: it updates a tensor in place after {node.target}, which gives a view at "
+                "some sizes and a copy at others, got sizes that differ from the example's in "
+                "that. Clone that result, or export it again with an example of such sizes",
             )
         arguments = [argument(node, spec) for node, spec in specs.items()]
         results = _run(builder, program.graph_module, arguments)
