@@ -60,6 +60,7 @@ class Descriptor:
 class NativeKernel:
     _launchers: list[object]
     _routes: list[Any]
+    _captures: list[Any]
     @classmethod
     def _restore_native_call(cls) -> None: ...
     def _call_natively(self, /, *args: Any, **named: Any) -> Any: ...

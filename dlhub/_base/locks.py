@@ -37,3 +37,6 @@ def _renew_all() -> None:
 
 
 os.register_at_fork(after_in_child=_renew_all)
+
+compiler_lock = lock_that_delays_fork()
+"""Held to trace and to compile. TVM's scopes, registries and caches have no lock of their own."""

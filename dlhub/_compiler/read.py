@@ -15,7 +15,7 @@ from dlhub._compiler.analysis.dataflow import usage
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.analysis.nodes import dtype_of, is_gpu_scheduled
 from dlhub._compiler.analysis.parameters import declared_parameters
-from dlhub._compiler.choices import with_bisected_choices
+from dlhub._compiler.normal_form import normalized
 from dlhub._compiler.targets import parse_target, refusing_deep_nests
 from dlhub._compiler.tir_program import TirProgram
 from dlhub.kernels._parser import parse_signature
@@ -48,7 +48,7 @@ def read(
         )
 
     with refusing_deep_nests(name):
-        function = with_bisected_choices(function)
+        function = normalized(name, function)
         effects = Effects(function)
         declared = declared_parameters(name, function, effects)
         usages = [usage(effects, position) for position in range(len(declared))]

@@ -1,14 +1,20 @@
-"""Changes to a PrimFunc that let it take more arrays, with the same results."""
+"""Small changes to a PrimFunc's form, which keep its results."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
+import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from dlhub._base.ffi import REFUSAL
 from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
+from dlhub._compiler.analysis.indices import substituted
 from dlhub._compiler.analysis.nodes import buffers_in, dtype_of
 from dlhub.kernels._signature import Strides
+
+Pass: TypeAlias = Any
+"""A function from a module to a module."""
 
 
 def element_size(buffer: Buffer) -> int:
@@ -54,6 +60,17 @@ def _redeclared(buffer: Buffer, align: int, layout: Strides | None) -> Buffer:
     )
 
 
+def with_scalar_types(function: tirx.PrimFunc, dtypes: Mapping[int, str]) -> tirx.PrimFunc:
+    """`function` taking the scalars at some positions in other types, and casting them itself."""
+    parameters, casts = list(function.params), {}
+    for position, dtype in dtypes.items():
+        old = parameters[position]
+        parameters[position] = ir.Var(old.name, dtype)
+        casts[old] = tirx.Cast(dtype_of(old), parameters[position])
+    body = substituted(function.body, casts)
+    return tirx.PrimFunc(parameters, body, function.ret_type, function.attrs) if casts else function
+
+
 def refusal(condition: Expr, message: str) -> Stmt:
     """A statement that raises an ArgumentError unless `condition` holds."""
     # The constructor's first two parameters are named the wrong way round.
@@ -72,19 +89,44 @@ def with_statements(
     root = function.body
     if not isinstance(root, s_tir.SBlockRealize) or root.block.name_hint != "root":
         return function.with_body(tirx.stmt_seq(*change(tirx.stmt_list(root))))
-    old = root.block
-    body = tirx.stmt_seq(*change(tirx.stmt_list(old.body)))
-    block = s_tir.SBlock(
-        *(old.iter_vars, old.reads, old.writes, old.name_hint, body, old.init),
-        *(old.alloc_buffers, old.match_buffers, old.annotations),
-    )
+    body = tirx.stmt_seq(*change(tirx.stmt_list(root.block.body)))
+    block = with_block_parts(root.block, body=body)
     return function.with_body(s_tir.SBlockRealize(root.iter_values, root.predicate, block))
 
 
-def without_vector_loops(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    def unrolled(loop: tirx.For) -> Stmt:
-        if loop.kind != tirx.ForKind.VECTORIZED:
-            return loop
-        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.UNROLLED, loop.body)
+def with_block_parts(block: IrNode, **parts: IrNode) -> IrNode:
+    """`block` with others for some of its fields, such as `body` and `init`."""
+    names = "iter_vars reads writes name_hint body init alloc_buffers match_buffers annotations"
+    return s_tir.SBlock(*(parts.get(name, getattr(block, name)) for name in names.split()))
 
-    return tvm_ffi.structural_map(function, (tirx.For, unrolled))
+
+def unrolled(loop: Stmt) -> Stmt:
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.UNROLLED, loop.body)
+
+
+def without_vector_loops(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    def changed(loop: Stmt) -> Stmt:
+        return unrolled(loop) if loop.kind == tirx.ForKind.VECTORIZED else loop
+
+    return tvm_ffi.structural_map(function, (tirx.For, changed))
+
+
+def importing(function: tirx.PrimFunc, llvm_ir: str) -> tirx.PrimFunc:
+    """LLVM inlines what any function of the module calls of `llvm_ir`, and drops the rest."""
+    text = ir.StringImm(llvm_ir)
+    return function.with_body(tirx.AttrStmt(0, "pragma_import_llvm", text, function.body))
+
+
+def through(function: tirx.PrimFunc, passes: Sequence[Pass]) -> tirx.PrimFunc:
+    """`function` after some of TVM's passes."""
+    return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
+
+
+def on_each(change: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Pass:
+    """A pass that changes each function of a module."""
+
+    def apply(module: tvm.IRModule) -> tvm.IRModule:
+        changed = {name: change(function) for name, function in module.functions_items()}
+        return tvm.IRModule(changed, attrs=module.attrs)
+
+    return apply

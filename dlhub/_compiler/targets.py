@@ -13,7 +13,7 @@ from dlhub._base.environment import is_linux
 from dlhub._base.errors import ArgumentError, Error, suggestion, type_name
 from dlhub._base.ffi import ffi
 from dlhub._base.interrupts import keeping_interrupts
-from dlhub._base.locks import lock_that_delays_fork
+from dlhub._base.locks import compiler_lock
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub.kernels._libraries import _cpu
 
@@ -31,9 +31,6 @@ _NARROW = "prefer-256-bit"
 # A target with this key also gets code for newer CPUs, in the order that standalone.c counts them.
 _PORTABLE = "portable"
 _NEWER_CPUS = {"x86_64": ("x86-64-v3", "x86-64-v4")}
-
-# TVM's passes share registries and caches that no lock guards.
-_compiler_lock = lock_that_delays_fork()
 
 
 @dataclass(frozen=True)
@@ -139,7 +136,7 @@ def compiling(name: str, target: TvmTarget) -> Iterator[None]:
     config = {**outer.config, "tirx.disable_cse_tir": True}
     try:
         context = tvm.transform.PassContext(outer.opt_level, config=config)
-        with keeping_interrupts(), _compiler_lock, target, context, refusing_deep_nests(name):
+        with keeping_interrupts(), compiler_lock, target, context, refusing_deep_nests(name):
             yield
     except Error:
         raise

@@ -16,14 +16,16 @@ from dlhub._base.errors import Error
 from dlhub._compiler import checks, reductions, rewrites
 from dlhub._compiler.analysis.aliases import Buffer, IrNode, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
-from dlhub._compiler.analysis.nodes import dtype_of, find, is_buffer, operation
+from dlhub._compiler.analysis.nodes import dtype_of, find, is_buffer, operation, takes_scratch
 from dlhub._compiler.analysis.parameters import declared_parameters
-from dlhub._compiler.codegen.pipeline import as_compiled, generate
+from dlhub._compiler.arithmetic.narrow_floats import with_wide_scalars
+from dlhub._compiler.arithmetic.sealing import protected, readable
+from dlhub._compiler.codegen.pipeline import generate
 from dlhub._compiler.compilable import Compilable
 from dlhub._compiler.cuda.pipeline import generate as generate_for_cuda
 from dlhub._compiler.gradients.derivatives import derive
 from dlhub._compiler.linking import Part
-from dlhub._compiler.schedule import gpu
+from dlhub._compiler.schedule import cpu, gpu
 from dlhub._compiler.targets import CompileTarget, compiling
 from dlhub.kernels._derivations import Request
 from dlhub.kernels._libraries._manifest import Record, build_record
@@ -49,12 +51,14 @@ class TirProgram(Compilable):
         super().__init__(name, devices, target, schedule=schedule)
         self.function, self._align, self._strides, self.filled = function, align, strides, filled
         self._exact: Callable[[], tirx.PrimFunc] | None = None  # what to differentiate instead
+        # The float64 scalars that stand for Python's floats. Traced, such a float is a float32.
+        self.python_floats: frozenset[int] = frozenset()
         self._derived: dict[Request, Derivation] = {}
 
     @cached_property
     def digest(self) -> str:
         # The script leaves out a constant's values, which the hash covers.
-        function = self.function.with_attr("global_symbol", "kernel")
+        function = readable(self.function).with_attr("global_symbol", "kernel")
         options = f"{self._target} {self.schedule}"
         content = f"{function.script()} {tvm_ffi.structural_hash(function)} {options}"
         return hashlib.sha256(content.encode()).hexdigest()
@@ -73,7 +77,10 @@ class TirProgram(Compilable):
     def _derive(self, request: Request, signature: Signature) -> Derivation:
         name, parameters = f"{self.name}_{request.mode}", list(signature)
         outputs = [i for i, each in enumerate(parameters) if each.access is Access.OUT]
-        function, wiring, exact = derive(name, self.function, self._exact, outputs, request)
+        traced = dict.fromkeys(self.python_floats.intersection(request.inputs), "float32")
+        source, instead = rewrites.with_scalar_types(self.function, traced), self._exact
+        again = instead and (lambda: rewrites.with_scalar_types(instead(), traced))
+        function, wiring, exact = derive(name, source, again, outputs, request)
         if function is None:
             return Derivation(None, None, wiring)
         # An input that reached this function as it lay reaches the derived one so too.
@@ -85,7 +92,7 @@ class TirProgram(Compilable):
         filled = frozenset(range(len(wiring.sources), len(function.params)))
         program = TirProgram(
             name,
-            function,
+            protected(function),
             devices=self.devices,
             target=self._target,
             align=None,
@@ -94,6 +101,11 @@ class TirProgram(Compilable):
             schedule=self.schedule,
         )
         program._exact = exact
+        program.python_floats = frozenset(
+            i
+            for i, (kind, position, _) in enumerate(wiring.sources)
+            if kind == "value" and position in self.python_floats and position not in traced
+        )
         declared = (
             replace(
                 each,
@@ -108,9 +120,9 @@ class TirProgram(Compilable):
         target = self.target_for(device)
         with compiling(self.name, target):
             function, _ = self._prepare(target)
-            if device.type == "cpu":
-                function = as_compiled(function, target, schedule=self.schedule)
-            return str(function.with_attr("global_symbol", self.name).script())
+            if device.type == "cpu" and self.schedule:
+                function = cpu.scheduled(function, target)
+            return str(readable(function).with_attr("global_symbol", self.name).script())
 
     def _build(self, target: TvmTarget, device: Device) -> Build:
         if device.type == "cpu":
@@ -131,19 +143,18 @@ class TirProgram(Compilable):
         if target.kind.name == "cuda":
             function, first = checks.checked_on_host(self.name, self.function)
         else:
-            function, first = checks.checked(self.name, self.function, data=self.schedule)
-        effects = Effects(self.function)
+            function, first = checks.checked(self.name, self.function)
         align = self._align or ELEMENT_ALIGNMENT
         if target.kind.name == "cuda":
-            function = gpu.scheduled(self.name, function, target)
+            function, effects = gpu.scheduled(self.name, function, target)
             if self._strides:  # a vector load would need each row aligned
                 function = rewrites.without_vector_loops(function)
             if gpu.has_vectors(function):
                 align = max(align, gpu.VECTOR_ALIGNMENT)
         else:
-            function, effects = reductions.allowing_empty(function, effects, self.filled)
+            effects = Effects(function := reductions.with_starts_first(function))
         buffers = [parameter for parameter in function.params if is_buffer(parameter)]
-        views = effects if function.same_as(self.function) else Effects(function)
+        views = Effects(function) if target.kind.name == "cuda" else effects
         # Code that can't be seen may rely on the alignment that the buffers declare.
         if views.exposed and not self._align:
             align = max(align, TVM_ALIGNMENT, *(buffer.ty.data_alignment for buffer in buffers))
@@ -152,7 +163,7 @@ class TirProgram(Compilable):
         function, nonempty = self._refusing_empty_reductions(function, effects)
         function = rewrites.starting_with(first, function)
         function = rewrites.redeclared(function, views.buffers, align, self._strides)
-        return function, Build(
+        return with_wide_scalars(function), Build(
             None,
             align=align,
             generated=True,
@@ -213,7 +224,5 @@ def _check_externs(name: str, function: tirx.PrimFunc) -> None:
 
 def _uses_runtime(function: tirx.PrimFunc) -> bool:
     """Whether it takes scratch memory from TVM's pool, or calls a function that may."""
-    scratch = [node.buffer for node in find(function.body, tirx.AllocBuffer)]
-    scratch += [b for block in find(function.body, s_tir.SBlock) for b in block.alloc_buffers]
     calls = map(operation, find(function.body, ir.Call))
-    return any(b.ty.storage_scope == "global" for b in scratch) or any("packed" in c for c in calls)
+    return takes_scratch(function) or any("packed" in c for c in calls)

@@ -1,4 +1,6 @@
 // A generic kernel's call: the route whose static values match, and whose variant takes the rest.
+#include <cmath>
+
 #include "arguments.h"
 #include "kernel.h"
 
@@ -7,11 +9,17 @@ namespace {
 
 // The fields of Route in kernels/_generic/_routes.py.
 enum Field { kVariant, kKeywords, kGuards, kPicks, kOptions, kIsInferred };
+// Those of Capture in kernels/_generic/_captures.py.
+enum CaptureField { kHolder, kKey, kIsItem, kValue };
 
 // Unlike Python's equality, this tells 1 from True and from 1.0. `known` is of Python's own types.
 bool is_same(PyObject* known, PyObject* given) {
   if (known == given) return true;
-  if (Py_TYPE(known) != Py_TYPE(given) || PyFloat_CheckExact(known)) return false;
+  if (Py_TYPE(known) != Py_TYPE(given)) return false;
+  if (PyFloat_CheckExact(known)) {
+    const double a = PyFloat_AS_DOUBLE(known), b = PyFloat_AS_DOUBLE(given);
+    return a == b && std::signbit(a) == std::signbit(b);
+  }
   if (!PyTuple_CheckExact(known)) return PyObject_RichCompareBool(known, given, Py_EQ) == 1;
   if (Py_SIZE(known) != Py_SIZE(given)) return false;
   for (Py_ssize_t i = 0; i < Py_SIZE(known); ++i) {
@@ -24,6 +32,19 @@ bool passes(PyObject* guard, PyObject* value) {
   if (guard == Py_Ellipsis) return true;
   if (PyTuple_CheckExact(guard)) return is_same(PyTuple_GET_ITEM(guard, 0), value);
   return guard == reinterpret_cast<PyObject*>(Py_TYPE(value));
+}
+
+// Whether each name that the function read is still the object that it was traced with.
+bool are_current(PyObject* captures) {
+  for (Py_ssize_t i = 0; captures && i < Py_SIZE(captures); ++i) {
+    const Ref capture = Ref::borrow(PyList_GET_ITEM(captures, i));
+    const auto field = [&](CaptureField index) { return PyTuple_GET_ITEM(capture.get(), index); };
+    const auto read = field(kIsItem) == Py_True ? PyObject_GetItem : PyObject_GetAttr;
+    const Ref now(read(field(kHolder), field(kKey)));
+    if (!now) PyErr_Clear();
+    if (now.get() != field(kValue)) return false;
+  }
+  return true;
 }
 
 PyObject* try_route(PyObject* route, PyObject* const* args, size_t count, PyObject* keywords) {
@@ -48,6 +69,7 @@ PyObject* try_route(PyObject* route, PyObject* const* args, size_t count, PyObje
 }  // namespace
 
 PyObject* try_routes(Kernel* kernel, PyObject* const* args, size_t count, PyObject* keywords) {
+  if (!are_current(kernel->captures)) return nullptr;
   const Py_ssize_t first = kernel->last_route;
   // Another thread may change the list whenever Python code runs, so its size is read anew.
   for (Py_ssize_t turn = 0; turn < Py_SIZE(kernel->routes); ++turn) {

@@ -27,6 +27,7 @@ PyObject* create(PyTypeObject* type, PyObject*, PyObject*) {
 // A variant's rule may refer to the generic kernel, so the routes can be part of a cycle.
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(self_of(self)->routes);
+  Py_VISIT(self_of(self)->captures);
   Py_VISIT(Py_TYPE(self));
   return 0;
 }
@@ -36,6 +37,7 @@ void dealloc(PyObject* self) {
   PyObject_GC_UnTrack(self);
   Py_XDECREF(self_of(self)->launchers);
   Py_XDECREF(self_of(self)->routes);
+  Py_XDECREF(self_of(self)->captures);
   type->tp_free(self);
   Py_DECREF(type);
 }
@@ -49,6 +51,7 @@ PyMethodDef methods[] = {
 PyMemberDef members[] = {
     {"_launchers", T_OBJECT, offsetof(Kernel, launchers), 0, nullptr},
     {"_routes", T_OBJECT, offsetof(Kernel, routes), 0, nullptr},
+    {"_captures", T_OBJECT, offsetof(Kernel, captures), 0, nullptr},
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(Kernel, vectorcall), READONLY, nullptr},
     {},
 };

@@ -10,6 +10,7 @@ struct Kernel {
   vectorcallfunc vectorcall;
   PyObject* launchers;    // a list that only grows, so that a call in flight keeps its own
   PyObject* routes;       // a generic kernel's list of them; else null
+  PyObject* captures;     // a generic kernel's list of what its function read; else null
   Py_ssize_t last_route;  // the one that the last call took
 };
 

@@ -66,3 +66,8 @@ def script(source):
 def compiled(func):
     """As plain TVM compiles it: for 64-byte alignment, and with no signature."""
     return tvm.compile(func, "llvm")[func.attrs["global_symbol"]]
+
+
+def each(function):
+    """A function of te tensors that applies `function` to their elements."""
+    return lambda *xs: te.compute(xs[0].shape, lambda *i: function(*(x[i] for x in xs)))

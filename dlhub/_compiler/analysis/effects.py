@@ -186,7 +186,7 @@ class Effects:
             body.append(Branch(first, self._statement(block.init, inner.inner())))
             for axis in axes:
                 length = self.size(axis.dom.extent)
-                if length.atoms and not length.has(Unknown) and not self.facts.imply(length - 1):
+                if not length.has(Unknown) and not self.facts.imply(length - 1):
                     self.reduced.append(axis.dom.extent)
         body += self._statement(block.body, inner)
         return self._reads(node.iter_values, scope) + self._branch(

@@ -15,14 +15,14 @@ from dlhub._compiler.checks.repairs import repaired, with_plain_whiles
 
 
 def checked(
-    name: str, function: tirx.PrimFunc, *, data: bool = True, sizes: bool = True
+    name: str, function: tirx.PrimFunc, *, sizes: bool = True
 ) -> tuple[tirx.PrimFunc, list[Stmt]]:
     """`function` for a CPU, and the checks to put before it once it is scheduled.
 
-    `data` covers the indices and divisors that come from arrays, and `sizes` all others. The
+    Without `sizes`, only the indices and divisors that come from arrays are checked. The
     function itself gains a check only for an index that it has computed into a buffer.
     """
-    claims = _repaired_claims(with_plain_whiles(function), data=data, sizes=sizes)
+    claims = _repaired_claims(with_plain_whiles(function), data=True, sizes=sizes)
     return with_checks(name, claims)
 
 

@@ -17,6 +17,7 @@ from dlhub._compiler.analysis.nodes import (
     dtype_of,
     find,
     is_buffer,
+    jumps,
     operation,
     structural_key,
     thread_of,
@@ -33,7 +34,6 @@ from dlhub._compiler.checks.integers import (
 )
 from dlhub._compiler.checks.intervals import Intervals
 
-_JUMPS = ("break_loop", "continue_loop", "ret", "thread_return")
 # A sum that wrapped around is right again if the final index fits, unless one of these saw it.
 _NEED_EXACT_OPERANDS = (*DIVISIONS, *COMPARISONS, tirx.Min, tirx.Max, tirx.RShift, tirx.Cast)
 
@@ -127,7 +127,7 @@ class Claims:
             case tirx.SeqStmt():
                 for part in node.seq:
                     context = self._statement(part, context)
-                    context = context.unanchored() if _jumps(part) else context
+                    context = context.unanchored() if jumps(part) else context
             case tirx.BufferStore():
                 self._expression(node.value, context)
                 self._expression(node.indices, context, _Role.INDEX)
@@ -164,7 +164,7 @@ class Claims:
         self._expression([loop.start, loop.extent], context, _Role.FIXED)
         self._exact(loop.extent, context)
         inner = context.within(loop)
-        self._statement(body, inner.unanchored() if _jumps(body) else inner)
+        self._statement(body, inner.unanchored() if jumps(body) else inner)
 
     def _block(self, node: IrNode, context: Context) -> None:
         block = node.block
@@ -243,8 +243,8 @@ class Claims:
             self._exact(operand, context, node if role is _Role.INDEX else None)
         is_division = isinstance(node, DIVISIONS) and re.match("u?int", dtype_of(node))
         for divisor in _lanes(node.b) if is_division else ():
-            if not isinstance(divisor, tirx.IntImm) or divisor.value in (0, -1):
-                self._claim(Kind.DIVISOR, divisor, context, user=node if is_integer(node) else None)
+            if not isinstance(divisor, tirx.IntImm) or divisor.value == 0:
+                self._claim(Kind.DIVISOR, divisor, context)
 
     def _choice(
         self, parts: Sequence[Expr], eager: Expr | None, context: Context, role: _Role
@@ -396,9 +396,3 @@ def _lanes(value: IrNode) -> Iterator[Expr]:
 def _bits(buffer: Buffer) -> int:
     dtype = tvm_ffi.dtype(dtype_of(buffer))
     return int(dtype.bits * dtype.lanes)
-
-
-def _jumps(statement: Stmt) -> bool:
-    calls = map(operation, find(statement, ir.Call))
-    jumps = find(statement, tirx.Break, tirx.Continue, tirx.Return)
-    return bool(jumps) or any(name in _JUMPS for name in calls)

@@ -5,7 +5,7 @@ from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Expr, IrNode, Stmt
 from dlhub._compiler.analysis.nodes import dtype_of, find
-from dlhub._compiler.checks.claims import Claim, Claims, Kind
+from dlhub._compiler.checks.claims import Claim, Claims
 from dlhub._compiler.checks.context import Guard
 from dlhub._compiler.checks.integers import COMPARISONS, DIVISIONS, widened
 
@@ -29,12 +29,8 @@ def repaired(claims: Claims) -> tirx.PrimFunc:
         for frame in claim.context.frames:
             if isinstance(frame, Guard) and frame.eager is not None:
                 repairs[frame.eager] = _lazy
-        if claim.user is None:
-            continue
-        if claim.kind is Kind.INT32 and _is_product_of_loops(claim):
+        if claim.user is not None and _is_product_of_loops(claim):
             repairs[claim.user] = _in_int64
-        elif claim.kind is Kind.DIVISOR and _may_overflow(claims, claim):
-            repairs.setdefault(claim.user, _wrapping)
     if not repairs:
         return claims.function
 
@@ -51,10 +47,6 @@ def _is_product_of_loops(claim: Claim) -> bool:
     return moves and bool(find(claim.value, tirx.Mul))
 
 
-def _may_overflow(claims: Claims, claim: Claim) -> bool:
-    return not claims.is_natural(claim.value) and claims.is_loaded(claim.user, claim.context)
-
-
 def _lazy(node: IrNode) -> Expr:
     """A choice that evaluates only the part that it takes."""
     if isinstance(node, tirx.Select):
@@ -69,13 +61,3 @@ def _in_int64(node: IrNode) -> Expr:
     if isinstance(node, COMPARISONS):
         return type(node)(widened(node.a), widened(node.b))
     return widened(node).astype(dtype_of(node))
-
-
-def _wrapping(node: IrNode) -> Expr:
-    """A CPU traps on the lowest integer over -1, which NumPy and torch wrap around."""
-    zero, one, minus_one = (tirx.const(value, dtype_of(node)) for value in (0, 1, -1))
-    is_minus_one = tirx.EQ(node.b, minus_one)
-    by_minus_one = zero - node.a if isinstance(node, tirx.FloorDiv | tirx.Div) else zero
-    return tirx.Select(
-        is_minus_one, by_minus_one, type(node)(node.a, tirx.Select(is_minus_one, one, node.b))
-    )

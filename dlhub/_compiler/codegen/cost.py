@@ -7,6 +7,7 @@ from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Expr, IrNode, Stmt
 from dlhub._compiler.analysis.nodes import dtype_of, find, operation
+from dlhub._compiler.arithmetic.sealing import kind_of, unsealed
 
 # In nanoseconds, for one value or one vector of them.
 _ACCESS, _ARITHMETIC, _FUNCTION, _UNSEEN = 0.3, 0.05, 2.0, 1000.0
@@ -63,7 +64,9 @@ class _Estimate:
 
         def call(node: IrNode) -> None:
             name = operation(node)
-            if name.startswith("masked_"):
+            if kind_of(node):
+                times.append(_ARITHMETIC)
+            elif name.startswith("masked_"):
                 access(node.args[0])
             elif not name or "extern" in name or "packed" in name:
                 times.append(_UNSEEN)
@@ -84,6 +87,7 @@ class _Estimate:
         return sum(times)
 
     def _value(self, count: Expr) -> Expr:
+        count = unsealed(count) if kind_of(count) else count
         if isinstance(count, ir.Var | tirx.IntImm):
             return self._typical[count] if count in self._typical else count.astype("float64")
         if isinstance(count, tirx.Cast) and "int" in dtype_of(count.value):

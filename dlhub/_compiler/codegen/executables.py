@@ -7,20 +7,20 @@ from tvm.relax import _ffi_api
 from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.codegen.pipeline import generate
-from dlhub._compiler.cuda.device_code import compiling_for_tvm, keep_loaded
+from dlhub._compiler.cuda.pipeline import generate_all
 
 
 def generate_executable(
     module: tvm.IRModule, target: TvmTarget, *, schedule: bool = True
 ) -> RuntimeModule:
-    if target.kind.name != "llvm":
-        with compiling_for_tvm(target):
-            return keep_loaded(relax.build(module, target, relax_pipeline=None).mod)
     # These are the steps of relax.build, which has no way to take another code generator.
     builder = relax.ExecBuilder()
     rest = _ffi_api.VMCodeGen(builder, module)
     kernels = {name: f for name, f in rest.functions_items() if isinstance(f, tirx.PrimFunc)}
-    code = generate(tvm.IRModule(kernels), target, schedule=schedule)
+    if target.kind.name == "cuda":
+        code = generate_all(tvm.IRModule(kernels), target)
+    else:
+        code = generate(tvm.IRModule(kernels), target, schedule=schedule)
     attributes = dict(module.attrs or {})
     external = attributes.get("external_mods", []), attributes.get("const_name_to_constant", {})
     return _ffi_api.VMLink(builder, target, code, *external)

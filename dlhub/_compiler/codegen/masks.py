@@ -29,6 +29,8 @@ from dlhub._compiler.schedule.cpu import SCHEDULED
 from dlhub._compiler.schedule.processor import MAX_STEP, Processor
 
 _UNUSED = "dlhub.unused"
+# Each load in a branch repeats the mask, so masks that hold masked loads grow exponentially.
+_MAX_LOADS_IN_MASK = 32
 LLVM_IR = """
 define linkonce_odr i32 @dlhub.hidden(i32 %number) alwaysinline {
   %same = call i32 asm "", "=r,0"(i32 %number) nounwind willreturn memory(none)
@@ -106,7 +108,10 @@ class _Marker:
                 return self._load(node, guards, branches)
             if _is_branch(node, self._lane):
                 mask = self._mask(self._value(node.args[0], guards, branches))
-                sides = zip(node.args[1:], (mask, _opposite(mask)), strict=True)
+                self.succeeded &= len(loads_in(mask)) <= _MAX_LOADS_IN_MASK
+                if not self.succeeded:
+                    return node
+                sides = zip(node.args[1:], (mask, tirx.Not(mask)), strict=True)
                 return tirx.Select(
                     mask, *(self._value(x, guards, [*branches, m]) for x, m in sides)
                 )
@@ -147,7 +152,7 @@ class _Marker:
                 if not loads_in(part):
                     zero = _hidden(index(0)).astype(dtype_of(self._lane))
                     part = substituted(part, {self._lane: self._lane + zero})
-                parts.append(part if truth else _opposite(part))
+                parts.append(part if truth else tirx.Not(part))
                 continue
             bound = first // -step + 1 if step < 0 else -(first // step)
             bound = _hidden(tirx.min(tirx.max(bound, index(0)), self._lanes))
@@ -165,11 +170,6 @@ def _hidden(number: Expr) -> Expr:
 
 def _all(masks: Sequence[Expr]) -> Expr:
     return functools.reduce(tirx.And, masks) if masks else tirx.const(True, "bool")
-
-
-def _opposite(mask: Expr) -> Expr:
-    # TVM simplifies `not a < b` to `b <= a`, which is wrong for a NaN.
-    return tirx.Select(mask, tirx.const(False, "bool"), tirx.const(True, "bool"))
 
 
 def _may_be_zero(divisor: Expr) -> bool:

@@ -1,9 +1,6 @@
 """The passes that turn PrimFuncs into a CPU's machine code: TVM's own, and dlhub's among them."""
 
 import functools
-import logging
-from collections.abc import Callable
-from typing import Any, TypeAlias
 
 import tvm
 from tvm import s_tir, tirx
@@ -12,16 +9,16 @@ from tvm.tirx.build import codegen_build
 from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler import math
 from dlhub._compiler.analysis.aliases import TvmTarget
-from dlhub._compiler.analysis.nodes import find
-from dlhub._compiler.codegen import bfloat16, levels, masks, runtime, scratch, threads
+from dlhub._compiler.analysis.nodes import has_blocks
+from dlhub._compiler.arithmetic import sums
+from dlhub._compiler.arithmetic.expansion import expanded
+from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
+from dlhub._compiler.codegen import levels, masks, runtime, scratch, threads
+from dlhub._compiler.math.instructions import CpuInstructions
+from dlhub._compiler.rewrites import Pass, importing, on_each, through
 from dlhub._compiler.schedule import cpu
-from dlhub._compiler.schedule.combiners import keeping_nan
 from dlhub._compiler.targets import cpu_levels
 from dlhub.kernels._runtime import connect_generated_code
-
-Pass: TypeAlias = Any
-
-_log = logging.getLogger(__name__)
 
 
 def generate(module: tvm.IRModule, target: TvmTarget, *, schedule: bool = True) -> RuntimeModule:
@@ -32,80 +29,62 @@ def generate(module: tvm.IRModule, target: TvmTarget, *, schedule: bool = True) 
     for level, each in enumerate(targets):
         finish = functools.partial(levels.as_version, level=level, count=len(targets))
         with each:
-            versions.append(_version(module, each, _each(finish), schedule=schedule))
+            versions.append(_compiled(module, each, on_each(finish), schedule=schedule))
     for newer in versions[1:]:
         versions[0].import_module(newer)
     return versions[0]
 
 
-def as_compiled(function: tirx.PrimFunc, target: TvmTarget, *, schedule: bool) -> tirx.PrimFunc:
-    """The loops that `generate` makes machine code of."""
-    function = keeping_nan(function)
-    return cpu.scheduled(function, target) if schedule else function
-
-
-def for_tvms_build(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """`function`, changed so that `tirx.build` gives the values that `generate` would."""
-    functions = math.Definitions(tvm.target.Target("llvm"), inline=False)
-    function = functions.called_by(keeping_nan(function))
-    return _with_import(function, functions.llvm_ir) if functions.llvm_ir else function
-
-
-def _version(
-    module: tvm.IRModule, target: TvmTarget, finish: Pass, *, schedule: bool
-) -> RuntimeModule:
-    if schedule:
-        try:
-            return _compiled(module, target, finish, schedule=True)
-        except Exception:
-            _log.info("its schedule can't be compiled, so it runs as written", exc_info=True)
-    return _compiled(module, target, finish, schedule=False)
-
-
 def _compiled(
     module: tvm.IRModule, target: TvmTarget, finish: Pass, *, schedule: bool
 ) -> RuntimeModule:
-    functions = math.Definitions(target, inline=schedule)
+    texts: set[str] = set()
+    functions, instructions = (
+        math.Definitions(target, texts, inline=schedule),
+        CpuInstructions(texts),
+    )
+    short = sums.SHORT if schedule else sums.SHORT_AS_WRITTEN
     passes = [
-        _each(lambda function: as_compiled(function, target, schedule=schedule)),
+        on_each(lambda function: cpu.scheduled(function, target) if schedule else function),
         tirx.transform.BindTarget(target.with_host(target)),
-        _each(_as_opaque_loops),
-        _each(math.with_vectorizable_calls),
+        on_each(lambda function: with_hidden_divisors(sealed(function, is_float_sum))),
+        on_each(_as_opaque_loops),
+        on_each(lambda function: sums.with_cascaded_sums(function, short)),
+        on_each(math.with_vectorizable_calls),
         tirx.transform.FlattenBuffer(),
-        tirx.transform.BF16ComputeLegalize(),
         s_tir.transform.LoopPartition(),
-        _each(lambda function: masks.with_masks(function, target)),
+        on_each(lambda function: masks.with_masks(function, target)),
         tirx.transform.VectorizeLoop(),
         s_tir.transform.InjectVirtualThread(),
         s_tir.transform.InjectDoubleBuffer(),
         tirx.transform.UnrollLoop(),
-        _each(_simplified),
-        tirx.transform.FP8ComputeLegalize(),
+        on_each(_simplified),
         # Nothing is simplified from here on.
-        _each(threads.with_chunked_loops),
-        _each(functions.called_by),
-        _each(bfloat16.with_bits_broadcast),
+        on_each(threads.with_chunked_loops),
         tirx.transform.AnnotateEntryFunc(),
         tirx.transform.MakePackedAPI(),
-        tirx.transform.FP8StorageLegalize(),
-        tirx.transform.BF16StorageLegalize(),
+        lambda module: expanded(module, instructions),
+        on_each(functions.called_by),
         scratch.with_memory_placed,
         tirx.transform.LowerTVMBuiltin(),
         tirx.transform.LowerIntrin(),
+        on_each(instructions.with_own_divisions),
         finish,
     ]
     for step in passes:
         module = step(module)
-    llvm_ir = runtime.LLVM_IR + masks.LLVM_IR + levels.LLVM_IR + functions.llvm_ir
-    return codegen_build(_importing(module, llvm_ir), target)
+    llvm_ir = "\n".join([runtime.LLVM_IR, masks.LLVM_IR, levels.LLVM_IR, *sorted(texts)])
+    for name, function in module.functions_items()[:1]:
+        module[name] = importing(function, llvm_ir)
+    return codegen_build(module, target)
 
 
 def _as_opaque_loops(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    if not function.attrs.get("s_tir") and not find(function.body, s_tir.SBlock):
-        return _through(function, _from_plain_loops())
+    if not has_blocks(function):
+        return through(function, _from_plain_loops())
     # Its blocks are gone, and an index that runs on into the next row would mislead the compaction.
     is_scheduled = function.attrs.get(cpu.SCHEDULED)
-    return _through(function, [tirx.transform.StmtSimplify()] if is_scheduled else _from_blocks())
+    return through(function, [tirx.transform.StmtSimplify()] if is_scheduled else _from_blocks())
 
 
 def _simplified(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -118,11 +97,7 @@ def _simplified(function: tirx.PrimFunc) -> tirx.PrimFunc:
         tirx.transform.RemoveNoOp(),
         s_tir.transform.RewriteUnsafeSelect(),
     ]
-    return _through(function, passes)
-
-
-def _through(function: tirx.PrimFunc, passes: list[Pass]) -> tirx.PrimFunc:
-    return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
+    return through(function, passes)
 
 
 def _from_blocks() -> list[Pass]:
@@ -146,23 +121,3 @@ def _from_plain_loops() -> list[Pass]:
         tirx.transform.StmtSimplify(),
         tirx.transform.LowerTIRxOpaque(),
     ]
-
-
-def _each(change: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Pass:
-    def apply(module: tvm.IRModule) -> tvm.IRModule:
-        changed = {name: change(function) for name, function in module.functions_items()}
-        return tvm.IRModule(changed, attrs=module.attrs)
-
-    return apply
-
-
-def _importing(module: tvm.IRModule, llvm_ir: str) -> tvm.IRModule:
-    """LLVM inlines what any function calls of `llvm_ir`, and drops the rest."""
-    for name, function in module.functions_items()[:1]:
-        module[name] = _with_import(function, llvm_ir)
-    return module
-
-
-def _with_import(function: tirx.PrimFunc, llvm_ir: str) -> tirx.PrimFunc:
-    text = tvm.ir.StringImm(llvm_ir)
-    return function.with_body(tirx.AttrStmt(0, "pragma_import_llvm", text, function.body))

@@ -12,6 +12,7 @@ from tvm import ir, tirx
 from dlhub._compiler.analysis.aliases import Expr, IrNode, Stmt
 from dlhub._compiler.analysis.nodes import dtype_of, find, operation
 from dlhub._compiler.cuda.compilers import DeviceCode
+from dlhub._compiler.rewrites import importing
 
 SYMBOL = "dlhub_launch_kernel"
 _SET_DEVICE = "__tvm_set_device"
@@ -64,8 +65,7 @@ def with_own_launches(
         return tirx.IfThenElse(failed, tirx.Evaluate(tirx.tvm_throw_last_error()), None)
 
     body = tvm_ffi.structural_map(host.body, (tirx.Evaluate, replaced))
-    imported = ir.StringImm("\n".join(definitions))
-    return host.with_body(tirx.AttrStmt(0, "pragma_import_llvm", imported, body))
+    return importing(host.with_body(body), "\n".join(definitions))
 
 
 def _is_packed(node: IrNode) -> bool:

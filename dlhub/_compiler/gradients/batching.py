@@ -6,9 +6,9 @@ from dataclasses import replace
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Buffer, Expr
-from dlhub._compiler.analysis.nodes import dtype_of
+from dlhub._compiler.analysis.nodes import children, dtype_of
 from dlhub._compiler.gradients.dataflow import Dataflow, Term, axes_of, shape_of
-from dlhub._compiler.gradients.expressions import INDEX, children, nodes, rewritten, source_of
+from dlhub._compiler.gradients.expressions import INDEX, nodes, rewritten, source_of
 
 
 def batch(flow: Dataflow, inputs: Mapping[Expr, Buffer], outputs: list[Buffer]) -> list[Buffer]:

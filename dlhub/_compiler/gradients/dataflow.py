@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Buffer, Expr
+from dlhub._compiler.analysis.dtypes import working_dtype
 from dlhub._compiler.analysis.nodes import dtype_of
 from dlhub._compiler.gradients.expressions import (
     INDEX,
@@ -19,7 +20,6 @@ from dlhub._compiler.gradients.expressions import (
     loads,
     substituted,
     variables,
-    working_dtype,
 )
 
 

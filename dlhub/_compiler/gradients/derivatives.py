@@ -47,14 +47,6 @@ def derive(
     return found._replace(exact=again)
 
 
-def in_float32(function: tirx.PrimFunc, outputs: Collection[int]) -> tirx.PrimFunc:
-    """The same function, with half types widened when read and rounded only in its outputs."""
-    flow = read_dataflow(function, outputs)
-    stages = final_stages(flow, {flow.declared[i]: each for i, each in flow.outputs.items()})
-    parameters = [flow.declared[position] for position in range(len(function.params))]
-    return write_function(function.attrs["global_symbol"], parameters, stages)
-
-
 def _derivative(name: str, original: Dataflow, request: Request, *, exact: bool) -> Derived:
     flow = original.extended()
     inputs = {position: flow.inputs[position] for position in request.inputs}
@@ -85,6 +77,9 @@ def _derivative(name: str, original: Dataflow, request: Request, *, exact: bool)
     offered = {each: Source("value", i) for i, each in flow.inputs.items()}
     offered |= {each: Source("seed", i) for i, each in seeds.items()}
     needed = mentioned(final_stages(flow, written))
+    if not any(each in needed for each in seeds.values()):
+        # Even a derivative that is 0 needs an array, to give its results a framework and a device.
+        needed = {*needed, *list(seeds.values())[:1]}
     given = {each: source for each, source in offered.items() if each in needed}
     derived = _written(name, flow, given, written, tuple(results))
     return derived._replace(wiring=derived.wiring._replace(broadcast=tuple(broadcast)))

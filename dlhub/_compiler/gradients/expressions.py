@@ -8,7 +8,8 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.nodes import dtype_of
+from dlhub._compiler.analysis.dtypes import working_dtype
+from dlhub._compiler.analysis.nodes import children, dtype_of, is_float, with_children
 
 INDEX = "int64"
 COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
@@ -22,30 +23,6 @@ class Guard(NamedTuple):
 
     condition: Expr
     protects: bool = True  # the value may not even be computed without it
-
-
-def children(node: Expr) -> list[Expr]:
-    if isinstance(node, ir.TensorLoad):
-        return list(node.indices)
-    if isinstance(node, ir.Call):
-        return list(node.args)
-    if isinstance(node, tirx.Select):
-        return [node.condition, node.true_value, node.false_value]
-    if isinstance(node, tirx.Cast):
-        return [node.value]
-    return [getattr(node, name) for name in "ab" if hasattr(node, name)]
-
-
-def with_children(node: Expr, parts: Sequence[Expr]) -> Expr:
-    """The same operation on other operands, whose type it takes."""
-    if all(new.same_as(old) for new, old in zip(parts, children(node), strict=True)):
-        return node
-    if isinstance(node, ir.TensorLoad):
-        return tirx.BufferLoad(node.source, parts)
-    if isinstance(node, ir.Call):
-        follows = dtype_of(node) == dtype_of(node.args[-1])
-        return ir.Call(node.op, list(parts), ret_ty=parts[-1].ty if follows else node.ty)
-    return tirx.Cast(dtype_of(node), *parts) if isinstance(node, tirx.Cast) else type(node)(*parts)
 
 
 def nodes(*roots: Expr) -> Iterator[Expr]:
@@ -79,10 +56,15 @@ def uses(roots: Iterable[Expr], among: Iterable[Expr]) -> bool:
 def rewritten(root: Expr, replacement: Callable[[Expr], Expr | None]) -> Expr:
     """`root` with each outermost node replaced for which there is a replacement."""
 
-    @functools.cache
-    def visit(node: Expr) -> Expr:
+    def changed(node: Expr) -> Expr:
         found = replacement(node)
         return with_children(node, [*map(visit, children(node))]) if found is None else found
+
+    remembered = functools.cache(changed)
+
+    def visit(node: Expr) -> Expr:
+        # As a key, an integer constant is equal to one of another type.
+        return changed(node) if isinstance(node, tirx.IntImm) else remembered(node)
 
     return visit(root)
 
@@ -97,15 +79,6 @@ def is_same(first: object, second: object) -> bool:
 
 def is_constant(node: Expr, value: float) -> bool:
     return isinstance(node, tirx.IntImm | tirx.FloatImm) and bool(node.value == value)
-
-
-def is_float(node: Expr) -> bool:
-    return "float" in dtype_of(node)
-
-
-def working_dtype(dtype: str) -> str:
-    """What a value is computed in: float32 for the floats that are narrower."""
-    return "float32" if "float" in dtype and dtype != "float64" else dtype
 
 
 def index(value: int) -> Expr:
@@ -123,7 +96,11 @@ def cast(node: Expr, dtype: str) -> Expr:
         )
         if is_exact:
             return node.value
-    return node if dtype_of(node) == dtype else node.astype(dtype)
+    if dtype_of(node) == dtype:
+        return node
+    # `astype` would give a float constant the new type, and not round it.
+    is_rounded = working_dtype(dtype) != dtype
+    return tirx.Cast(dtype, node) if is_rounded else node.astype(dtype)
 
 
 def total(terms: Iterable[Expr], dtype: str) -> Expr:

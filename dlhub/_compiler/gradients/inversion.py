@@ -6,13 +6,12 @@ from dataclasses import replace
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.nodes import operation
+from dlhub._compiler.analysis.nodes import children, operation
 from dlhub._compiler.gradients.dataflow import Term, without_unit_loops
 from dlhub._compiler.gradients.expressions import (
     INDEX,
     Guard,
     Loops,
-    children,
     conjuncts,
     index,
     is_constant,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Buffer, Expr
+from dlhub._compiler.analysis.dtypes import working_dtype
 from dlhub._compiler.analysis.nodes import dtype_of
 from dlhub._compiler.gradients.dataflow import Dataflow, Reduction, Stage, Term, axes_of, shape_of
 from dlhub._compiler.gradients.expressions import (
@@ -17,7 +18,6 @@ from dlhub._compiler.gradients.expressions import (
     product,
     substituted,
     total,
-    working_dtype,
 )
 from dlhub._compiler.gradients.partials import Partial, check_no_bit_tricks, partials
 from dlhub._compiler.gradients.statements import blaming

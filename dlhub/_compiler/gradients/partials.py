@@ -8,19 +8,17 @@ from typing import NamedTuple
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.nodes import dtype_of, operation
+from dlhub._compiler.analysis.dtypes import working_dtype
+from dlhub._compiler.analysis.nodes import children, dtype_of, is_float, operation
 from dlhub._compiler.gradients.expressions import (
     Guard,
     cast,
-    children,
     is_constant,
-    is_float,
     is_same,
     like,
     nodes,
     product,
     source_of,
-    working_dtype,
 )
 from dlhub.kernels._derivations import NotDerivableError
 
@@ -136,8 +134,9 @@ def _local(node: Expr, kind: type | str, operands: list[Expr]) -> list[tuple[lis
         return [([], one), ([Guard(test, protects)], one), ([Guard(tirx.Not(test), protects)], one)]
     if kind in (tirx.Max, tirx.Min):
         share = tirx.Select(tirx.EQ(node.a, node.b), like(node, 0.5), one)
-        wins = tirx.GE if kind is tirx.Max else tirx.LE
-        return [([Guard(wins(*pair), False)], share) for pair in (operands, operands[::-1])]
+        loses = tirx.LT if kind is tirx.Max else tirx.GT  # as in torch, a NaN makes neither lose
+        pairs = (operands, operands[::-1])
+        return [([Guard(tirx.Not(loses(*pair)), False)], share) for pair in pairs]
     if kind not in _RULES:
         raise NotDerivableError(f"{getattr(kind, '__name__', kind)} has no known derivative")
     factors = _RULES[kind](node, *operands)

@@ -5,10 +5,19 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+import numpy as np
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Buffer, Expr
-from dlhub._compiler.analysis.nodes import dtype_of, is_buffer, operation
+from dlhub._compiler.analysis.dtypes import is_narrow_float, working_dtype
+from dlhub._compiler.analysis.nodes import (
+    children,
+    dtype_of,
+    is_buffer,
+    is_float,
+    operation,
+    with_children,
+)
 from dlhub._compiler.gradients.dataflow import (
     Dataflow,
     Reduction,
@@ -22,16 +31,13 @@ from dlhub._compiler.gradients.expressions import (
     Guard,
     Loops,
     cast,
-    children,
     guarded,
-    is_float,
     is_same,
     loads,
     rewritten,
     substituted,
     uses,
     variables,
-    working_dtype,
 )
 from dlhub._compiler.gradients.inversion import gathered
 from dlhub._compiler.gradients.linear import linear, simplified
@@ -191,22 +197,27 @@ class _Versions:
         return self.latest[buffer]
 
     def _promoted(self, root: Expr) -> Expr:
-        """`root` over the latest versions, with half types computed in float32."""
+        """`root` over the latest versions, in float32 where it has half types.
+
+        Each value is rounded as the function itself rounds it, so that it compares the same.
+        """
 
         def replacement(node: Expr) -> Expr | None:
             dtype = dtype_of(node)
             if isinstance(node, ir.TensorLoad):
                 return self._flow.load(self.of(node.source), [*map(self._promoted, node.indices)])
-            if isinstance(node, tirx.FloatImm):
-                return tirx.const(node.value, working_dtype(dtype))
-            if isinstance(node, tirx.Cast):
-                inner = self._promoted(node.value)
-                # The author's rounding of a float stays. A count that meets a half isn't rounded.
-                return cast(cast(inner, dtype) if is_float(inner) else inner, working_dtype(dtype))
             if operation(node) == "reinterpret":
                 bits = cast(self._promoted(node.args[0]), dtype_of(node.args[0]))
                 return cast(tirx.reinterpret(dtype, bits), working_dtype(dtype))
-            return cast(node, working_dtype(dtype)) if isinstance(node, ir.Var) else None
+            if isinstance(node, tirx.Cast):
+                return cast(cast(self._promoted(node.value), dtype), working_dtype(dtype))
+            if not is_narrow_float(dtype):
+                return None
+            if isinstance(node, tirx.FloatImm):
+                return tirx.const(float(np.array(node.value).astype(dtype)), "float32")
+            if operands := children(node):
+                node = cast(with_children(node, [*map(self._promoted, operands)]), dtype)
+            return cast(node, "float32")
 
         return rewritten(root, replacement)
 

@@ -7,7 +7,14 @@ from dataclasses import dataclass, field, replace
 from tvm import ir, s_tir, tirx
 
 from dlhub._compiler.analysis.aliases import Buffer, Expr, Stmt
-from dlhub._compiler.analysis.nodes import dtype_of, is_pure, is_reduced, operation
+from dlhub._compiler.analysis.nodes import (
+    children,
+    dtype_of,
+    is_pure,
+    is_reduced,
+    operation,
+    with_children,
+)
 from dlhub._compiler.gradients.dataflow import Term
 from dlhub._compiler.gradients.expressions import (
     COMPARISONS,
@@ -15,7 +22,6 @@ from dlhub._compiler.gradients.expressions import (
     Guard,
     Loops,
     cast,
-    children,
     conjuncts,
     index,
     is_constant,
@@ -23,7 +29,6 @@ from dlhub._compiler.gradients.expressions import (
     rewritten,
     uses,
     variables,
-    with_children,
 )
 from dlhub._compiler.gradients.linear import linear, simplified
 from dlhub.kernels._derivations import NotDerivableError

@@ -10,7 +10,7 @@ from dataclasses import replace
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.nodes import dtype_of, operation
+from dlhub._compiler.analysis.nodes import dtype_of, is_float, operation
 from dlhub._compiler.gradients.dataflow import Dataflow, Term, axes_of, shape_of, without_unit_loops
 from dlhub._compiler.gradients.expressions import (
     Guard,
@@ -18,7 +18,6 @@ from dlhub._compiler.gradients.expressions import (
     guarded,
     index,
     is_constant,
-    is_float,
     is_same,
     like,
     loads,

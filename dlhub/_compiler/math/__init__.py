@@ -13,6 +13,8 @@ from tvm.target import codegen
 
 from dlhub._compiler.analysis.aliases import Expr, TvmTarget
 from dlhub._compiler.analysis.nodes import dtype_of, operation
+from dlhub._compiler.arithmetic.sealing import register
+from dlhub._compiler.arithmetic.terms import number_of
 from dlhub._compiler.math import formulas
 from dlhub._compiler.math.llvm_ir import Function, Value
 
@@ -54,8 +56,7 @@ _INSTRUCTIONS = {
 _TWINNED = ("copysign", "erf", "isnan", "log1p", "nearbyint", "rsqrt")
 
 for _name in _TWINNED:
-    ir.register_op_attr(f"dlhub.{_name}", "TVectorizable", True)
-    ir.register_op_attr(f"dlhub.{_name}", "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+    register(f"dlhub.{_name}")
 
 
 def has_vector_form(call: Expr) -> bool:
@@ -73,18 +74,16 @@ def with_vectorizable_calls(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 class Definitions:
-    """The math functions that one module calls. Without `inline`, all are the C library's."""
+    """The math functions that one module calls, and the `texts` in LLVM's IR that define them.
 
-    def __init__(self, target: TvmTarget, *, inline: bool) -> None:
-        self._target, self._inline = target, inline
-        self._texts: set[str] = set()
+    Without `inline`, all are the C library's.
+    """
 
-    @property
-    def llvm_ir(self) -> str:
-        return "\n".join(sorted(self._texts))
+    def __init__(self, target: TvmTarget, texts: set[str], *, inline: bool) -> None:
+        self._target, self._texts, self._inline = target, texts, inline
 
     def called_by(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
-        """A vectorized function, calling these in place of TVM's."""
+        """An expanded function, calling these in place of TVM's."""
         return tvm_ffi.structural_map(function, (ir.Call, self._replaced))
 
     @functools.cached_property
@@ -99,7 +98,7 @@ class Definitions:
             return ir.Call(f"tirx.{name}", call.args, ret_ty=call.ty) if is_twin else call
         lanes, is_wide = tvm_ffi.dtype(dtype_of(call)).lanes, _is_wide(call)
         inline = self._inline and not is_wide and name in _FORMULAS
-        exponent = _constant(call.args[1]) if inline and name == "pow" else None
+        exponent = number_of(call.args[1]) if inline and name == "pow" else None
         symbol, texts = _definition(
             name,
             len(call.args),
@@ -110,9 +109,8 @@ class Definitions:
             has_fma=self._has_fma,
         )
         self._texts.update(texts)
-        dtype = ("float64" if is_wide else "float32") + (f"x{lanes}" if lanes > 1 else "")
-        arguments = [argument.astype(dtype) for argument in call.args]
-        return tirx.call_pure_extern(dtype, symbol, *arguments).astype(dtype_of(call))
+        arguments = [argument.astype(dtype_of(call)) for argument in call.args]
+        return tirx.call_pure_extern(dtype_of(call), symbol, *arguments)
 
 
 @functools.cache
@@ -138,7 +136,10 @@ def _definition(
     else:
         result = _from_c(name, *parameters)
     symbol = f"dlhub.{name}.{element}.{lanes}"
-    return symbol, (function.definition(symbol, parameters, result), *function.declarations)
+    return symbol, (
+        function.definition(symbol, parameters, result.unfused()),
+        *function.declarations,
+    )
 
 
 def _from_c(name: str, *arguments: Value) -> Value:
@@ -151,12 +152,4 @@ def _is_wide(call: Expr) -> bool:
 
 
 def _is_computable(call: Expr) -> bool:
-    """Whether it is of floats that a float32 or a float64 can stand in for."""
-    if operation(call) == "nextafter" and "float16" in dtype_of(call):
-        return False  # the next float32 would round back
     return "float" in dtype_of(call) and "vscale" not in dtype_of(call)
-
-
-def _constant(value: Expr) -> float | None:
-    value = value.value if isinstance(value, tirx.Broadcast) else value
-    return float(value.value) if isinstance(value, tirx.FloatImm) else None

@@ -156,6 +156,15 @@ class Value:
         """`self * factor + addend`, rounded once if the CPU can."""
         return self.function.intrinsic("fmuladd", self, self.like(factor), self.like(addend))
 
+    def unfused(self) -> "Value":
+        """The same number, which LLVM can't fuse with what is done to it next."""
+        return self.function.intrinsic("arithmetic.fence", self)
+
+    def hidden(self) -> "Value":
+        """The same integer, which LLVM knows nothing of and can't make a vector of."""
+        call = f'call {self.type} asm "", "=r,0"({self}) {_PURE}'
+        return self.function.emit(self.element, call)
+
     def select(self, if_true: "Value", if_false: "Value") -> "Value":
         return self.function.emit(if_true.element, f"select {self}, {if_true}, {if_false}")
 

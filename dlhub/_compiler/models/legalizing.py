@@ -8,16 +8,16 @@ from tvm.relax import transform
 
 from dlhub._compiler.analysis.aliases import Expr, IrNode
 from dlhub._compiler.analysis.nodes import operation
-from dlhub._compiler.choices import with_bisected_choices
+from dlhub._compiler.normal_form import normalized
 
 
-def passes() -> list[tvm.transform.Pass]:
+def passes(name: str) -> list[tvm.transform.Pass]:
     rules = {"relax.take": _take, "relax.matmul": _matmul}
     return [
         transform.LegalizeOps(rules, skip_ops=["relax.permute_dims"]),
         transform.DeadCodeElimination(),
         transform.LegalizeOps(rules),
-        tirx.transform.Apply(with_bisected_choices),
+        tirx.transform.Apply(lambda function: normalized(name, function)),
     ]
 
 

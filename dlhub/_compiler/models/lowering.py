@@ -1,5 +1,6 @@
 """From Relax operators to a VM executable: TVM's pipeline, with what makes its results safe."""
 
+import functools
 import re
 
 import tvm
@@ -11,18 +12,23 @@ from tvm.relax.backend import cpu_generic, cuda
 from dlhub._base.aliases import RuntimeModule
 from dlhub._base.errors import Error
 from dlhub._compiler import checks, reductions
-from dlhub._compiler.analysis.aliases import Expr, TvmTarget
+from dlhub._compiler.analysis.aliases import Expr, Stmt, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
-from dlhub._compiler.analysis.nodes import is_gpu_scheduled, operation
+from dlhub._compiler.analysis.indices import constant, distinct
+from dlhub._compiler.analysis.nodes import is_buffer, is_gpu_scheduled, operation
+from dlhub._compiler.arithmetic.building import as_written
 from dlhub._compiler.codegen.executables import generate_executable
-from dlhub._compiler.codegen.pipeline import for_tvms_build
+from dlhub._compiler.codegen.pipeline import generate
 from dlhub._compiler.cuda.scans import without_lockstep
 from dlhub._compiler.models import fusing, legalizing
 from dlhub._compiler.models.packing import with_packed_weights
 from dlhub._compiler.models.progress import Progress
-from dlhub._compiler.rewrites import starting_with
+from dlhub._compiler.rewrites import refusal, starting_with
 from dlhub._compiler.schedule import gpu
 from dlhub._compiler.targets import compiling
+
+_BUILD = "tirx.build"
+_MAX_COUNT_BITS = 56  # so that an array's size in bytes is an int64 too
 
 
 def compile_executable(
@@ -36,9 +42,11 @@ def compile_executable(
         progress.stage = "lowering operators"
         module = without_lockstep(module) if is_cuda else module
         dispatch = backend.library_dispatch_passes(target)
-        module = _apply(module, *dispatch, *legalizing.passes())
+        with as_written():
+            module = _apply(module, *dispatch, *legalizing.passes(name))
         progress.stage = "folding constants and fusing"
-        module = fusing.fused(_folded(name, fusing.with_kinds(module), is_cuda=is_cuda))
+        module = _folded(name, fusing.with_kinds(module))
+        module = fusing.fused(module if is_cuda else _with_lookups_alone(name, module))
         module = _apply(module, transform.RewriteDataflowReshape(), transform.DeadCodeElimination())
         module = _with_fresh_results(module, entry)
         kernels = [(v, f) for v, f in module.functions_items() if isinstance(f, tirx.PrimFunc)]
@@ -66,35 +74,71 @@ def _apply(module: tvm.IRModule, *passes: tvm.transform.Pass) -> tvm.IRModule:
     return tvm.transform.Sequential(list(passes))(module)
 
 
-def _folded(name: str, module: tvm.IRModule, *, is_cuda: bool) -> tvm.IRModule:
-    """Folding runs kernels here, built by TVM. Meanwhile they have our checks and our math."""
-    unchecked = {}
+def _folded(name: str, module: tvm.IRModule) -> tvm.IRModule:
+    """Folding runs kernels here. TVM builds them through a hook, which is dlhub's meanwhile."""
+
+    failures: list[BaseException] = []
+
+    def build(function: tirx.PrimFunc, target: TvmTarget) -> RuntimeModule:
+        if is_gpu_scheduled(function):
+            raise ValueError("it runs only on a GPU")  # TVM then leaves the call as it is
+        try:
+            safe, first = checks.checked(name, function, sizes=False)
+            safe = starting_with(first, reductions.with_starts_first(safe))
+            module = tvm.IRModule({safe.attrs["global_symbol"]: safe})
+            return generate(module, target, schedule=False)
+        except BaseException as error:  # TVM would swallow it
+            failures.append(error)
+            raise
+
+    tvms_own = tvm_ffi.get_global_func(_BUILD)
+    tvm_ffi.register_global_func(_BUILD, build, override=True)
+    try:
+        module = transform.FoldConstant()(module)
+    finally:
+        tvm_ffi.register_global_func(_BUILD, tvms_own, override=True)
+    if failures:
+        raise failures[0]
+    return module
+
+
+def _with_lookups_alone(name: str, module: tvm.IRModule) -> tvm.IRModule:
+    """Alone, a kernel has its indices as arguments, and checks them before it allocates."""
     for variable, function in module.functions_items():
         if isinstance(function, tirx.PrimFunc) and not is_gpu_scheduled(function):
             safe, first = checks.checked(name, function, sizes=False)
-            module[variable] = for_tvms_build(starting_with(first, safe))
-            # Alone, it has its indices as arguments, and checks them before it allocates.
-            is_alone = not is_cuda and (first or not safe.same_as(function))
-            unchecked[variable] = fusing.kept_alone(function) if is_alone else function
-    module = transform.FoldConstant()(module)
-    for variable, function in unchecked.items():
-        module[variable] = function
+            if first or not safe.same_as(function):
+                module[variable] = fusing.kept_alone(function)
     return module
 
 
 def _scheduled(name: str, function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc:
     if function.attrs.get("tirx.is_host_func"):
         return function
-    effects = Effects(function)
-    check = checks.checked_on_host if target.kind.name == "cuda" else checks.checked
-    function, first = check(name, function)
     if target.kind.name == "cuda":
-        function = gpu.scheduled(name, function, target)
+        function, first = checks.checked_on_host(name, function)
+        function, effects = gpu.scheduled(name, function, target)
     else:
-        function, effects = reductions.allowing_empty(function, effects, ())
+        function, first = checks.checked(name, function)
+        effects = Effects(function := reductions.with_starts_first(function))
     for length in reductions.required_lengths(effects).values():
         function = reductions.refusing_empty(name, function, length)
-    return starting_with(first, function)
+    return starting_with([*_refusing_uncountable(name, function), *first], function)
+
+
+def _refusing_uncountable(name: str, function: tirx.PrimFunc) -> list[Stmt]:
+    """The VM's size for such an array has wrapped around, to a block that is far too small."""
+    shapes = distinct(parameter.ty.shape for parameter in function.params if is_buffer(parameter))
+    counts = [
+        functools.reduce(tirx.Mul, (tirx.Cast("float64", size) for size in shape))
+        for shape in shapes
+        if sum(constant(size) is None for size in shape) > 1
+    ]
+    message = (
+        f"{name}: one of its arrays would have over 2**{_MAX_COUNT_BITS} elements, which do not "
+        "fit in memory. Pass smaller arrays"
+    )
+    return [refusal(count < 2.0**_MAX_COUNT_BITS, message) for count in counts]
 
 
 def _with_fresh_results(module: tvm.IRModule, entry: str) -> tvm.IRModule:

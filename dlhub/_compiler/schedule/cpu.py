@@ -1,7 +1,5 @@
 """The default schedule for a CPU: read the loops as stages, fuse them, and give each its rule."""
 
-import logging
-
 import tvm
 import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
@@ -9,6 +7,7 @@ from tvm import ir, s_tir, sym, tirx
 from dlhub._compiler.analysis.aliases import Buffer, IrNode, Stmt, TvmTarget
 from dlhub._compiler.analysis.indices import by_offsets, folded
 from dlhub._compiler.analysis.nodes import buffers_in, find
+from dlhub._compiler.rewrites import through
 from dlhub._compiler.schedule.branches import speculated
 from dlhub._compiler.schedule.fusion import Step, fused
 from dlhub._compiler.schedule.independence import is_independent, is_transparent
@@ -22,7 +21,6 @@ SCHEDULED = "dlhub.scheduled"
 """Marks a function whose vector loops each hold one store, and whose local buffers fit whole
 vectors. Where a condition guards that store, it holds in the first lane."""
 
-_log = logging.getLogger(__name__)
 _TO_PLAIN_LOOPS = tvm.transform.Sequential(
     [
         s_tir.transform.CanonicalizeLoop(),
@@ -35,16 +33,11 @@ _TO_PLAIN_LOOPS = tvm.transform.Sequential(
 
 
 def scheduled(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc:
-    """`function` with a schedule for `target`; as it is, if it has its own or the rules fail."""
-    try:
-        if (plain := as_plain_loops(function)) is None:
-            return function
-        body = _sequence(plain.body, Processor.of(target))
-        result = plain.with_body(body).with_attr(SCHEDULED, True)
-        return tirx.transform.ConvertSSA()(tvm.IRModule({"main": result}))["main"]
-    except Exception:
-        _log.info("no schedule was found, so it runs as written", exc_info=True)
+    """`function` with a schedule for `target`; as it is, if it has its own."""
+    if (plain := as_plain_loops(function)) is None:
         return function
+    body = _sequence(plain.body, Processor.of(target))
+    return through(plain.with_body(body).with_attr(SCHEDULED, True), [tirx.transform.ConvertSSA()])
 
 
 def without_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -15,8 +15,9 @@ from dlhub._compiler.analysis.indices import (
     uses,
     with_loads,
 )
-from dlhub._compiler.analysis.nodes import buffers_in, dtype_of, find, operation
+from dlhub._compiler.analysis.nodes import buffers_in, dtype_of, find
 from dlhub._compiler.schedule.operands import Contraction
+from dlhub._compiler.schedule.processor import functions_in
 from dlhub._compiler.schedule.stages import Stage
 
 Step: TypeAlias = Stage | Stmt
@@ -108,7 +109,7 @@ def _has_work(value: Expr) -> bool:
 
 def _is_costly(value: Expr) -> bool:
     divides = any("float" in dtype_of(node) for node in find(value, tirx.Div))
-    return divides or any(operation(call) != "if_then_else" for call in find(value, ir.Call))
+    return divides or bool(functions_in([value]))
 
 
 def _inlined(producer: Stage, consumer: Stage) -> Stage:

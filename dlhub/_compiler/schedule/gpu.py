@@ -9,16 +9,22 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 
 from dlhub._base.errors import Error
+from dlhub._compiler import reductions
 from dlhub._compiler.analysis.aliases import IrNode, Stmt, TvmTarget
+from dlhub._compiler.analysis.effects import Effects
+from dlhub._compiler.analysis.indices import constant, substituted
 from dlhub._compiler.analysis.nodes import (
     buffers_in,
     dtype_of,
     find,
     is_gpu_scheduled,
+    is_reduced,
     operation,
+    takes_scratch,
     thread_of,
 )
-from dlhub._compiler.cuda.halves import with_float32_math
+from dlhub._compiler.arithmetic.sealing import accumulated, sealed
+from dlhub._compiler.cuda.lowering import lowered, register_extrema
 from dlhub._compiler.cuda.toolkits import find_compiler
 from dlhub._compiler.rewrites import with_statements
 from dlhub._compiler.schedule import gpu_fallback
@@ -27,7 +33,7 @@ from dlhub._compiler.schedule.reading import read_stages
 
 VECTOR_ALIGNMENT = 32  # the widest load that a CUDA thread makes
 _WITHOUT_TENSOR_CORES = "sm_60"
-_RULES = (dlight.gpu.Matmul, dlight.gpu.GEMV, dlight.gpu.Reduction, dlight.gpu.GeneralReduction)
+_RULES = (dlight.gpu.GEMV, dlight.gpu.Reduction, dlight.gpu.GeneralReduction, dlight.gpu.Fallback)
 
 # dlight imports hundreds of scripts for tensor cores, and TVMScript inspects the stack for each.
 # A frame with no file then costs a search of all modules, which adds up to minutes.
@@ -35,16 +41,28 @@ for _module in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"
     inspect.modulesbyfile.setdefault(f"<frozen {_module}>", _module)
 
 
-def scheduled(name: str, function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc:
-    """`function` with every access to its buffers on a GPU thread."""
+def scheduled(
+    name: str, function: tirx.PrimFunc, target: TvmTarget
+) -> tuple[tirx.PrimFunc, Effects]:
+    """`function` with every access to its buffers on a GPU thread.
+
+    It comes with the effects of the loops that it runs, which say what may not be empty.
+    """
+    effects = Effects(function)
     if not is_gpu_scheduled(function):
-        function = _by_dlight(function, target) or _by_fallback(name, function)
+        started = reductions.with_starts_first(function)
+        if (fast := _by_dlight(function, target)) is None:
+            function, effects = _by_fallback(name, started), Effects(started)
+        elif both := _with_fallback_if_empty(fast, started, effects):
+            function, effects = both, Effects(started)
+        else:
+            function = fast
     if _touches_buffers_on_host(function):
         raise Error(
             f"{name}: every loop over its buffers must be bound to GPU threads, or none, and no "
             "size may come from an array. Bind the rest, or call it with CPU arrays"
         )
-    return without_empty_launches(with_float32_math(function))
+    return without_empty_launches(function), effects
 
 
 def without_empty_launches(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -65,16 +83,71 @@ def has_vectors(function: tirx.PrimFunc) -> bool:
 def _by_dlight(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc | None:
     if not isinstance(function.body, s_tir.SBlockRealize) or not _is_free_of_races(function):
         return None
+    for_rules = target
     if not _can_tensorize():
-        target = tvm.target.Target({**target.export(), "arch": _WITHOUT_TENSOR_CORES})
-    for rule in (*_RULES, dlight.gpu.Fallback):
+        for_rules = tvm.target.Target({**target.export(), "arch": _WITHOUT_TENSOR_CORES})
+    register_extrema()
+    # dlight simplifies what it inlines.
+    function = sealed(function, lambda store: True)
+    for rule in (*[dlight.gpu.Matmul] * _sums_only_products(function), *_RULES):
         try:
-            schedule = rule().apply(function, target, False)
-        except (AssertionError, IndexError, ValueError, tvm.error.InternalError, RuntimeError):
+            schedule = rule().apply(function, for_rules, False)
+            result = schedule and _without_int8_pipelines(schedule.mod["main"])
+            if result is not None and _can_be_launched(result, target):
+                return result
+        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):
             continue  # dlight's rules raise as often as they decline
-        if schedule is not None and not _touches_buffers_on_host(schedule.mod["main"]):
-            return _without_int8_pipelines(schedule.mod["main"])
     return None
+
+
+def _can_be_launched(function: tirx.PrimFunc, target: TvmTarget) -> bool:
+    """dlight may leave loops on the host, or give a thread a buffer whose size is not fixed."""
+    if _touches_buffers_on_host(function):
+        return False
+    _, device = lowered(tvm.IRModule({"main": function.with_attr("global_symbol", "main")}), target)
+    buffers = [node.buffer for node in find(list(device.functions.values()), tirx.AllocBuffer)]
+    fixed = (buffer.ty.shape for buffer in buffers if buffer.ty.storage_scope != "shared.dyn")
+    return all(constant(size) is not None for shape in fixed for size in shape)
+
+
+def _with_fallback_if_empty(
+    fast: tirx.PrimFunc, started: tirx.PrimFunc, effects: Effects
+) -> tirx.PrimFunc | None:
+    """dlight's loops write nothing for a reduction over nothing, so such a call takes the others.
+
+    None if there is no such call, or if those loops alone would need scratch memory.
+    """
+    lengths = reductions.required_lengths(effects).values()
+    if not lengths or (takes_scratch(started) and not takes_scratch(fast)):
+        return None
+    has_terms = tirx.all(*(length > 0 for length in lengths))
+    simple = without_empty_launches(gpu_fallback.scheduled(started)).body
+    scratch = [node.buffer for node in find(simple, tirx.AllocBuffer)]
+    simple = substituted(simple, {buffer: ir.Var(buffer.name, buffer.ty) for buffer in scratch})
+    return with_statements(
+        without_empty_launches(fast),
+        lambda nests: [
+            _only_if(has_terms, tirx.stmt_seq(*nests)),
+            _only_if(tirx.Not(has_terms), simple),
+        ],
+    )
+
+
+def _sums_only_products(function: tirx.PrimFunc) -> bool:
+    """dlight's rule for a matrix product pads the terms' operands with zeros, whatever they are."""
+    blocks = find(function.body, s_tir.SBlock)
+    return all(
+        isinstance(store := block.body, tirx.BufferStore)
+        and isinstance(store.value, tirx.Add)
+        and isinstance(term := accumulated(store), tirx.Mul)
+        and all(_is_cast_load(factor) for factor in (term.a, term.b))
+        for block in blocks
+        if any(map(is_reduced, block.iter_vars))
+    )
+
+
+def _is_cast_load(factor: IrNode) -> bool:
+    return isinstance(factor.value if isinstance(factor, tirx.Cast) else factor, ir.TensorLoad)
 
 
 def _without_int8_pipelines(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -152,8 +225,10 @@ def _unless_empty(function: tirx.PrimFunc, nest: Stmt) -> Stmt:
     ]
     if not checks or not _is_launched(nest):
         return nest
-    # A loop of one turn or none: TVM refuses barriers under an `if`, even one on the host.
-    turns = tirx.all(*checks).astype("int32")
-    return tirx.For(
-        ir.Var("launch", "int32"), tirx.const(0, "int32"), turns, tirx.ForKind.SERIAL, nest
-    )
+    return _only_if(tirx.all(*checks), nest)
+
+
+def _only_if(condition: IrNode, launches: Stmt) -> Stmt:
+    """A loop of one turn or none: TVM refuses barriers under an `if`, even one on the host."""
+    turn, turns = ir.Var("launch", "int32"), condition.astype("int32")
+    return tirx.For(turn, tirx.const(0, "int32"), turns, tirx.ForKind.SERIAL, launches)

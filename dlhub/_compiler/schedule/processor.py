@@ -10,6 +10,7 @@ from tvm.target import codegen
 from dlhub._compiler.analysis.aliases import Expr, TvmTarget
 from dlhub._compiler.analysis.indices import constant, loads_in, step_of
 from dlhub._compiler.analysis.nodes import dtype_of, find, operation
+from dlhub._compiler.arithmetic.sealing import kind_of
 from dlhub._compiler.math import has_vector_form
 from dlhub._compiler.schedule.stages import Axis, Stage
 
@@ -60,7 +61,7 @@ class Processor:
         branches = [call for call in find(nodes, ir.Call) if operation(call) == "if_then_else"]
         if not types <= _ELEMENTS or len(branches) > _MAX_BRANCHES or find(nodes, tirx.Let):
             return 1
-        if not all(map(has_vector_form, _functions(nodes))):
+        if not all(map(has_vector_form, functions_in(nodes))):
             return 1
         # Narrow types are widened to be computed with.
         return self.bits // max(32, *(tvm_ffi.dtype(dtype_of(node)).bits for node in nodes))
@@ -71,7 +72,7 @@ class Processor:
         if lanes == 1 or axis.is_under(MIN_LANES) or step_of(stage.element, axis.var) not in (0, 1):
             return 1
         if any(is_scattered(load, axis) for load in loads_in(stage.expressions)):
-            return lanes if _functions(stage.expressions) else 1
+            return lanes if functions_in(stage.expressions) else 1
         extent = constant(axis.extent)
         return 2 * lanes if extent is None else min(2 * lanes, 1 << (extent - 1).bit_length())
 
@@ -82,5 +83,7 @@ def is_scattered(load: Expr, axis: Axis) -> bool:
     return step is None or abs(step) > MAX_STEP
 
 
-def _functions(nodes: Iterable[Expr]) -> list[Expr]:
-    return [call for call in find(list(nodes), ir.Call) if operation(call) != "if_then_else"]
+def functions_in(nodes: Iterable[Expr]) -> list[Expr]:
+    """The calls that are more than arithmetic or a choice."""
+    calls = find(list(nodes), ir.Call)
+    return [call for call in calls if operation(call) != "if_then_else" and not kind_of(call)]

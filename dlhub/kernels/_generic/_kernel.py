@@ -15,7 +15,15 @@ from dlhub._base.limits import MAX_VARIANTS
 from dlhub._exchange.report import Plan
 from dlhub.kernels._core import GradientRule
 from dlhub.kernels._generic._forms import DeclaredForms, Form, InferredForms
-from dlhub.kernels._generic._routes import OPTIONS, Route, call_key, is_native, is_same, route_to
+from dlhub.kernels._generic._routes import (
+    OPTIONS,
+    Route,
+    call_key,
+    has_static_float,
+    is_native,
+    is_same,
+    route_to,
+)
 from dlhub.kernels._generic._template import Template
 from dlhub.kernels._generic._variants import Variants
 from dlhub.kernels._kernel import Kernel, core_of
@@ -57,7 +65,8 @@ class GenericKernel(Kernel):
             routes.clear()
             known.clear()
 
-        self._variants = Variants(name, functools.partial(template.trace, template), forget)
+        self._variants = Variants(template, forget)
+        self._captures = self._variants.captures
         for attribute in ("__module__", "__qualname__", "__doc__"):
             setattr(self, attribute, getattr(function, attribute, None))
         self.__signature__ = inspect.signature(function)
@@ -83,6 +92,7 @@ class GenericKernel(Kernel):
     ) -> tuple[Route, tuple[Argument, ...]]:
         """The way to a call's variant, and the call's values."""
         values, keywords = (*args, *named.values()), tuple(named)
+        self._variants.drop_stale()
         try:
             key = call_key(values, keywords)
             return self._known[key], values
@@ -93,7 +103,7 @@ class GenericKernel(Kernel):
         if (cast := self._autocast(values, keywords)) is not values:
             values, key = cast, None
         route = self._new_route(values, keywords)
-        if key is not None:
+        if key is not None and not has_static_float(route):  # a key leaves out a float's value
             if len(self._known) >= _MAX_KEYS:
                 self._known.clear()
             self._known[key] = route
@@ -138,7 +148,7 @@ class GenericKernel(Kernel):
 
     def _twin(self) -> Self:
         twin = super()._twin()
-        twin._routes = self._routes
+        twin._routes, twin._captures = self._routes, self._captures
         return twin
 
     def __reduce__(self) -> Any:

@@ -85,6 +85,10 @@ def is_native(route: Route) -> bool:
     return is_plain(route.guards)
 
 
+def has_static_float(route: Route) -> bool:
+    return any(type(guard) is tuple and type(guard[0]) is float for guard in route.guards)
+
+
 def is_same(first: Route, second: Route) -> bool:
     return first.variant is second.variant and repr(first[1:]) == repr(second[1:])
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 
 from dlhub._base.aliases import Argument, Array, Gradient
 from dlhub._base.limits import MAX_VARIANTS
-from dlhub._base.locks import RenewedLock
+from dlhub._base.locks import compiler_lock
 from dlhub.kernels._core import GradientRule
+from dlhub.kernels._generic._captures import Capture, captures_of
 from dlhub.kernels._generic._forms import Form
+from dlhub.kernels._generic._template import Template
 from dlhub.kernels._kernel import Kernel, core_of
 from dlhub.kernels._rules import checked_gradients
 from dlhub.kernels._signature import Kind, Parameter, Signature
@@ -16,21 +18,31 @@ from dlhub.kernels._signature import Kind, Parameter, Signature
 class Variants:
     """One kernel for each form. Each is traced once, and past the limit the oldest goes."""
 
-    def __init__(
-        self, name: str, trace: Callable[[Form], Kernel], on_drop: Callable[[], None]
-    ) -> None:
-        self._name, self._trace, self._on_drop = name, trace, on_drop
+    def __init__(self, template: Template, on_drop: Callable[[], None]) -> None:
+        self._template, self._on_drop = template, on_drop
         self._kernels: dict[Form, Kernel] = {}
         self._rule: GradientRule | None = None
-        self._lock = RenewedLock()
+        self.captures: list[Capture] = []  # native calls are reading it
+
+    def drop_stale(self) -> None:
+        """Forget every variant if a name that the function reads has been given another value."""
+        if not any(map(Capture.is_rebound, self.captures)):
+            return
+        with compiler_lock:
+            if any(map(Capture.has_changed, self.captures)):
+                self._kernels.clear()
+                self._on_drop()
+            self.captures[:] = captures_of(self._template.function)
 
     def __getitem__(self, form: Form) -> Kernel:
+        self.drop_stale()
         if (kernel := self._kernels.get(form)) is not None:
             return kernel
-        with self._lock:
+        with compiler_lock:
             if form not in self._kernels:
-                kernel = self._trace(form)
-                core_of(kernel).origin = ["variant", self._name, form.encoded()]
+                kernel = self._template.trace(self._template, form)
+                self.captures[:] = captures_of(self._template.function)
+                core_of(kernel).origin = ["variant", self._template.name, form.encoded()]
                 self._give_rule(form, kernel)
                 if len(self._kernels) == MAX_VARIANTS:
                     del self._kernels[next(iter(self._kernels))]
@@ -39,14 +51,14 @@ class Variants:
             return self._kernels[form]
 
     def set_rule(self, rule: GradientRule | None) -> None:
-        with self._lock:
+        with compiler_lock:
             self._rule = rule
             for form, kernel in self._kernels.items():
                 self._give_rule(form, kernel)
 
     def _give_rule(self, form: Form, kernel: Kernel) -> None:
         if self._rule is not None:
-            kernel.defvjp(VariantRule(self._name, self._rule, form))
+            kernel.defvjp(VariantRule(self._template.name, self._rule, form))
 
 
 class VariantRule:

@@ -121,7 +121,7 @@ def test_a_long_sum_has_the_same_bits_at_any_thread_count():
     assert list(results) == [pytest.approx(x.sum(dtype=np.float64), rel=1e-6)]
 
 
-def test_without_a_schedule_a_sum_keeps_its_order():
+def test_without_a_schedule_a_short_sum_keeps_its_order():
     x = np.random.default_rng(0).random((1, 1000), np.float32)
     total = dlhub.kernel(over_rows(topi.sum), schedule=False)
     assert total(x) == np.cumsum(x)[-1]
@@ -138,7 +138,7 @@ def test_an_authors_schedule_is_kept():
 
 
 @pytest.mark.parametrize(("module", "name"), [(contraction, "schedule"), (masks, "_vectorized")])
-def test_a_rule_that_fails_never_fails_the_call(module, name, monkeypatch, caplog):
+def test_a_rule_that_raises_fails_the_call(module, name, monkeypatch):
     def failing(node, *rest, **named):
         if module is contraction or node.kind == tvm.tirx.ForKind.VECTORIZED:
             raise ValueError("a fault in a rule")
@@ -146,9 +146,8 @@ def test_a_rule_that_fails_never_fails_the_call(module, name, monkeypatch, caplo
 
     monkeypatch.setattr(module, name, failing)
     a, b = matrices(9, 20, 33)
-    np.testing.assert_array_equal(dlhub.kernel(kernels.matmul())(a, b), a @ b)
-    assert "a fault in a rule" in caplog.text
-    caplog.clear()
+    with pytest.raises(dlhub.Error, match="a fault in a rule"):
+        dlhub.kernel(kernels.matmul())(a, b)
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,8 @@ def test_an_unscheduled_function_gets_device_code():
 
 
 def test_cuda_lists_the_axes_that_must_not_be_empty():
-    assert for_cuda(applying(lambda a: topi.sum(a, 1)))[1].nonempty == ((0, 1),)
+    assert for_cuda(applying(lambda a: topi.argmax(a, 1)))[1].nonempty == ((0, 1),)
+    assert for_cuda(applying(lambda a: topi.sum(a, 1)))[1].nonempty == ()
     assert for_cuda(applying(topi.nn.softmax))[1].nonempty == ()
 
 

@@ -161,12 +161,6 @@ def test_only_a_call_that_would_go_wrong_is_refused(case):
     assert run(kernel, x, y) == z
 
 
-def test_data_may_be_left_unchecked():
-    function = script(CASES["gather"][0])
-    assert checks.checked("f", function)[1]
-    assert checks.checked("f", function, data=False) == (function, [])
-
-
 def tiled(function):
     schedule = s_tir.Schedule(function)
     block = schedule.get_child_blocks(schedule.get_sblock("root"))[-1]

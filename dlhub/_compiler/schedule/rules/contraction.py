@@ -23,7 +23,8 @@ from dlhub._compiler.analysis.indices import (
     uses,
     with_accesses,
 )
-from dlhub._compiler.analysis.nodes import dtype_of
+from dlhub._compiler.analysis.nodes import dtype_of, is_float
+from dlhub._compiler.schedule.combiners import Combiner
 from dlhub._compiler.schedule.operands import Contraction
 from dlhub._compiler.schedule.processor import Processor
 from dlhub._compiler.schedule.rules import reduction, registers, transpose
@@ -112,6 +113,10 @@ class _Task:
             starting = [Stage(totals, tuple(total.indices), value, (*rows, columns))]
         fold = Fold((self._term, *others), stage.fold.total, start, update)
         products = Stage(totals, place, fold.total, (*rows, self._panel, self._lane), fold)
+        if is_float(fold.total) and (how := Combiner.of(fold)) and how.combine is tirx.Add:
+            # Each slice is summed by itself, so that a long product's error stays small.
+            fold = replace(fold, start=how.identity)
+            products = replace(products, value=tirx.Add(fold.total, start), fold=fold)
         self.body = tirx.stmt_seq(
             tirx.AllocBuffer(totals),
             *(transpose.schedule(start, cpu.one_thread) for start in starting),

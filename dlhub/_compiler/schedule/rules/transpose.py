@@ -53,13 +53,11 @@ def _in_squares(stage: Stage, turned: list[Expr], side: int, cpu: Processor) -> 
     places, inside = {down.var: y, along.var: x}, tirx.And(y < down.extent, x < along.extent)
     statements, squares = [], []
     for operand in turned:
-        dtype = dtype_of(operand)
-        held = "float32" if dtype == "bfloat16" else dtype  # TVM can't name a vector of these
-        square = local_buffer("square", held, side, side)
-        value = substituted(operand, places).astype(held)
+        square = local_buffer("square", dtype_of(operand), side, side)
+        value = substituted(operand, places)
         copy = Stage(square, (column.var, row.var), value, (column, row), guard=inside)
         statements += [tirx.AllocBuffer(square), vector_loops(copy, side), *_turn(square, side)]
-        squares.append((operand, square[row.var, column.var].astype(dtype)))
+        squares.append((operand, square[row.var, column.var]))
     stage = replace(stage, value=replaced(stage.value, squares), axes=(row, column), guard=inside)
     tile = as_one(*statements, vector_loops(stage.substituted(places), side))
     tiling = Tiling.over([*others, rows, columns], tile)

@@ -1,0 +1,65 @@
+"""TVM's passes for a GPU, with the operations on data sealed while they run."""
+
+import ctypes
+import functools
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.tirx.build import split_host_device_mods
+
+from dlhub._compiler.analysis.aliases import Expr, TvmTarget
+from dlhub._compiler.analysis.nodes import dtype_of, has_blocks, is_float
+from dlhub._compiler.arithmetic import sums
+from dlhub._compiler.arithmetic.expansion import expanded
+from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
+from dlhub._compiler.cuda.instructions import CudaInstructions
+from dlhub._compiler.identities import identity
+from dlhub._compiler.rewrites import on_each, through
+
+# dlhub converts narrow floats itself.
+_LEFT_OUT = [f"tirx.{a}{b}Legalize" for a in ("BF16", "FP8") for b in ("Compute", "Storage")]
+
+
+def lowered(module: tvm.IRModule, target: TvmTarget) -> tuple[tvm.IRModule, tvm.IRModule]:
+    """The host's functions, which are still sealed, and the device's, ready for its generator."""
+    gpu, of_blocks = CudaInstructions(target), any(map(has_blocks, module.functions.values()))
+
+    def before(function: tirx.PrimFunc) -> tirx.PrimFunc:
+        function = _across_threads(function) if of_blocks else function
+        return with_hidden_divisors(gpu.with_printable_vectors(sealed(function, is_float_sum)))
+
+    def on_device(function: tirx.PrimFunc) -> tirx.PrimFunc:
+        passes = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
+        # TVM's passes have made arithmetic of their own, as between the threads of a reduction.
+        return sums.with_cascaded_sums(sealed(through(function, passes), is_float_sum))
+
+    lower, _, _ = tirx.get_tir_pipeline("s_tir" if of_blocks else "tirx")
+    outer = tvm.transform.PassContext.current()
+    with tvm.transform.PassContext(outer.opt_level, config=outer.config, disabled_pass=_LEFT_OUT):
+        module = lower(on_each(before)(tirx.transform.BindTarget(target)(module)))
+    host, devices = split_host_device_mods(module)
+    device = expanded(on_each(on_device)(next(iter(devices.values()), tvm.IRModule({}))), gpu)
+    return host, tirx.transform.LowerIntrin()(device)
+
+
+@functools.cache
+def register_extrema() -> None:
+    """TVM's threads share a maximum or a minimum only if it starts from a finite number."""
+
+    def start(kind: type, terms: list[Expr]) -> list[Expr]:
+        return [identity(kind, dtype_of(x)) if is_float(x) else x for x in terms]
+
+    for kind in (tirx.Max, tirx.Min):
+        parts = (lambda a, b, kind=kind: [kind(a[0], b[0])], functools.partial(start, kind))
+        callbacks = tuple(map(tvm_ffi.convert, parts))
+        # TVM lets go of them after Python has ended, so they must never be freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(callbacks))
+        tvm_ffi.get_global_func("s_tir.schedule.RegisterReducer")(1, *callbacks)
+
+
+def _across_threads(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Lower the reductions that threads share, while TVM can still see their combiners."""
+    register_extrema()
+    passes = [s_tir.transform.CanonicalizeLoop(), s_tir.transform.LowerCrossThreadReduction()]
+    return through(function, passes)

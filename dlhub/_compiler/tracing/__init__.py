@@ -1,0 +1,122 @@
+"""From a generic kernel's function and one form of call to an ordinary kernel."""
+
+import ast
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from tvm import ir, te, tirx
+
+from dlhub._base.dtypes import BCOMPLEX, COMPLEX, DType
+from dlhub._base.errors import ArgumentError, type_name
+from dlhub._base.interrupts import keeping_interrupts
+from dlhub._compiler.analysis.aliases import Expr, IrNode
+from dlhub._compiler.analysis.dtypes import is_narrow_float
+from dlhub._compiler.arithmetic.building import as_written, hooked
+from dlhub._compiler.identities import with_identities
+from dlhub._compiler.read import read
+from dlhub._compiler.rewrites import refusal, with_statements
+from dlhub._compiler.targets import refusing_deep_nests
+from dlhub._compiler.tracing import operators
+from dlhub._compiler.tracing.authors import explained
+from dlhub._compiler.tracing.decisions import Decisions
+from dlhub._compiler.tracing.precision import with_precision
+from dlhub._compiler.tracing.reductions import check_reductions
+from dlhub._compiler.tracing.symbols import Symbols
+from dlhub.kernels._generic._forms import Form
+from dlhub.kernels._generic._template import Template
+from dlhub.kernels._kernel import Kernel
+from dlhub.kernels._signature import Signature
+
+
+def trace(template: Template, form: Form, *, copy: bool | None, **options: Any) -> Kernel:
+    """`options` are those of `read`."""
+    try:
+        function = _traced(template, form)
+    except ArgumentError as error:
+        # Only the function knows whether it takes a 0-d array as a tensor or as a number.
+        if template.signature is not None or (other := form.with_scalars()) == form:
+            raise
+        try:
+            function, form = _traced(template, other), other
+        except ArgumentError:
+            raise error from error.__cause__
+    inputs = list(form.inputs)
+    outputs = tuple(range(len(inputs), len(function.params)))
+    program, declared, _ = read(function, signature=None, outputs=outputs, **options)
+    symbols = Symbols(form.inputs)
+    parameters = [replace(p, shape=tuple(map(symbols.written_out, p.shape))) for p in declared]
+    for position, given in enumerate(inputs):
+        layout = given.strides or parameters[position].strides
+        parameters[position] = replace(parameters[position], default=given.default, strides=layout)
+    if any(given.strides for given in inputs):
+        layouts = (replace(a, strides=b.strides) for a, b in zip(declared, parameters, strict=True))
+        program, _, _ = read(function, signature=Signature(tuple(layouts)), outputs=(), **options)
+    pairs = enumerate(zip(inputs, parameters, strict=False))
+    program.python_floats = frozenset(i for i, (old, new) in pairs if old.dtype != new.dtype)
+    return Kernel(program, Signature(tuple(parameters)), copy=copy)
+
+
+def _traced(template: Template, form: Form) -> tirx.PrimFunc:
+    name, symbols = template.name, Symbols(form.inputs)
+    for given in form.inputs:
+        if isinstance(given.dtype, DType) and given.dtype.code in (COMPLEX, BCOMPLEX):
+            raise ArgumentError(
+                f"{name}: {given.name} must have a dtype that TVM computes in, got {given.dtype}. "
+                "Pass its real and imaginary parts"
+            )
+    values = [ast.literal_eval(i) if isinstance(i, str) else symbols.of(i) for i in form.items]
+    inputs = [v for v, item in zip(values, form.items, strict=True) if not isinstance(item, str)]
+    count = len(values) - len(form.keywords)
+    named = dict(zip(form.keywords, values[count:], strict=True))
+    is_inferred, sizes = template.signature is None, symbols.sizes
+    scalars = [each for each in inputs if isinstance(each, ir.Var)]
+    decisions = Decisions(sizes, scalars, sizes_differ=is_inferred)
+    hooks = [*operators.hooks(symbols.is_size), *decisions.hooks()]
+    with _explaining(template, form), as_written(), hooked(hooks):
+        result = template.function(*values[:count], **named)
+    results: list[IrNode] = (
+        list(result) if isinstance(result, tuple | list) and result else [result]
+    )
+    for each in results:
+        if not isinstance(each, te.Tensor):
+            raise ArgumentError(
+                f"{name} must return a te tensor or a tuple of them, got {type_name(each)}. "
+                "Make one with te.compute(shape, ...)"
+            )
+    check_reductions(name, results, sizes if is_inferred else ())
+    tensors = list(inputs)
+    for each in results:
+        if any(map(each.same_as, tensors)):  # an output needs a buffer of its own
+            each = _copy(each, f"{each.op.name}_copy")
+        # What is rounded to a narrow output is first computed whole, in float32.
+        tensors.append(_copy(each, each.op.name) if is_narrow_float(str(each.dtype)) else each)
+    with _explaining(template, form), as_written():
+        function = te.create_prim_func(tensors)
+    with refusing_deep_nests(name):
+        function = with_precision(with_identities(function), scalars if is_inferred else (), sizes)
+    return _assuming(name, decisions.assumed, function).with_attr("global_symbol", name)
+
+
+def _copy(tensor: IrNode, name: str) -> IrNode:
+    return te.compute(tensor.shape, lambda *index: tensor(*index), name)
+
+
+def _assuming(name: str, conditions: list[Expr], function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A generic kernel gives a variant only calls that meet them, but `specialize` hands it out."""
+    message = (
+        f"{name}: it was traced for sizes that differ from each other and from 1, and branches on "
+        "that, got others. Specialize the generic kernel for these"
+    )
+    checks = [refusal(condition, message) for condition in conditions]
+    return with_statements(function, lambda rest: [*checks, *rest]) if checks else function
+
+
+@contextlib.contextmanager
+def _explaining(template: Template, form: Form) -> Iterator[None]:
+    try:
+        with keeping_interrupts():
+            yield
+    except Exception as error:
+        raise explained(template.name, ", ".join(map(str, form.items)), error) from error

@@ -1,0 +1,79 @@
+"""Tells the code of a kernel's author from TVM's own, and words an error in it."""
+
+import re
+import sys
+import traceback
+from pathlib import Path
+from types import FrameType
+
+from dlhub._base.errors import ArgumentError, type_name
+
+_LIBRARIES = ("tvm", "tvm_ffi")
+# The modules that only pass an operator on. So does `topi.cast`.
+_ON_THE_WAY = (
+    *("dlhub._compiler.tracing.", "dlhub._compiler.arithmetic.building"),
+    *("tvm.ir._overload_prim_expr", "tvm.ir.expr", "tvm.te.tensor", "tvm.topi._te_tensor_overload"),
+)
+# What Python, NumPy and TVM say when an expression is taken for a number.
+_AS_NUMBER = re.compile(
+    r"interpreted as an integer|real number, not|Cannot use and / or / not|non-int of type|"
+    r"no callable \w+ method|unsupported operand type|types of integer divisions|"
+    r"indices must be integers|has no attribute 'value'|doesn't define __\w+__"
+)
+SYMBOLIC = (
+    "Sizes and floats are symbolic while it is traced, so Python can't count or branch on them. "
+    "Use te.reduce_axis for a loop, te.if_then_else for a branch and size.astype(dtype) for "
+    "arithmetic; or make the value static, with a literal size in the signature or an int argument"
+)
+_OF_TENSORS = (
+    "It gets te tensors and must return te tensors. For a function of arrays, use dlhub.bridge"
+)
+
+
+class Unsupported(TypeError):
+    """The author's code asks for something that TVM would silently get wrong."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(problem)
+        self.remedy = remedy
+
+
+def is_called_by_author() -> bool:
+    """Whether the operator that is running was written by the author, and not inside TVM."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _passes_on(frame):
+        frame = frame.f_back
+    return frame is not None and _module(frame).partition(".")[0] not in _LIBRARIES
+
+
+def explained(name: str, call: str, error: Exception) -> ArgumentError:
+    """An error from tracing `name` for `call`, with the author's line and what to change."""
+    stack = traceback.walk_tb(error.__traceback__)
+    own = (pair for pair in stack if _is_authors(*pair))
+    frames = traceback.StackSummary.extract(own)
+    place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+    line = f", in `{frames[-1].line}`" if frames and frames[-1].line else ""
+    problem = str(error).strip().partition("\n")[0].rstrip(".")[:300]
+    if isinstance(error, Unsupported):
+        event, remedy = "is refused", error.remedy
+    else:
+        event = f"raised {type_name(error)}"
+        remedy = SYMBOLIC if _AS_NUMBER.search(str(error)) else _OF_TENSORS
+    return ArgumentError(
+        f"{name} {event}{place}{line}, when it was traced for ({call}): {problem}. {remedy}"
+    )
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _passes_on(frame: FrameType) -> bool:
+    is_cast = _module(frame) == "tvm.topi.math" and frame.f_code.co_qualname.startswith("cast")
+    is_compute = _module(frame) == "tvm.te.operation" and frame.f_code.co_name == "compute"
+    return is_cast or is_compute or _module(frame).startswith(_ON_THE_WAY)
+
+
+def _is_authors(frame: FrameType, line: int) -> bool:
+    is_python = frame.f_code.co_filename.endswith((".py", ">")) and bool(line)
+    return is_python and _module(frame).partition(".")[0] not in (*_LIBRARIES, "dlhub")
