@@ -8,10 +8,10 @@ import os
 
 import pytest
 import torch
-from oracle.torch_programs import programs
 from torch.testing import assert_close
 
 import dlhub
+from oracle.torch_programs import programs
 from support.comparison import exported
 
 COUNT = int(os.environ.get("DLHUB_TEST_PROGRAMS", "30"))

@@ -8,6 +8,7 @@ from typing import Any
 
 import tvm
 
+from dlhub._compiler.arithmetic.building import as_written
 from dlhub._compiler.models.progress import Progress
 from dlhub._compiler.targets import compiling
 from dlhub.adapters._torch._export._decompositions import decomposed
@@ -24,5 +25,5 @@ def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:
         check_operators(program)
         structure = describe_inputs(source), describe_outputs(program)
         progress.stage = "translating to Relax"
-        with compiling("model", tvm.target.Target("llvm")):
+        with compiling("model", tvm.target.Target("llvm")), as_written():
             return translate(program, source), structure

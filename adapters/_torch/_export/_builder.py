@@ -1,6 +1,5 @@
 """A Relax function under construction, whose values are handed out as te tensors."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +9,10 @@ from dlhub._compiler.analysis.nodes import find
 from dlhub._compiler.rewrites import refusal
 from dlhub._exchange.convert import convert
 from dlhub.adapters._torch._export._scalars import Scalar, dtype_of
-from dlhub.adapters._torch._export._shapes import Tensor, size, static
+from dlhub.adapters._torch._export._shapes import Tensor
 from dlhub.adapters._torch._export._sizes import Sizes
 
 _OPAQUE = 8  # TVM's number for a kernel that it must not fuse
-_MAX_COUNT_BITS = 56  # so that an array's size in bytes is an int64 too
 
 
 class Builder:
@@ -37,16 +35,6 @@ class Builder:
         tensor = te.placeholder(list(value.ty.shape.values), str(value.ty.dtype), name="x")
         self._values[tensor.op] = value
         return tensor
-
-    def require_countable(self, shape: Sequence[Scalar]) -> None:
-        """Refuse sizes whose product would wrap around, to a block that is far too small."""
-        if sum(static(length) is None for length in shape) > 1:
-            count = functools.reduce(tirx.Mul, (tirx.Cast("float64", size(n)) for n in shape))
-            self.require(
-                tirx.LT(count, tirx.const(2.0**_MAX_COUNT_BITS, "float64")),
-                f"model: one of its arrays would have over 2**{_MAX_COUNT_BITS} elements, which "
-                "do not fit in memory. Pass smaller arrays",
-            )
 
     def weight(self, data: Any) -> Tensor:
         """The placeholder for one of torch's tensors, which is copied only if it is used."""

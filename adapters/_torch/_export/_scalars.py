@@ -1,8 +1,4 @@
-"""Arithmetic on single elements, with torch's results where TVM's differ.
-
-TVM simplifies floats as if they were real numbers: `x - x` and `x * 0` become 0, and `not x < y`
-becomes `y <= x`. These functions say the same things in forms that it leaves alone.
-"""
+"""Single elements, with torch's dtypes and casts."""
 
 import math
 from typing import Any, TypeAlias
@@ -51,9 +47,9 @@ def cast(value: Scalar, dtype: str) -> Scalar:
     if is_float(source) and bits(source) < 32:
         return cast(tirx.Cast("float32", value), dtype)
     if dtype == "bool":
-        return tirx.Not(equal(value, like(value, 0)))
+        return tirx.NE(value, like(value, 0))
     if is_float(dtype) and bits(dtype) < 32:
-        return tirx.Cast(dtype, cast(value, "float32"))
+        return tirx.Cast(dtype, _saturated(cast(value, "float32"), dtype))
     if is_float(source) and not is_float(dtype) and bits(dtype) < 32:
         value = tirx.Cast("int64", value)  # so that it wraps around
     return tirx.Cast(dtype, value)
@@ -68,11 +64,15 @@ def _constant(value: float, dtype: str) -> Scalar:
     number = exact.to(getattr(torch, dtype)).item()
     if not is_float(dtype):
         return tirx.const(number, dtype)
-    working = working_dtype(dtype)
-    if number != 0:
-        return cast(tirx.const(number, working), dtype)
-    zero = tirx.sqrt(tirx.const(0, working))  # LLVM sees through this, and TVM doesn't
-    return cast(zero * math.copysign(1, number), dtype)
+    return cast(tirx.const(number, working_dtype(dtype)), dtype)
+
+
+def _saturated(value: Scalar, dtype: str) -> Scalar:
+    """Some releases of torch give a float8's highest number for those beyond it, and not NaN."""
+    highest = torch.tensor(math.inf).to(getattr(torch, dtype)).item()
+    if not math.isfinite(highest):
+        return value
+    return tirx.Max(tirx.Min(value, like(value, highest)), like(value, -highest))
 
 
 def like(value: Scalar, number: float) -> Scalar:
@@ -90,42 +90,6 @@ def extreme(dtype: str, *, highest: bool) -> Scalar:
 
 def is_nan(value: Scalar) -> Scalar:
     return tirx.isnan(value) if is_float(dtype_of(value)) else tirx.const(False, "bool")
-
-
-def less(a: Scalar, b: Scalar) -> Scalar:
-    return _unless_nan(a < b, a, b)
-
-
-def at_most(a: Scalar, b: Scalar) -> Scalar:
-    return _unless_nan(a <= b, a, b)
-
-
-def equal(a: Scalar, b: Scalar) -> Scalar:
-    return _unless_nan(tirx.EQ(a, b), a, b)
-
-
-def _unless_nan(comparison: Scalar, a: Scalar, b: Scalar) -> Scalar:
-    if not is_float(dtype_of(a)):
-        return comparison
-    return tirx.And(comparison, tirx.Not(tirx.Or(is_nan(a), is_nan(b))))
-
-
-def subtract(a: Scalar, b: Scalar) -> Scalar:
-    return a + -b if is_float(dtype_of(a)) else a - b
-
-
-def maximum(a: Scalar, b: Scalar) -> Scalar:
-    """The larger, or NaN if either is."""
-    if not is_float(dtype_of(a)):
-        return tirx.Max(a, b)
-    return tirx.Select(tirx.Or(a > b, is_nan(a)), a, b)
-
-
-def minimum(a: Scalar, b: Scalar) -> Scalar:
-    """The smaller, or NaN if either is."""
-    if not is_float(dtype_of(a)):
-        return tirx.Min(a, b)
-    return tirx.Select(tirx.Or(a < b, is_nan(a)), a, b)
 
 
 def c_function(name: str, *operands: Scalar) -> Scalar:

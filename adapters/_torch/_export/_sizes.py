@@ -15,15 +15,9 @@ from tvm import ir, tirx
 from dlhub._base.errors import Error
 from dlhub.adapters._torch._export._scalars import (
     Scalar,
-    at_most,
     c_function,
     cast,
     dtype_of,
-    equal,
-    less,
-    maximum,
-    minimum,
-    subtract,
 )
 from dlhub.adapters._torch._export._shapes import size
 
@@ -51,8 +45,8 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
 _FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     "Add": operator.add,
     "Mul": operator.mul,
-    "Max": maximum,
-    "Min": minimum,
+    "Max": tirx.Max,
+    "Min": tirx.Min,
     "FloorDiv": lambda a, b: a // _divisor(b),
     "CleanDiv": lambda a, b: a // _divisor(b),
     "Mod": lambda a, b: a % _divisor(b),
@@ -69,13 +63,13 @@ _FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     "CeilToInt": lambda a: cast(tirx.ceil(a), "int64"),
     "RoundToInt": lambda a: cast(tirx.nearbyint(a), "int64"),
     "OpaqueUnaryFn_sqrt": lambda a: tirx.sqrt(_real(a)),
-    "Abs": lambda a: maximum(a, subtract(cast(0, dtype_of(a)), a)),
-    "Equality": equal,
-    "Unequality": lambda a, b: tirx.Not(equal(a, b)),
-    "StrictLessThan": less,
-    "LessThan": at_most,
-    "StrictGreaterThan": lambda a, b: less(b, a),
-    "GreaterThan": lambda a, b: at_most(b, a),
+    "Abs": lambda a: tirx.Max(a, -a),
+    "Equality": tirx.EQ,
+    "Unequality": tirx.NE,
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
     "And": tirx.And,
     "Or": tirx.Or,
     "Not": tirx.Not,

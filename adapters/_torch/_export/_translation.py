@@ -171,9 +171,6 @@ def _apply(op: Operation, args: Sequence[Any], named: dict[str, Any]) -> Any:
     """The value of the node: a tensor, a list of them, a number or nothing."""
     is_list = isinstance(op.node.meta.get("val"), tuple | list)
     used = [user.args[1] for user in op.node.users] if is_list else [0]
-    for position in used:
-        if _has_known_shape(op, position):
-            op.builder.require_countable(op.shape_of(position))
     empty = {position: _empty(op, position) for position in used}
     if any(tensor is None for tensor in empty.values()):
         returned = _call_rule(op, args, named)
@@ -213,13 +210,12 @@ def _call_rule(op: Operation, args: Sequence[Any], named: dict[str, Any]) -> Any
 
 def _empty(op: Operation, position: int) -> Tensor | None:
     """A result that never has an element, so that no rule needs to handle that."""
-    is_empty = _has_known_shape(op, position) and 0 in map(static, op.shape_of(position))
-    return op.compute(lambda *_: 0, position) if is_empty else None
-
-
-def _has_known_shape(op: Operation, position: int) -> bool:
     example = op.examples[position]
-    return isinstance(example, torch.Tensor) and all(map(op.builder.sizes.is_known, example.shape))
+    if not isinstance(example, torch.Tensor) or not all(
+        map(op.builder.sizes.is_known, example.shape)
+    ):
+        return None
+    return op.compute(lambda *_: 0, position) if 0 in map(static, op.shape_of(position)) else None
 
 
 def _learn_sizes(op: Operation, position: int, tensor: Tensor) -> None:

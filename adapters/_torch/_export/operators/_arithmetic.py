@@ -8,7 +8,7 @@ from tvm import te, tirx
 
 from dlhub.adapters._torch._export import _scalars as scalars
 from dlhub.adapters._torch._export._operation import Operation, aten, translates
-from dlhub.adapters._torch._export._scalars import Scalar, cast, dtype_of, is_float, less, like
+from dlhub.adapters._torch._export._scalars import Scalar, cast, dtype_of, is_float, like
 from dlhub.adapters._torch._export._shapes import Tensor, broadcast
 from dlhub.adapters._torch._export.operators._elementwise import (
     common_dtype,
@@ -36,7 +36,7 @@ def add(op: Operation, x: Any, other: Any, alpha: Scalar) -> Tensor:
 
 @translates(aten.sub.Tensor, aten.sub.Scalar)
 def sub(op: Operation, x: Any, other: Any, alpha: Scalar) -> Tensor:
-    return elementwise(op, lambda a, b, scale: scalars.subtract(a, b * scale), x, other, alpha)
+    return elementwise(op, lambda a, b, scale: a - b * scale, x, other, alpha)
 
 
 @translates(aten.mul.Tensor, aten.mul.Scalar)
@@ -57,52 +57,44 @@ def _scaled(op: Operation, function: Callable[..., Scalar], x: Any, factor: Any)
     return elementwise(op, lambda a: function(a, cast(broadcast(factor, ()), dtype_of(a))), x)
 
 
-def _dividing(
-    function: Callable[..., Scalar], a: Scalar, b: Scalar, by_minus_one: Scalar
-) -> Scalar:
-    """An integer division. The CPU traps on the lowest integer over -1, which torch wraps."""
+def _dividing(function: Callable[..., Scalar], a: Scalar, b: Scalar) -> Scalar:
     if isinstance(b, tirx.IntImm) and b.value == 0:
         raise ZeroDivisionError("it divides integers by 0")
-    if dtype_of(a).startswith("uint") or (isinstance(b, tirx.IntImm) and b.value != -1):
-        return function(a, b)
-    is_minus_one = tirx.EQ(b, like(b, -1))
-    return tirx.Select(is_minus_one, by_minus_one, function(a, tirx.Select(is_minus_one, -b, b)))
+    return function(a, b)
 
 
 def _truncated_quotient(a: Scalar, b: Scalar) -> Scalar:
-    return (
-        tirx.trunc(a / b) if is_float(dtype_of(a)) else _dividing(tirx.truncdiv, a, b, _negated(a))
-    )
+    return tirx.trunc(a / b) if is_float(dtype_of(a)) else _dividing(tirx.truncdiv, a, b)
 
 
 def _floored_quotient(a: Scalar, b: Scalar) -> Scalar:
     if not is_float(dtype_of(a)):
-        return _dividing(tirx.floordiv, a, b, _negated(a))
+        return _dividing(tirx.floordiv, a, b)
     # As in Python, from the exact remainder: `a / b` may round up to a whole number.
     rest, zero = _fmod(a, b), like(a, 0)
-    whole = scalars.subtract(a, rest) / b + tirx.Select(_is_opposed(rest, b), like(a, -1), zero)
+    whole = (a - rest) / b + tirx.Select(_is_opposed(rest, b), like(a, -1), zero)
     floor = tirx.floor(whole)
-    nearest = tirx.Select(less(like(a, 0.5), scalars.subtract(whole, floor)), floor + 1, floor)
-    signed = tirx.Select(scalars.equal(whole, zero), _copysign(zero, a / b), nearest)
-    return tirx.Select(scalars.equal(b, zero), a / b, signed)
+    nearest = tirx.Select(whole - floor > like(a, 0.5), floor + 1, floor)
+    signed = tirx.Select(tirx.EQ(whole, zero), _copysign(zero, a / b), nearest)
+    return tirx.Select(tirx.EQ(b, zero), a / b, signed)
 
 
 def _fmod(a: Scalar, b: Scalar) -> Scalar:
     if is_float(dtype_of(a)):
         return scalars.c_function("fmod", a, b)
-    return _dividing(tirx.truncmod, a, b, like(a, 0))
+    return _dividing(tirx.truncmod, a, b)
 
 
 def _remainder(a: Scalar, b: Scalar) -> Scalar:
     if not is_float(dtype_of(a)):
-        return _dividing(tirx.floormod, a, b, like(a, 0))
+        return _dividing(tirx.floormod, a, b)
     rest = _fmod(a, b)
     return tirx.Select(_is_opposed(rest, b), rest + b, rest)
 
 
 def _is_opposed(a: Scalar, b: Scalar) -> Scalar:
     zero = like(a, 0)
-    return tirx.any(tirx.all(less(a, zero), less(zero, b)), tirx.all(less(zero, a), less(b, zero)))
+    return tirx.any(tirx.all(a < zero, b > zero), tirx.all(a > zero, b < zero))
 
 
 def _copysign(a: Scalar, b: Scalar) -> Scalar:
@@ -160,24 +152,7 @@ def _absolute(a: Scalar) -> Scalar:
 
 def _sign(a: Scalar) -> Scalar:
     dtype, zero = dtype_of(a), like(a, 0)
-    return scalars.subtract(cast(less(zero, a), dtype), cast(less(a, zero), dtype))
-
-
-def _is_shift(amount: Scalar) -> Scalar:
-    """Whether it is within the width, beyond which C leaves a shift undefined."""
-    return tirx.all(
-        amount >= like(amount, 0), amount < like(amount, scalars.bits(dtype_of(amount)))
-    )
-
-
-def _shifted_left(a: Scalar, amount: Scalar) -> Scalar:
-    safe = amount & like(a, scalars.bits(dtype_of(a)) - 1)
-    return tirx.Select(_is_shift(amount), a << safe, like(a, 0))
-
-
-def _shifted_right(a: Scalar, amount: Scalar) -> Scalar:
-    last = like(a, scalars.bits(dtype_of(a)) - 1)
-    return tirx.Select(_is_shift(amount), a >> (amount & last), a >> last >> like(a, 1))
+    return cast(a > zero, dtype) - cast(a < zero, dtype)
 
 
 @translates(aten.bitwise_not.default)
@@ -187,7 +162,7 @@ def bitwise_not(op: Operation, x: Tensor) -> Tensor:
 
 @translates(*overloads(aten.clamp))
 def clamp(op: Operation, x: Tensor, low: Any, high: Any) -> Tensor:
-    ends = [(scalars.maximum, low), (scalars.minimum, high)]
+    ends = [(tirx.Max, low), (tirx.Min, high)]
     given = [(function, end) for function, end in ends if end is not None]
 
     def clamped(value: Scalar, *limits: Scalar) -> Scalar:
@@ -216,27 +191,27 @@ translate_each(
         aten.fmod: _fmod,
         aten.remainder: _remainder,
         aten.copysign: _copysign,
-        aten.maximum: scalars.maximum,
-        aten.minimum: scalars.minimum,
-        aten.fmax: lambda a, b: tirx.Select(tirx.any(less(b, a), scalars.is_nan(b)), a, b),
-        aten.fmin: lambda a, b: tirx.Select(tirx.any(less(a, b), scalars.is_nan(b)), a, b),
+        aten.maximum: tirx.Max,
+        aten.minimum: tirx.Min,
+        aten.fmax: lambda a, b: tirx.Select(tirx.any(a > b, scalars.is_nan(b)), a, b),
+        aten.fmin: lambda a, b: tirx.Select(tirx.any(a < b, scalars.is_nan(b)), a, b),
         aten.bitwise_and: operator.and_,
         aten.bitwise_or: operator.or_,
         aten.bitwise_xor: operator.xor,
-        aten.bitwise_left_shift: _shifted_left,
-        aten.bitwise_right_shift: _shifted_right,
-        aten.__lshift__: _shifted_left,
-        aten.__rshift__: _shifted_right,
+        aten.bitwise_left_shift: tirx.LShift,
+        aten.bitwise_right_shift: tirx.RShift,
+        aten.__lshift__: tirx.LShift,
+        aten.__rshift__: tirx.RShift,
     }
 )
 translate_each(
     {
-        aten.eq: scalars.equal,
-        aten.ne: lambda a, b: tirx.Not(scalars.equal(a, b)),
-        aten.lt: less,
-        aten.le: scalars.at_most,
-        aten.gt: lambda a, b: less(b, a),
-        aten.ge: lambda a, b: scalars.at_most(b, a),
+        aten.eq: tirx.EQ,
+        aten.ne: tirx.NE,
+        aten.lt: tirx.LT,
+        aten.le: tirx.LE,
+        aten.gt: tirx.GT,
+        aten.ge: tirx.GE,
     },
     common_dtype,
 )
@@ -251,9 +226,7 @@ translate_each(
 translate_each(
     {
         aten.isnan: scalars.is_nan,
-        aten.isinf: lambda a: (
-            is_float(dtype_of(a)) and scalars.equal(tirx.abs(a), like(a, float("inf")))
-        ),
+        aten.isinf: lambda a: is_float(dtype_of(a)) and tirx.EQ(tirx.abs(a), like(a, float("inf"))),
         aten.signbit: lambda a: (scalars.integer_bits(a) if is_float(dtype_of(a)) else a) < 0,
     },
     dtype_of,

@@ -13,9 +13,7 @@ from dlhub.adapters._torch._export._scalars import (
     cast,
     dtype_of,
     is_float,
-    less,
     like,
-    maximum,
 )
 from dlhub.adapters._torch._export._shapes import Tensor
 from dlhub.adapters._torch._export.operators._elementwise import elementwise, translate_each
@@ -51,7 +49,7 @@ translate_each(
         aten.ceil: _rounding(tirx.ceil),
         aten.trunc: _rounding(tirx.trunc),
         aten.round: _rounding(tirx.nearbyint),
-        aten.relu: lambda x: maximum(x, like(x, 0)),
+        aten.relu: lambda x: tirx.Max(x, like(x, 0)),
         aten.silu: lambda x: x * tirx.sigmoid(x),
     }
 )
@@ -88,5 +86,5 @@ def gelu(op: Operation, x: Tensor, approximate: str) -> Tensor:
 @translates(aten.leaky_relu.default)
 def leaky_relu(op: Operation, x: Tensor, slope: Scalar) -> Tensor:
     return elementwise(
-        op, lambda v: tirx.Select(less(like(v, 0), v), v, v * cast(slope, dtype_of(v))), x
+        op, lambda v: tirx.Select(v > like(v, 0), v, v * cast(slope, dtype_of(v))), x
     )

@@ -13,7 +13,6 @@ from dlhub.adapters._torch._export._scalars import (
     Scalar,
     cast,
     like,
-    subtract,
     widened,
     working_dtype,
 )
@@ -27,18 +26,18 @@ _SHORT = 4096  # a float32 total of this many terms is as near as torch's, and f
 def softmax(op: Operation, x: Tensor, dim: int, _half_to_float: bool = False) -> Tensor:
     x, axes, dtype = op.cast(x, op.dtype), Axes(x, dim), working_dtype(op.dtype)
     peak = axes.reduce(largest, lambda *i: widened(x(*i)))
-    powers = compute(x.shape, lambda *i: tirx.exp(subtract(widened(x(*i)), peak(*i))), "powers")
+    powers = compute(x.shape, lambda *i: tirx.exp(widened(x(*i)) - peak(*i)), "powers")
     total = axes.reduce(te.sum, powers) if op.proves(axes.count <= _SHORT) else axes.total(powers)
     if op.node.target is aten._log_softmax.default:
         logarithm = axes.each(lambda *i: tirx.log(cast(total(*i), dtype)), "logarithm")
-        return op.compute(lambda *i: subtract(subtract(widened(x(*i)), peak(*i)), logarithm(*i)))
+        return op.compute(lambda *i: (widened(x(*i)) - peak(*i)) - logarithm(*i))
     scale = axes.each(lambda *i: tirx.const(1, dtype) / cast(total(*i), dtype), "scale")
     if op.node.target is aten._softmax.default:
         return op.compute(lambda *i: powers(*i) * scale(*i))
     # Attention gives zeros, not NaN, where every key is masked.
     nothing, zero = tirx.const(-math.inf, dtype), tirx.const(0, dtype)
     return op.compute(
-        lambda *i: tirx.Select(scalars.equal(peak(*i), nothing), zero, powers(*i) * scale(*i))
+        lambda *i: tirx.Select(tirx.EQ(peak(*i), nothing), zero, powers(*i) * scale(*i))
     )
 
 
@@ -50,10 +49,10 @@ def _short_moments(x: Tensor, axes: Axes) -> tuple[Element, Element]:
         return widened(x(*axes.first(i)))
 
     def square(*i: Scalar) -> Scalar:
-        deviation = subtract(widened(x(*i)), mean(*i))
+        deviation = widened(x(*i)) - mean(*i)
         return deviation * deviation
 
-    excess = axes.reduce(te.sum, lambda *i: subtract(widened(x(*i)), first(*i)))
+    excess = axes.reduce(te.sum, lambda *i: widened(x(*i)) - first(*i))
     mean = axes.each(lambda *i: first(*i) + excess(*i) / terms, "mean")
     squares = axes.reduce(te.sum, square)
     return mean, lambda *i: squares(*i) / terms
@@ -73,7 +72,7 @@ def _standardized(
         return cast(like(spread, 1) / tirx.sqrt(spread + like(spread, eps)), dtype)
 
     scale = axes.each(inverse_deviation, "scale")
-    return lambda *i: subtract(widened(x(*i)), center(*i)) * scale(*i), center, scale
+    return lambda *i: (widened(x(*i)) - center(*i)) * scale(*i), center, scale
 
 
 def _affine(value: Scalar, weight: Any, bias: Any, index: Sequence[Scalar]) -> Scalar:

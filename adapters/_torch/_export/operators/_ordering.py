@@ -30,7 +30,7 @@ def _key(value: Scalar) -> Scalar:
     if not scalars.is_float(dtype):
         return value if dtype == "int32" else cast(value, "int64")
     magnitude = scalars.integer_bits(tirx.abs(value))
-    number = tirx.Select(scalars.less(value, like(value, 0)), -magnitude, magnitude)
+    number = tirx.Select(value < like(value, 0), -magnitude, magnitude)
     last = scalars.extreme(dtype_of(magnitude), highest=True)
     return tirx.Select(scalars.is_nan(value), last, number)
 
@@ -114,7 +114,7 @@ def searchsorted(
             middle = (low + high) // 2
             place = middle if sorter is None else sorter(*row, middle)
             edge, value = (widened(cast(v, dtype)) for v in (edges(*row, place), broadcast(x, i)))
-            is_before = scalars.less(value, edge) if is_right else scalars.at_most(value, edge)
+            is_before = value < edge if is_right else value <= edge
             halve = tirx.IfThenElse(
                 is_before,
                 store(ends, (*i, size(1)), middle),

@@ -83,7 +83,7 @@ def _maxima(op: Operation, x: Tensor, windows: Sequence[_Window]) -> list[Tensor
 
     def rank(index: Any, source: Any) -> Scalar:
         value, place = widened(x(*source)), flattened(source[-len(windows) :], plane)
-        number = tirx.Select(scalars.equal(value, best(*index)), place, count(plane))
+        number = tirx.Select(tirx.EQ(value, best(*index)), place, count(plane))
         return tirx.Select(scalars.is_nan(value), -1 - place, number)
 
     first = _pooled(op, windows, smallest, rank, count(plane))

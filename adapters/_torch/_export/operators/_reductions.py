@@ -21,10 +21,14 @@ Element = Callable[..., Scalar]
 
 product = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype), name="product")
 largest = te.comm_reducer(
-    scalars.maximum, lambda dtype: scalars.extreme(str(dtype), highest=False), name="largest"
+    lambda a, b: tirx.Max(a, b),
+    lambda dtype: scalars.extreme(str(dtype), highest=False),
+    name="largest",
 )
 smallest = te.comm_reducer(
-    scalars.minimum, lambda dtype: scalars.extreme(str(dtype), highest=True), name="smallest"
+    lambda a, b: tirx.Min(a, b),
+    lambda dtype: scalars.extreme(str(dtype), highest=True),
+    name="smallest",
 )
 
 
@@ -88,11 +92,11 @@ class Axes:
         mean = self.each(lambda *i: total(*i) / terms, "mean")
 
         def square(*i: Scalar) -> Scalar:
-            deviation = scalars.subtract(cast(x(*i), "float64"), mean(*i))
+            deviation = cast(x(*i), "float64") - mean(*i)
             return deviation * deviation
 
         squares = self.total(square)
-        freedom = scalars.maximum(terms - cast(correction, "float64"), cast(0, "float64"))
+        freedom = tirx.Max(terms - cast(correction, "float64"), cast(0, "float64"))
         return mean, lambda *i: squares(*i) / freedom
 
 
@@ -153,7 +157,7 @@ def _extreme_and_place(op: Operation, x: Tensor, dims: Dims) -> tuple[Element, E
 
     def candidate(*i: Scalar) -> Scalar:
         value = widened(x(*i))
-        is_best = tirx.any(scalars.equal(value, best(*i)), scalars.is_nan(value))
+        is_best = tirx.any(tirx.EQ(value, best(*i)), scalars.is_nan(value))
         return tirx.Select(is_best, axes.position(i), axes.count)
 
     return best, axes.reduce(smallest, candidate)

@@ -50,7 +50,7 @@ def running_extreme(op: Operation, x: Tensor, dim: int) -> list[Tensor]:
     def step(place: Scalar, *i: Scalar) -> Scalar:
         old, new = widened(x(*replaced(i, axis, place))), widened(x(*i))
         ordered = (old, new) if op.name == "cummax" else (new, old)
-        return tirx.Select(tirx.any(scalars.is_nan(new), scalars.at_most(*ordered)), i[axis], place)
+        return tirx.Select(tirx.any(scalars.is_nan(new), tirx.LE(*ordered)), i[axis], place)
 
     places = _scanned(op, x, axis, lambda *_: size(0), step)
     return [compute(x.shape, lambda *i: x(*replaced(i, axis, places(*i))), op.name), places]
@@ -62,11 +62,9 @@ def logcumsumexp(op: Operation, x: Tensor, dim: int) -> Tensor:
 
     def step(total: Scalar, *i: Scalar) -> Scalar:
         term = cast(x(*i), "float64")
-        low, high = scalars.minimum(total, term), scalars.maximum(total, term)
+        low, high = tirx.Min(total, term), tirx.Max(total, term)
         # Equal infinities have no difference.
-        gap = tirx.Select(
-            scalars.equal(low, high), scalars.like(low, 0), scalars.subtract(low, high)
-        )
+        gap = tirx.Select(tirx.EQ(low, high), scalars.like(low, 0), low - high)
         return high + scalars.c_function("log1p", tirx.exp(gap))
 
     return op.cast(_scanned(op, x, axis, lambda *i: cast(x(*i), "float64"), step), op.dtype)

@@ -36,8 +36,8 @@ _COMBINE: dict[str | None, Callable[[Scalar, Scalar], Scalar]] = {
     "mean": operator.add,
     "prod": operator.mul,
     "multiply": operator.mul,
-    "amax": scalars.maximum,
-    "amin": scalars.minimum,
+    "amax": tirx.Max,
+    "amin": tirx.Min,
 }
 
 
