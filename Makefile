@@ -5,7 +5,7 @@ DEMO := build/venv-demo/bin
 NOTEBOOK := build/venv-notebook/bin
 NATIVE := $(shell find dlhub/native adapters -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-quick test-schedules test-gradients test-math test-operators test-libraries
+.PHONY: demo test test-quick test-values test-schedules test-gradients test-math test-operators test-libraries
 .PHONY: lint api bench sanitize soak notebook test-gpu test-cuda-frameworks gpu-bundle clean
 .SECONDARY:
 
@@ -26,6 +26,9 @@ QUICK := tests/test_api_reference.py tests/test_layers.py tests/test_dtypes.py t
     tests/kernels/models/test_weights.py::test_a_tied_weight_is_stored_once
 test-quick: build/venv-test/ready
 	$(TEST)/pytest -q -m "not slow" $(QUICK)
+
+test-values: build/venv-test/ready
+	DLHUB_TEST_KERNELS=800 DLHUB_TEST_PROGRAMS=1000 $(TEST)/pytest -q --numprocesses logical tests/oracle
 
 test-schedules: build/venv-test/ready
 	DLHUB_TEST_NESTS=2000 $(TEST)/pytest -q --numprocesses logical tests/kernels/schedule
@@ -90,8 +93,8 @@ sanitize: build/venv-test/ready
 	CXXFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" $(TEST)/python setup.py -q build \
 	    --build-base build/sanitize --build-lib build/sanitize/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	    ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 PYTHONMALLOC=malloc \
-	    PYTHONPATH=build/sanitize/lib PYTHONSAFEPATH=1 \
+	    ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:allocator_may_return_null=1 \
+	    PYTHONMALLOC=malloc PYTHONPATH=build/sanitize/lib PYTHONSAFEPATH=1 \
 	    $(TEST)/pytest --capture=sys -k "not memory_than and not loaders_worker" tests/native \
 	    tests/adapters tests/test_convert*.py tests/test_dtypes.py tests/test_view.py \
 	    tests/test_callbacks.py tests/kernels/test_calls.py tests/kernels/test_staging.py

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tvm import te, tirx, topi
 
 import dlhub
+from oracle import elementwise
 from support import kernels, loops
 from support.nests import Nest
 
@@ -55,6 +56,47 @@ def test_a_random_program_gives_the_cpus_values(seed):
             assert_array_equal(
                 *(y.astype(float) for y in (on_gpu(kernel, *arrays), kernel(*arrays)))
             )
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DLHUB_TEST_GPU_KERNELS", 12))))
+def test_a_random_expression_gives_numpys_bits(seed):
+    print(program := elementwise.Program(seed))
+    program.check(on_gpu(program.kernel(), *program.arrays))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("name", ["max", "min", "argmax"])
+def test_an_extreme_keeps_a_nan_and_an_infinity(name, axis, dtype):
+    x = whole_numbers(dtype, 5, 300)
+    x[0], x[1], x[2, 170], x[3, 0] = -np.inf, np.inf, np.nan, np.nan
+    x = x if axis else x.T.copy()
+    extreme = dlhub.kernel(lambda x: getattr(topi, name)(x, axis))
+    assert_array_equal(on_gpu(extreme, x), getattr(x, name)(axis))
+
+
+def test_a_reduction_over_nothing_gives_the_identity():
+    a, b = np.ones((3, 0), np.float32), np.ones((0, 4), np.float32)
+    assert_array_equal(on_gpu(dlhub.kernel(kernels.matmul()), a, b), a @ b)
+    peaks = dlhub.kernel(lambda x: topi.max(x, 1), "x: T[n, m]")
+    assert on_gpu(peaks, a).tolist() == [-np.inf] * 3
+
+
+def test_only_a_sum_of_products_is_padded_with_zeros():
+    def shortest(a, b):
+        k = te.reduce_axis((0, a.shape[1]))
+        return te.compute((a.shape[0], b.shape[1]), lambda i, j: te.min(a[i, k] + b[k, j], k))
+
+    a, b = whole_numbers(np.float32, 9, 7) + 4, whole_numbers(np.float32, 7, 11) + 4
+    assert_array_equal(on_gpu(dlhub.kernel(shortest), a, b), (a[:, :, None] + b).min(1))
+
+
+def test_a_long_sum_in_one_thread_stays_accurate():
+    def total(x):  # a sum beside a search gets no schedule of dlight's
+        return topi.sum(x), topi.argmax(x)
+
+    x = np.full(60_000, 0.1, np.float32)
+    assert_allclose(on_gpu(dlhub.kernel(total), x)[0], x.sum(dtype=float), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
