@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.dtypes import element_of, with_element
+from dlhub._compiler.analysis.dtypes import element_of, lanes_of, with_element
 from dlhub._compiler.analysis.nodes import dtype_of
 
 
 def filled(dtype: str, number: float) -> Expr:
     """A constant in every lane."""
-    lanes, constant = tvm_ffi.dtype(dtype).lanes, tirx.const(number, element_of(dtype))
+    lanes, constant = lanes_of(dtype), tirx.const(number, element_of(dtype))
     return constant if lanes == 1 else tirx.Broadcast(constant, lanes)
 
 

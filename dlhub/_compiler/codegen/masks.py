@@ -7,7 +7,6 @@ widens that like any other expression, and each mark then becomes a masked load 
 import functools
 from collections.abc import Sequence
 
-import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
@@ -25,6 +24,7 @@ from dlhub._compiler.analysis.indices import (
     uses,
 )
 from dlhub._compiler.analysis.nodes import dtype_of, find, operation
+from dlhub._compiler.rewrites import through
 from dlhub._compiler.schedule.cpu import SCHEDULED
 from dlhub._compiler.schedule.processor import MAX_STEP, Processor
 
@@ -67,7 +67,7 @@ def _vectorized(loop: Stmt, *, has_masks: bool) -> Stmt:
     if not marker.succeeded or ((guards or branches) and not has_masks):
         return by_lane
     function = tirx.PrimFunc([], tirx.For(lane, loop.min, loop.extent, loop.kind, marked))
-    wide = tirx.transform.VectorizeLoop()(tvm.IRModule({"main": function}))["main"].body
+    wide = through(function, [tirx.transform.VectorizeLoop()]).body
     if find(wide, tirx.For):  # TVM met something that it has no vector form of
         return by_lane
     return tvm_ffi.structural_map(_masked_store(wide), (tirx.Select, _masked_load))

@@ -22,6 +22,7 @@ from dlhub._compiler.analysis.nodes import (
     is_float,
     is_math,
     operation,
+    variables_in,
     with_children,
 )
 from dlhub._compiler.arithmetic.sealing import register
@@ -56,7 +57,7 @@ class _PythonFloats:
     def applied(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         kinds = (tirx.Cast, *_OF_PYTHON, *COMPARISONS)
         function = tvm_ffi.structural_map(function, (kinds, self._changed), order="pre")
-        used = set(find(body := function.body, ir.Var))
+        used = variables_in(body := function.body)
         wide = {old: new for old, new in self._exact.items() if new in used}
         body = substituted(body, {old: tirx.Cast("float32", new) for old, new in wide.items()})
         parameters = [wide.get(parameter, parameter) for parameter in function.params]
