@@ -15,7 +15,7 @@ from pathlib import Path
 
 NATIVE = Path(__file__).resolve().with_name("native")
 (PACKAGES,) = map(Path, importlib.util.find_spec("nvidia").submodule_search_locations)
-DRIVER = ("ptx_machine", "ptx_reader", "launches", "libcuda")
+DRIVER = ("ptx_machine", "ptx_reader", "launches", "pools", "libcuda")
 
 UNMODELLED = """
 #include <stdio.h>

@@ -119,7 +119,10 @@ def synchronize():
 
 @contextlib.contextmanager
 def reporting(**settings):
-    """Be another driver or GPU, with a `version` such as 12080 or an `architecture` such as 80."""
+    """Be another driver or GPU, with a `version` such as 12080 or an `architecture` such as 80.
+
+    With `pools=0` it has no stream-ordered allocator.
+    """
     for name, value in settings.items():
         call("stand_in_set", name.encode(), value)
     try:

@@ -1,7 +1,10 @@
 // What the stand-in driver's entry points share.
 #pragma once
 
+#include "architectures.h"
 #include "model.h"
+
+constexpr size_t kCapacity = size_t{1} << 30;
 
 inline Model& gpu = *new Model;
 inline int contexts[kDevices];
@@ -13,6 +16,9 @@ inline int device() { return context - contexts; }
 inline int setting(const char* name, int otherwise) {
   return gpu.settings.count(name) ? gpu.settings.at(name) : otherwise;
 }
+
+inline int architecture() { return setting("architecture", 90); }
+inline bool has_pools() { return setting("pools", 1); }
 
 inline Stream* resolve(void* handle) {
   static thread_local Stream* per_thread[kDevices];

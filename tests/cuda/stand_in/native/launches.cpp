@@ -1,11 +1,13 @@
 // The stand-in driver's modules and launches. It runs PTX, and has no binary for its "GPU".
+#include "cubin.h"
 #include "driver.h"
 #include "ptx.h"
 
 namespace {
 
 constexpr uint32_t kFatMagic = 0xBA55ED50;
-constexpr size_t kDefaultSharedBytes = 48 << 10;
+// Of CUfunction_attribute.
+enum { kMaxThreads, kStaticSharedBytes, kLocalBytes = 3, kRegisters, kMaxDynamicSharedBytes = 8 };
 
 struct FatHeader {
   uint32_t magic, version;
@@ -21,12 +23,17 @@ struct FatEntry {
 struct Module : ptx::Module {
   using ptx::Module::Module;
   int device = ::device();
+  int version = 0;
+  bool is_for_one_architecture = false;  // as sm_90a is
+  RegisterCounts registers;              // known where a cubin came with the PTX
 };
 
 struct Function {
   ptx::Kernel kernel;
   int device;
-  size_t max_dynamic_bytes = kDefaultSharedBytes;
+  size_t registers, max_dynamic_bytes;
+
+  size_t max_threads() const { return std::min(kernel.max_threads, max_threads_with(registers)); }
 };
 
 struct LaunchConfig {
@@ -35,39 +42,80 @@ struct LaunchConfig {
   void* stream;
 };
 
+// Those of the cubin that this thread offered last. The same kernels' PTX comes next.
+thread_local RegisterCounts offered_registers;
+
 std::string ptx_in(const char* image) {
   const auto* header = reinterpret_cast<const FatHeader*>(image);
+  if (is_cubin(image)) return offered_registers = register_counts(image), "";
   if (header->magic != kFatMagic) return image;
+  std::string text;
   for (const char* at = image + sizeof *header; at < image + sizeof *header + header->size;) {
     const auto* entry = reinterpret_cast<const FatEntry*>(at);
     at += entry->header_size;
-    if (entry->kind == 1) return {at, strnlen(at, entry->size)};
+    if (entry->kind == 1 && text.empty()) text.assign(at, strnlen(at, entry->size));
+    if (is_cubin(at)) offered_registers = register_counts(at);
     at += entry->size;
   }
-  return {};
+  return text;
+}
+
+int ptx_version(const std::string& text) {
+  return int(std::atof(&text[text.find(".version ") + 9]) * 10 + 0.5);
+}
+
+// What the driver's assembler would refuse.
+bool is_too_large(const ptx::Kernel& kernel, const Module& module) {
+  const size_t shared_bytes = module.is_for_one_architecture
+                                  ? limits_of(architecture()).shared_bytes_per_block
+                                  : kDefaultSharedBytes;
+  return kernel.static_shared_bytes > shared_bytes ||
+         kernel.parameter_bytes > max_parameter_bytes(architecture(), module.version);
+}
+
+Status check_launch(const Function& function, const LaunchConfig& config) {
+  const ptx::Kernel& kernel = function.kernel;
+  const auto [grid, block, shared_bytes, _] = config;
+  constexpr unsigned kMaxGrid[] = {INT32_MAX, 65535, 65535}, kMaxBlock[] = {1024, 1024, 64};
+  for (int axis = 0; axis < 3; ++axis) {
+    if (!grid[axis] || grid[axis] > kMaxGrid[axis]) return kInvalidValue;
+    if (!block[axis] || block[axis] > kMaxBlock[axis]) return kInvalidValue;
+  }
+  const size_t threads = block[0] * block[1] * block[2];
+  if (threads > kernel.max_threads ||
+      (kernel.required_block[0] && block != kernel.required_block) ||
+      shared_bytes > function.max_dynamic_bytes || kernel.local_bytes > kMaxLocalBytes) {
+    return kInvalidValue;
+  }
+  return threads > function.max_threads() ? kOutOfResources : kOk;
 }
 
 // The driver takes PTX for its GPU or an older one, from a toolkit that is no newer than itself.
 Status check_target(const std::string& text) {
   const size_t version = text.find(".version "), target = text.find(".target sm_");
   if (version == text.npos || target == text.npos) return kNoBinary;
-  if (std::atoi(&text[target + 11]) > setting("architecture", 90)) return kNoBinary;
+  if (std::atoi(&text[target + 11]) > architecture()) return kNoBinary;
   const int driver = setting("version", VERSION), major = driver / 1000, minor = driver % 1000 / 10;
   const int newest = (major - 4) * 10 + minor - (major == 12 && minor >= 6);  // 12.8 has PTX 8.7
-  return int(std::atof(&text[version + 9]) * 10 + 0.5) > newest ? kPtxTooNew : kOk;
+  return ptx_version(text) > newest ? kPtxTooNew : kOk;
 }
 
 void run(const Function& function, const ptx::Launch& launch, Accesses& accesses) {
   Allocation* last = nullptr;
-  ptx::run(function.kernel, launch, [&](uint64_t number, size_t size, bool writes, size_t site) {
-    const char* address = reinterpret_cast<const char*>(number);
-    if (!last || size_t(address - last->address) >= last->size) last = gpu.memory.find(address);
-    if (!last) throw ptx::Fault("an address out of bounds");
-    if (last->kind == kDevice && last->device != function.device) {
-      throw ptx::Fault("memory of another device");
-    }
-    return accesses.reach(last, address, size, writes, site);
-  });
+  ptx::run(
+      function.kernel, launch,
+      [&](uint64_t number, size_t size, bool writes, size_t site, bool may_race) {
+        const char* address = reinterpret_cast<const char*>(number);
+        if (!last || size_t(address - last->address) >= last->size) last = gpu.memory.find(address);
+        if (!last) throw ptx::Fault("an address out of bounds");
+        if (last->kind == kDevice && last->device != function.device) {
+          throw ptx::Fault("memory of another device");
+        }
+        if (may_race && last->kind == kPinned) {  // a flag, which the host may poll at any time
+          return Accesses().reach(last, address, size, writes);
+        }
+        return accesses.reach(last, address, size, writes, site);
+      });
 }
 
 }  // namespace
@@ -84,6 +132,9 @@ int cuModuleLoadData(Module** module, const char* image) {
     contents.copy(gpu.memory.find(address)->contents, contents.size());
     return reinterpret_cast<uint64_t>(address);
   });
+  const size_t suffix = text.find_first_not_of("0123456789", text.find(".target sm_") + 11);
+  (*module)->version = ptx_version(text), (*module)->is_for_one_architecture = text[suffix] == 'a';
+  (*module)->registers.swap(offered_registers);
   return kOk;
 }
 
@@ -95,7 +146,13 @@ int cuModuleGetFunction(Function** function, Module* module, const char* name) {
   CALL(nullptr);
   if (!module->functions.count(name)) return kNotFound;
   try {
-    return *function = new Function{module->kernel(name), module->device}, kOk;
+    ptx::Kernel kernel = module->kernel(name);
+    if (is_too_large(kernel, *module)) return kInvalidPtx;
+    const size_t rest =
+        kDefaultSharedBytes - std::min(kDefaultSharedBytes, kernel.static_shared_bytes);
+    return *function =
+               new Function{std::move(kernel), module->device, module->registers[name], rest},
+           kOk;
   } catch (const std::exception& fault) {
     return gpu.violate(name + std::string(" can't be read: ") + fault.what(), kInvalidValue);
   }
@@ -124,12 +181,20 @@ IGNORED(cuModuleUnload)
 IGNORED(cuFuncSetCacheConfig)
 
 int cuFuncSetAttribute(Function* function, int attribute, int value) {
-  if (attribute == 8) function->max_dynamic_bytes = value;
-  return kOk;
+  CALL(nullptr);
+  if (attribute != kMaxDynamicSharedBytes) return kOk;
+  const size_t limit = limits_of(architecture()).shared_bytes_per_block;
+  if (value < 0 || value + function->kernel.static_shared_bytes > limit) return kInvalidValue;
+  return function->max_dynamic_bytes = value, kOk;
 }
 
 int cuFuncGetAttribute(int* value, int attribute, Function* function) {
-  return *value = attribute == 0 ? function->kernel.max_threads : 0, kOk;
+  const std::map<int, size_t> known{{kMaxThreads, function->max_threads()},
+                                    {kStaticSharedBytes, function->kernel.static_shared_bytes},
+                                    {kLocalBytes, function->kernel.local_bytes},
+                                    {kRegisters, function->registers},
+                                    {kMaxDynamicSharedBytes, function->max_dynamic_bytes}};
+  return *value = known.count(attribute) ? known.at(attribute) : 0, kOk;
 }
 
 int cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* count) { return *count = 2, kOk; }
@@ -138,13 +203,8 @@ int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** para
   ON_STREAM(config->stream);
   const ptx::Kernel& kernel = function->kernel;
   if (function->device != device()) return gpu.violate("a kernel is another device's", kBadHandle);
+  if (const Status status = check_launch(*function, *config)) return status;
   const auto [grid, block, shared_bytes, _] = *config;
-  const size_t threads = block[0] * block[1] * block[2];
-  if (!threads || !grid[0] || !grid[1] || !grid[2] || threads > kernel.max_threads ||
-      grid[0] > INT32_MAX || std::max(grid[1], grid[2]) > 65535 || block[2] > 64 ||
-      shared_bytes > function->max_dynamic_bytes) {
-    return kInvalidValue;
-  }
   ptx::Launch launch{grid, block, shared_bytes, std::string(kernel.parameter_bytes, 0)};
   for (const ptx::Variable& parameter : kernel.parameters) {
     char* place = &launch.parameters[parameter.address - ptx::kParameters];

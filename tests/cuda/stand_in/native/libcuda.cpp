@@ -5,8 +5,6 @@
 
 #include "driver.h"
 
-constexpr size_t kCapacity = size_t{1} << 30;
-
 extern "C" {
 
 extern char __start_unmodelled[], __stop_unmodelled[];  // build.py puts the other calls there
@@ -21,10 +19,15 @@ int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int* m
 }
 
 int cuGetErrorName(int status, const char** name) {
-  *name = status == kNoBinary    ? "CUDA_ERROR_NO_BINARY_FOR_GPU"
-          : status == kPtxTooNew ? "CUDA_ERROR_UNSUPPORTED_PTX_VERSION"
-                                 : "STAND_IN_ERROR";
-  return kOk;
+  static const std::map<int, const char*> names{
+      {kInvalidValue, "CUDA_ERROR_INVALID_VALUE"},
+      {kOutOfMemory, "CUDA_ERROR_OUT_OF_MEMORY"},
+      {kNoBinary, "CUDA_ERROR_NO_BINARY_FOR_GPU"},
+      {kInvalidPtx, "CUDA_ERROR_INVALID_PTX"},
+      {kPtxTooNew, "CUDA_ERROR_UNSUPPORTED_PTX_VERSION"},
+      {kOutOfResources, "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"},
+      {kNotSupported, "CUDA_ERROR_NOT_SUPPORTED"}};
+  return *name = names.count(status) ? names.at(status) : "STAND_IN_ERROR", kOk;
 }
 int cuGetErrorString(int status, const char** text) { return cuGetErrorName(status, text); }
 
@@ -39,9 +42,9 @@ int cuDeviceGetPCIBusId(char* text, int size, int index) {
   return std::snprintf(text, size, "0000:0%d:00.0", index + 1), kOk;
 }
 
-// An H100's limits, by the numbers of CUdevice_attribute.
+// By the numbers of CUdevice_attribute. What no architecture fixes is an H100's.
 int cuDeviceGetAttribute(int* value, int attribute, int index) {
-  const int architecture = setting("architecture", 90);
+  const Limits limits = limits_of(architecture());
   const std::map<int, int> known{{1, 1024},
                                  {2, 1024},
                                  {3, 1024},
@@ -61,19 +64,21 @@ int cuDeviceGetAttribute(int* value, int attribute, int index) {
                                  {36, 2600000},
                                  {37, 5120},
                                  {38, 50 << 20},
-                                 {39, 2048},
+                                 {39, limits.threads_per_processor},
                                  {40, 2},
                                  {41, 1},
-                                 {75, architecture / 10},
-                                 {76, architecture % 10},
-                                 {81, 233472},
+                                 {75, architecture() / 10},
+                                 {76, architecture() % 10},
+                                 {81, limits.shared_bytes_per_block + limits.reserved_shared_bytes},
                                  {82, 65536},
                                  {83, 1},
                                  {89, 1},
-                                 {97, 232448},
+                                 {91, 1},
+                                 {97, limits.shared_bytes_per_block},
                                  {102, 1},
-                                 {106, 32},
-                                 {111, 1024}};
+                                 {106, limits.blocks_per_processor},
+                                 {111, limits.reserved_shared_bytes},
+                                 {115, has_pools()}};
   return *value = known.count(attribute) ? known.at(attribute) : 0, kOk;
 }
 
@@ -201,7 +206,8 @@ int cuStreamGetCaptureInfo_v2(void* handle, int* state, Graph** identity, Graph*
   for (Graph** wanted : {identity, graph}) {
     if (wanted) *wanted = stream->graph;
   }
-  return *state = stream->graph != nullptr, kOk;
+  *state = stream->graph != nullptr;
+  return stream->is_legacy && gpu.is_capturing(true) ? kCaptureImplicit : kOk;
 }
 
 int cuStreamBeginCapture_v2(void* handle, int) {
@@ -253,7 +259,16 @@ int cuMemAllocManaged(char** address, size_t size, unsigned) {
 
 int cuMemHostAlloc(char** address, size_t size, unsigned) {
   CALL(nullptr);
+  refuse_during_capture(__func__);
   return *address = gpu.memory.allocate(size, device(), kPinned), kOk;
+}
+
+// With unified addressing, all pinned memory is mapped on every device at its host address.
+int cuMemHostGetDevicePointer_v2(char** mapped, char* address, unsigned flags) {
+  CALL(nullptr);
+  const Allocation* allocation = gpu.memory.find(address);
+  if (flags || !allocation || allocation->kind != kPinned) return kInvalidValue;
+  return *mapped = address, kOk;
 }
 
 // XLA's pool reserves addresses and then maps memory there. Here they have it from the start.
@@ -273,7 +288,7 @@ int cuMemFree_v2(char* address) {
   refuse_during_capture(__func__);
   Allocation* allocation = gpu.memory.find(address);
   gpu.check("a free", {allocation, true, 0, allocation->size}, allocation->history, gpu.seen);
-  return allocation->is_freed = true, kOk;
+  return allocation->free(), kOk;
 }
 
 int cuPointerGetAttribute(int* value, int attribute, void* address) {
@@ -322,6 +337,7 @@ int cuMemcpyPeerAsync(void* to, void*, const char* from, void*, size_t size, voi
     return gpu.enqueue(lock, *stream, {"a fill", fill});                              \
   }
 FILL(cuMemsetD8Async, uint8_t)
+FILL(cuMemsetD16Async, uint16_t)
 FILL(cuMemsetD32Async, uint32_t)
 
 // What a framework's own kernel does to copy: one item for each pair of byte offsets.
@@ -376,7 +392,7 @@ int stand_in_finish() {
   return kOk;
 }
 
-// One of "lags", "version", "architecture" and "dropped_wait". A negative value unsets it.
+// One of "lags", "version", "architecture", "pools" and "dropped_wait". A negative value unsets it.
 int stand_in_set(const char* name, int value) {
   LOCKED;
   return value < 0 ? gpu.settings.erase(name) : gpu.settings[name] = value, kOk;

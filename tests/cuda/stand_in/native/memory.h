@@ -3,6 +3,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -38,6 +39,27 @@ struct History : std::map<size_t, Uses> {
 
 enum Kind { kDevice, kPinned, kManaged };
 
+// Fills new memory, so that nothing can count on zeros. A pool's reserve is mostly never touched,
+// so whole tiles are copy-on-write mappings of one file. `pages` must start a mapping.
+inline void poison(char* pages, size_t size) {
+  constexpr size_t kTile = 4 << 20;
+  constexpr char kUnwritten = '\xCD';
+  static const int file = [&] {
+    const int made = memfd_create("poison", MFD_CLOEXEC);
+    if (write(made, std::vector(kTile, kUnwritten).data(), kTile) != kTile) std::abort();
+    return made;
+  }();
+  for (; size >= kTile; pages += kTile, size -= kTile) {
+    mmap(pages, kTile, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file, 0);
+  }
+  std::memset(pages, kUnwritten, size);
+}
+
+struct Pool {
+  int device;
+  uint64_t release_threshold = 0, used_bytes = 0;
+};
+
 struct Allocation {
   char *address, *contents;  // they differ for device memory, whose address faults on the host
   size_t size;
@@ -45,6 +67,14 @@ struct Allocation {
   Kind kind;
   bool is_freed = false;
   History history;
+  Pool* pool = nullptr;  // if it is stream-ordered
+  bool is_a_graphs = false;
+
+  void free() {
+    if (pool && !is_freed) pool->used_bytes -= size;
+    is_freed = true;
+    madvise(contents, size, MADV_DONTNEED);
+  }
 };
 
 struct Access {
@@ -112,13 +142,12 @@ class Memory {
   }
 
   char* allocate(size_t size, int device, Kind kind) {
-    constexpr size_t kMaxPoisoned = 4 << 20;  // a pool's reserve is mostly never touched
     auto map = [&](int access) {
       const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
       return static_cast<char*>(mmap(nullptr, size + 1, access, flags, -1, 0));
     };
     char* contents = map(PROT_READ | PROT_WRITE);
-    std::memset(contents, 0xCD, std::min(size, kMaxPoisoned));
+    poison(contents, size);
     char* address = kind == kDevice ? map(PROT_NONE) : contents;
     allocations_[address] = {address, contents, std::max<size_t>(size, 1), device, kind};
     return address;

@@ -21,11 +21,14 @@ enum Status {
   kOutOfMemory,
   kNoContext = 201,
   kNoBinary = 209,
+  kInvalidPtx = 218,
   kPtxTooNew = 222,
   kBadHandle = 400,
   kNotFound = 500,
   kNotReady = 600,
+  kOutOfResources = 701,
   kLaunchFailed = 719,
+  kNotSupported = 801,
   kCaptureViolated = 900,
   kCaptureImplicit = 906
 };
@@ -38,6 +41,7 @@ struct Operation {
   std::function<void(Accesses&)> run = [](Accesses&) {};
   std::function<void()> on_host;  // called after it, with the driver unlocked
   enum { kPlain, kHostFunction, kStall } kind = kPlain;
+  std::function<void()> after_checks;
 };
 
 // An operation in its place on a stream.
@@ -205,6 +209,7 @@ class Model {
         check(operation.name, access, history, place->clock, place->stream);
       }
     }
+    if (operation.after_checks) operation.after_checks();
     // A host function tells the host that all before it has ended.
     if (operation.kind == Operation::kHostFunction) {
       seen.join(entry->clock);

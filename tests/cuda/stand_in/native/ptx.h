@@ -34,19 +34,21 @@ struct Operand {
 
 #define PTX_OPERATIONS(X)                                                                         \
   X(abs)                                                                                          \
-  X(activemask) X(add) X(addc) X(and) X(atom) X(bar) X(barrier) X(bfe) X(bfi) X(bra) X(brev)      \
-      X(call) X(clz) X(copysign) X(cos) X(cvt) X(cvta) X(div) X(dp4a) X(ex2) X(exit) X(fence)     \
-          X(fma) X(griddepcontrol) X(ld) X(lg2) X(mad) X(madc) X(max) X(membar) X(min) X(mov)     \
-              X(mul) X(neg) X(not) X(or) X(popc) X(prmt) X(rcp) X(red) X(rem) X(ret) X(rsqrt)     \
-                  X(selp) X(set) X(setp) X(shf) X(shfl) X(shl) X(shr) X(sin) X(sqrt) X(st) X(sub) \
-                      X(subc) X(tanh) X(vote) X(wmma) X(xor)
+  X(activemask)                                                                                   \
+  X(add) X(addc) X(and) X(atom) X(bar) X(barrier) X(bfe) X(bfi) X(bra) X(brev) X(call) X(clz)     \
+      X(copysign) X(cos) X(cvt) X(cvta) X(div) X(dp4a) X(ex2) X(exit) X(fence) X(fma)             \
+          X(griddepcontrol) X(ld) X(lg2) X(mad) X(madc) X(max) X(membar) X(min) X(mov) X(mul)     \
+              X(neg) X(not) X(or) X(popc) X(prmt) X(rcp) X(red) X(rem) X(ret) X(rsqrt) X(selp)    \
+                  X(set) X(setp) X(shf) X(shfl) X(shl) X(shr) X(sin) X(sqrt) X(st) X(sub) X(subc) \
+                      X(tanh) X(vote) X(wmma) X(xor)
 #define PTX_MODIFIERS(X)                                                                          \
   X(NaN)                                                                                          \
-  X(a) X(add) X(all) X(and) X(any) X(b) X(ballot) X(bfly) X(cas) X(cc) X(clamp) X(col) X(down)    \
-      X(eq) X(equ) X(exch) X(ftz) X(ge) X(geu) X(gt) X(gtu) X(hi) X(hs) X(l) X(le) X(leu) X(lo)   \
-          X(load) X(ls) X(lt) X(ltu) X(m16n16k16) X(max) X(min) X(mma) X(nan) X(ne) X(neu) X(num) \
-              X(or) X(red) X(rm) X(rmi) X(rni) X(rp) X(rpi) X(rz) X(rzi) X(sat) X(shared) X(to)   \
-                  X(up) X(warp) X(wide) X(xor)
+  X(a)                                                                                            \
+  X(add) X(all) X(and) X(any) X(b) X(ballot) X(bfly) X(cas) X(cc) X(clamp) X(col) X(down) X(eq)   \
+      X(equ) X(exch) X(ftz) X(ge) X(geu) X(gt) X(gtu) X(hi) X(hs) X(l) X(le) X(leu) X(lo) X(load) \
+          X(ls) X(lt) X(ltu) X(m16n16k16) X(max) X(min) X(mma) X(nan) X(ne) X(neu) X(num) X(or)   \
+              X(red) X(rm) X(rmi) X(rni) X(rp) X(rpi) X(rz) X(rzi) X(sat) X(shared) X(to) X(up)   \
+                  X(volatile) X(relaxed) X(acquire) X(release) X(warp) X(wide) X(xor)
 
 #define X(name) op_##name,
 enum Operation { PTX_OPERATIONS(X) op_unknown };
@@ -67,6 +69,10 @@ struct Instruction {
   std::vector<std::array<uint64_t, 3>> arguments, results;
 
   bool has(Modifier modifier) const { return modifiers >> modifier & 1; }
+  bool may_race() const {
+    return operation == op_atom || operation == op_red || has(is_volatile) || has(is_relaxed) ||
+           has(is_acquire) || has(is_release);
+  }
 };
 
 struct Variable {
@@ -80,7 +86,8 @@ struct Kernel {
   std::vector<Instruction> code;
   std::vector<Variable> parameters;
   size_t registers = kSpecials, local_bytes = 0, shared_bytes = 0, parameter_bytes = 0;
-  size_t dynamic_shared_start = 0, max_threads = 1024;
+  size_t static_shared_bytes = 0, dynamic_shared_start = 0, max_threads = 1024;
+  std::array<unsigned, 3> required_block{};  // zeros if any will do
 };
 
 class Module {
@@ -102,8 +109,10 @@ struct Launch {
   std::string parameters;
 };
 
-// Gives the bytes behind a global address, or throws. `site` is the instruction's position.
-using Reach = std::function<char*(uint64_t address, size_t size, bool writes, size_t site)>;
+// Gives the bytes behind a global address, or throws. `site` is the instruction's position, and
+// `may_race` says that it is atomic or volatile.
+using Reach =
+    std::function<char*(uint64_t address, size_t size, bool writes, size_t site, bool may_race)>;
 
 void run(const Kernel& kernel, const Launch& launch, const Reach& reach);
 

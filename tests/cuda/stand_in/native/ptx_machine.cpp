@@ -45,7 +45,7 @@ class Machine {
       registers = {0, 0, i % x, i / x % y, i / x / y, x, y, z, 0, 0, 0};
       registers.insert(registers.end(), launch.grid.begin(), launch.grid.end());
       registers.push_back(i % kWarp);
-      registers.resize(kernel.registers);
+      registers.resize(kernel.registers, 0xCDCDCDCDCDCDCDCD);
       threads_[i].local.assign(kernel.local_bytes, kUnwritten);
     }
   }
@@ -91,7 +91,7 @@ class Machine {
   char* memory(Thread& thread, const Instruction& in, uint64_t address, size_t size, bool writes) {
     if (in.has(is_shared)) address = kShared + uint32_t(address);
     if (address % size) throw Fault("a misaligned address in " + in.text);
-    if (address < kShared) return reach_(address, size, writes, thread.position);
+    if (address < kShared) return reach_(address, size, writes, thread.position, in.may_race());
     const uint64_t space = address / kShared * kShared, offset = address - space;
     std::string& bytes = space == kShared ? shared_ : space == kLocal ? thread.local : parameters_;
     if (offset + size > bytes.size()) throw Fault("an address out of bounds in " + in.text);

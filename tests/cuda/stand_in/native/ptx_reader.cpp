@@ -103,6 +103,7 @@ class Reader {
     for (size_t i = 0; i < kernel.code.size(); ++i) {
       if (calls_.count(i)) link(i);
     }
+    kernel.static_shared_bytes = kernel.shared_bytes;
     kernel.dynamic_shared_start = place(&kernel.shared_bytes, {"", 1, 0, 1024});
     for (auto [position, operand] : dynamic_uses_) {
       kernel.code[position].operands[operand][0].constant += kernel.dynamic_shared_start;
@@ -148,8 +149,12 @@ class Reader {
     if (is_entry) kernel.parameters = parameters(in, kParameters, &kernel.parameter_bytes);
     if (!is_entry) made.parameters = parameters(in, kLocal, &kernel.local_bytes);
     while (!in.take("{")) {
-      if (in.next() != ".maxntid") continue;
-      for (kernel.max_threads = in.number(); in.take(",");) kernel.max_threads *= in.number();
+      const std::string& directive = in.next();
+      if (directive != ".maxntid" && directive != ".reqntid") continue;
+      std::array<unsigned, 3> block{unsigned(in.number()), 1, 1};
+      for (int axis = 1; in.take(","); ++axis) block.at(axis) = in.number();
+      kernel.max_threads = std::min(1024u, block[0] * block[1] * block[2]);
+      if (directive == ".reqntid") kernel.required_block = block;
     }
     while (!scopes_.empty()) statement(in);
     kernel.code.push_back({"ret", op_ret});
