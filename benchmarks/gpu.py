@@ -11,13 +11,14 @@ import torch
 import tvm_ffi
 
 from benchmarks.timing import Case
-from tests.support.gpu_kernels import bare_function, library
+from tests.support.gpu_kernels import TWO_LAYERS, bare_function, library
 
 _CALLS_PER_WAIT = 8  # so that the device's time is measured, with the host's hidden behind it
 
 
 def cases() -> Iterator[Case]:
     yield from _host_time()
+    yield from _with_scratch_memory()
     yield from _staged_copies()
 
 
@@ -40,6 +41,24 @@ def _host_time() -> Iterator[Case]:
         return jax.dlpack.from_dlpack(z)
 
     yield "JAX, with a new JAX output", partial(add, x, y), by_hand, 1.0
+
+
+def _with_scratch_memory() -> Iterator[Case]:
+    """Through tvm_ffi it comes from the driver's allocator, and through dlhub from a pool."""
+    kernel = library("derived").centred
+    for label, ones in [("torch", partial(torch.ones, device="cuda")), ("CuPy", _cupy_ones)]:
+        args = ones((4, 4)), ones((4, 4))
+        ours, theirs = partial(kernel, *args), partial(bare_function(kernel), *args)
+        yield f"{label}, with scratch memory", ours, theirs, 2.0 if label == "torch" else 1.0
+
+    model, x = library("derived").two_layers, torch.ones(4, 16, device="cuda")
+    first, second = torch.tensor(TWO_LAYERS, device="cuda")
+    eager = lambda: ((x @ first).tanh() @ second).tanh()  # noqa: E731
+    yield "A model of two small layers, against torch eager", partial(model, x), eager, 1.0
+
+
+def _cupy_ones(shape: tuple[int, ...]) -> Any:
+    return cupy.ones(shape, "float32")
 
 
 def _staged_copies() -> Iterator[Case]:

@@ -7,7 +7,7 @@ setuptools and g++. It needs no TVM. This one needs TVM's compiler and NVRTC or 
 import shutil
 import subprocess
 import sys
-from importlib.metadata import distribution, version
+from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -15,15 +15,17 @@ BUNDLE = ROOT / "build" / "gpu-bundle"
 ARCHITECTURES = ("sm_80", "sm_90")
 PYTHONS = ("3.11", "3.12", "3.13")
 PACKAGES = ("apache-tvm-ffi", "cloudpickle", "jax-tvm-ffi", "typing_extensions")
-RUNTIME = ("libtvm_runtime.so", "libtvm_runtime_cuda.so")
 MAX_BYTES = 60 << 20
 
 SOURCE = ("dlhub", "adapters", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md")
 SUITE = ("tests/conftest.py", "tests/support", "tests/gpu", "benchmarks", "pyproject.toml")
 NEED_THE_COMPILER = (
     "test_compiling.py",
+    "test_faults.py",
     "test_gradients.py",
     "test_kernels.py",
+    "test_launches.py",
+    "test_models.py",
     "test_notebook.py",
 )
 # `dlhub/adapters` is a link for mypy.
@@ -50,13 +52,6 @@ def download_wheels(folder: Path) -> None:
     (folder / "requirements.txt").write_text("\n".join(pinned))
 
 
-def copy_runtime(folder: Path) -> None:
-    """What a model, or a kernel with scratch memory, needs of TVM."""
-    folder.mkdir()
-    for name in RUNTIME:
-        shutil.copy(str(distribution("apache-tvm").locate_file(f"tvm/lib/{name}")), folder)
-
-
 def compile_kernels(folder: Path) -> None:
     sys.path.insert(0, str(ROOT / "tests"))
     from support import gpu_kernels
@@ -74,7 +69,6 @@ def main() -> None:
     copy(SUITE, BUNDLE)
     shutil.copy(ROOT / "scripts" / "gpu_bundle_run.sh", BUNDLE / "run.sh")
     download_wheels(BUNDLE / "wheels")
-    copy_runtime(BUNDLE / "runtime")
     compile_kernels(BUNDLE / "kernels")
     size = sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())
     if size > MAX_BYTES:

@@ -5,7 +5,7 @@ set -eu
 cd "$(dirname "$0")"
 python=${PYTHON:-python3}
 export PYTHONPATH="$PWD/site:$PWD/tests${PYTHONPATH:+:$PYTHONPATH}"
-export DLHUB_GPU_KERNELS="$PWD/kernels" TVM_LIBRARY_PATH="$PWD/runtime"
+export DLHUB_GPU_KERNELS="$PWD/kernels"
 export XLA_PYTHON_CLIENT_PREALLOCATE=false
 
 install() { "$python" -m pip install --quiet --no-index --no-deps --target site "$@"; }

@@ -1,7 +1,7 @@
 """An XLA custom call to any packed function. dispatch.cpp is its other half.
 
-jax-tvm-ffi has room for few handlers and never frees one, so each platform has a single handler,
-which finds the function and its arguments under the number of the call's site.
+jax-tvm-ffi has room for few handlers and never frees one, so one handler serves all calls of a
+kind. It finds the function and its arguments under the number of the call's site.
 """
 
 import ctypes
@@ -17,14 +17,16 @@ import numpy as np
 
 from dlhub import _native
 from dlhub._base.aliases import Argument, Array, Context, PackedFunction
+from dlhub._base.devices import Device, encode_device
 from dlhub._base.dtypes import BFLOAT, BOOL, COMPLEX, FLOAT, INT, UINT, DType, encode_dtype
 from dlhub._base.errors import ExchangeError, require
 from dlhub._base.ffi import ffi
 from dlhub._cuda import driver
 from dlhub.kernels._checks import ArrayType
 
-_TARGET = "dlhub_dispatch"
-_DRIVER_FUNCTIONS = ("cuCtxSynchronize", "cuStreamSynchronize", "cuMemcpyDtoDAsync_v2")
+_TARGET, _GRAPH_TARGET = "dlhub_dispatch", "dlhub_dispatch_in_graphs"
+_ANY_ADDRESS = 1 << 12
+_DRIVER_FUNCTIONS = ("cuStreamSynchronize", "cuMemcpyDtoDAsync_v2")
 
 
 class Role(enum.IntEnum):
@@ -36,6 +38,7 @@ class Role(enum.IntEnum):
     WRITTEN = 3
     RESULT = 4  # a tensor that the function returns
     SCALAR = 5  # a 0-d float32 or float64 array on the host, which is passed as its number
+    SCRATCH = 6  # a result that only serves as the function's scratch memory
 
 
 class Slot(NamedTuple):
@@ -60,6 +63,20 @@ def check_carried(subject: str, type_: ArrayType) -> None:
         )
 
 
+def scratch_slot(function: PackedFunction, index: int, slots: Sequence[Slot]) -> Slot:
+    """The memory that a function asks for on one GPU. To measure it reads none of its arrays."""
+
+    def argument(slot: Slot) -> Argument:
+        if slot.type is None:
+            return slot.value
+        dtype, device = encode_dtype(slot.type.dtype), encode_device(Device("cuda", index))
+        return _native.describe(_ANY_ADDRESS, slot.type.shape, None, dtype, device, 0, None)
+
+    nbytes = _native.measure_scratch(function, tuple(map(argument, slots)))
+    block = ArrayType(DType("uint8"), (nbytes,))
+    return Slot(Role.SCRATCH, None, block, block)
+
+
 def custom_call(
     context: Context,
     name: str,
@@ -69,9 +86,10 @@ def custom_call(
     platform: str,
     borrows: bool,
     waits: bool = False,
+    may_be_captured: bool = False,
 ) -> list[jax.Array]:
     """The outputs of a call to the function of the device that it runs on, by that one's index."""
-    _register(platform)
+    target = _target(platform, may_be_captured)
     operands: list[jax.Array] = []
     outputs = [slot.output for slot in slots if slot.output is not None]
     given = sum(slot.type is not None and slot.value is not None for slot in slots)
@@ -95,13 +113,15 @@ def custom_call(
     # It is never called. Unlike a keepalive, a host callback lasts until the last run has ended.
     context.module_context.add_host_callback(lambda: site)
     shapes = [jax.eval_shape(_encode, jax.ShapeDtypeStruct(o.shape, str(o.dtype))) for o in outputs]
-    call = jax.ffi.ffi_call(_TARGET, shapes, input_output_aliases=aliases)
+    call = jax.ffi.ffi_call(target, shapes, input_output_aliases=aliases)
     results = call(*operands, site=np.int64(number))
     return [_decode(result, type_.dtype) for result, type_ in zip(results, outputs, strict=True)]
 
 
 @functools.cache
-def _register(platform: str) -> None:
+def _target(platform: str, may_be_captured: bool) -> str:
+    """The handler's name. XLA makes one that may be captured a part of its CUDA graphs."""
+    name = _GRAPH_TARGET if may_be_captured else _TARGET
     if platform == "cuda":
         library = driver.library()
         addresses = (
@@ -109,11 +129,13 @@ def _register(platform: str) -> None:
         )
         _native.connect_xla_to_cuda(*addresses)
     require("jax_tvm_ffi", extra="jax").register_ffi_target(
-        _TARGET,
+        name,
         ffi().Function.__from_extern_c__(_native.xla_dispatcher()),
         ["attrs.site", "args", "rets"],
         platform="cpu" if platform == "cpu" else "gpu",
+        allow_cuda_graph=may_be_captured,
     )
+    return name
 
 
 def _is_native(dtype: DType) -> bool:

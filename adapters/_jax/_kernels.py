@@ -18,7 +18,7 @@ from dlhub._transforms import derived
 from dlhub._transforms.gradients import check_outputs_are_constant, pull_back
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._jax._adapter import stands_for
-from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call
+from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call, scratch_slot
 from dlhub.adapters._jax._primitives import Operation, no_forward_mode, type_of
 from dlhub.kernels._arguments import OMITTED, Invocation
 from dlhub.kernels._checks import ArrayType
@@ -138,6 +138,9 @@ class _KernelOperation(Operation):
         slots = [self._slot(position, value, build) for position, value in enumerate(values)]
         for position in list(self._outputs)[len(self._outputs) - len(traced.results) :]:
             slots.append(Slot(Role.RESULT, None, self._types[position], self._outputs[position]))
+        is_cuda = platform == "cuda"
+        if build.takes_scratch:
+            slots.append(scratch_slot(build.function, next(iter(builds)), slots))
         return custom_call(
             context,
             self.name,
@@ -145,8 +148,9 @@ class _KernelOperation(Operation):
             slots,
             platform=platform,
             borrows=build.generated,
-            waits=platform == "cuda" and build.pooled,
-        )
+            waits=is_cuda and build.pooled,
+            may_be_captured=is_cuda and not build.pooled,
+        )[: len(self._outputs)]
 
     def _with_scalars_on_device(self, arrays: Sequence[Array]) -> list[jax.Array]:
         """The host can't see them, but in a batch of one they are arrays."""
@@ -174,7 +178,7 @@ class _KernelOperation(Operation):
         builds, alike = {}, dict[object, Build]()
         for index in (gpu.local_hardware_id for gpu in jax.local_devices(backend="cuda")):
             # A model's weights are on one GPU; plain code serves every GPU of its kind.
-            kind = index if traced.results else driver.architecture(index)
+            kind = index if core.program.is_model else driver.architecture(index)
             if kind not in alike:
                 alike[kind] = core.build_for(Device(f"cuda:{index}"))
             builds[index] = alike[kind]

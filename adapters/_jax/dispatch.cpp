@@ -7,10 +7,13 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "cuda.h"
+#include "device/device.h"
 #include "ffi.h"
 #include "loan.h"
 #include "route.h"
@@ -20,7 +23,7 @@ namespace {
 
 // One of the function's arguments, or of its results. _dispatch.py has the same fields.
 struct Slot {
-  enum Kind { kConstant, kStream, kRead, kWritten, kResult, kScalar } kind;
+  enum Kind { kConstant, kStream, kRead, kWritten, kResult, kScalar, kScratch } kind;
   Value constant;
   int buffer;  // among the custom call's operands and results
   DLDataType dtype;
@@ -30,14 +33,13 @@ struct Slot {
 
 struct CallSite {
   std::string name;
-  std::deque<Slot> arguments, results;
-  std::unordered_map<int, Value> functions;  // by device index
-  Value get_item;                            // of an ffi Array
+  std::deque<Slot> arguments, results, scratch;  // it has at most one block of that
+  std::unordered_map<int, Value> functions;      // by device index
+  Value get_item;                                // of an ffi Array
   int borrows, waits;
 };
 
 struct Driver {
-  int (*synchronize_context)();
   int (*synchronize_stream)(void* stream);
   int (*copy)(void* destination, const void* source, size_t nbytes, void* stream);
 } driver;
@@ -101,8 +103,11 @@ class Execution {
     for (size_t i = 0; i < packed_.size(); ++i) {
       if (!pack(site_.arguments[i], &arguments_[i], &packed_[i])) return false;
     }
-    // TVM's memory pools ignore streams, so such a function has the device to itself.
-    if (site_.waits && !succeeds(driver.synchronize_context())) return false;
+    if (!on_host() && take_device_fault(device_.device_id)) return false;
+    // TVM's memory pools ignore streams. Such a function also ends before this call does.
+    if (site_.waits && !succeeds(follow_pool_use(device_.device_id, stream_))) return false;
+    std::optional<Arena> arena;
+    for (const Slot& slot : site_.scratch) arena.emplace(buffer(slot.buffer).data, slot.nbytes);
     if (!call(function->second)) return false;
     for (size_t i = 0; i < packed_.size(); ++i) {
       if (!finish(site_.arguments[i], arguments_[i])) return false;
@@ -230,7 +235,8 @@ bool read_slot(PyObject* fields, CallSite* site) {
                         &dtype.lanes, &PyTuple_Type, &shape, &align)) {
     return false;
   }
-  Slot& slot = (kind == Slot::kResult ? site->results : site->arguments).emplace_back();
+  auto& others = kind == Slot::kScratch ? site->scratch : site->arguments;
+  Slot& slot = (kind == Slot::kResult ? site->results : others).emplace_back();
   slot.kind = static_cast<Slot::Kind>(kind);
   slot.buffer = buffer;
   slot.dtype = dtype;
@@ -279,8 +285,7 @@ PyObject* add_xla_site(PyObject*, PyObject* args) {
 }
 
 PyObject* connect_xla_to_cuda(PyObject*, PyObject* args) {
-  const bool parsed = PyArg_ParseTuple(args, "KKK", &driver.synchronize_context,
-                                       &driver.synchronize_stream, &driver.copy);
+  const bool parsed = PyArg_ParseTuple(args, "KK", &driver.synchronize_stream, &driver.copy);
   return parsed ? Py_NewRef(Py_None) : nullptr;
 }
 

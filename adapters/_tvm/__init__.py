@@ -80,7 +80,7 @@ class TvmReceiver(Receiver):
 class TvmStreams(Streams):
     """tvm_ffi's current stream, which is the legacy one until someone sets it."""
 
-    names_the_stream = False
+    names_the_stream = lends_scratch = False
 
     def current(self, device: Device) -> Stream:
         return Stream.of(self.adapter.current_stream(device), device)  # its owner may destroy it

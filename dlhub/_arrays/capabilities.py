@@ -126,6 +126,8 @@ class Streams:
 
     names_the_stream = True
     """Whether its current stream may become a call's."""
+    lends_scratch = True
+    """Whether its pool orders the reuse of memory on its stream, so that a call may borrow some."""
     pools_per_graph = False
     """Whether memory that is freed during a capture stays the graph's."""
 

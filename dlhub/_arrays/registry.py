@@ -280,4 +280,6 @@ def _install_route(name: str | None, framework: Framework) -> None:
             else None,
             export_on=route.export_on,
             adopt=route.adopt,
+            lends_scratch=framework.streams.lends_scratch,
+            pools_per_graph=framework.streams.pools_per_graph,
         )

@@ -71,6 +71,7 @@ class StreamScope:
             if self._outer_context is None:
                 self._outer_context = driver.current_context()
             stream = self._streams[device] = self._choose(device)
+            _native.raise_device_fault(device.index)
             if stream not in self._capturing:
                 releases.collect()
         return self._streams[device]
@@ -109,9 +110,20 @@ class StreamScope:
         """Wait on the host, and let go of what was held for the GPU, so that XLA may donate it."""
         stream = self.stream(device)
         stream.synchronize()
+        _native.raise_device_fault(device.index)
         if not self._launches:  # a kernel has yet to use its arguments
             self._held.pop(stream, None)
         releases.collect()
+
+    def scratch_pool(self, device: Device) -> Framework | None:
+        """The first of the arguments' frameworks that can lend memory on the operation's stream."""
+        ours = self.stream(device)
+        for framework in self._frameworks:
+            streams = framework.streams
+            is_safe = streams.pools_per_graph or ours not in self._capturing
+            if streams.lends_scratch and is_safe and streams.current(device) == ours:
+                return framework
+        return None
 
     def is_capturing(self, device: Device) -> bool:
         return self.stream(device) in self._capturing

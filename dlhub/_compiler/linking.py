@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dlhub._arrays.view import View
 from dlhub._base.aliases import RuntimeModule
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
@@ -19,6 +20,7 @@ from dlhub.kernels._libraries import _imports, _manifest
 from dlhub.kernels._libraries._imports import CUDA, EXECUTABLE, LIBRARY, Module
 from dlhub.kernels._libraries._manifest import Record
 from dlhub.kernels._libraries._scratch_folder import scratch_folder
+from dlhub.kernels._models._weights import offsets
 
 _MAX_REPORT = 2000
 _MFD_CLOEXEC = 1
@@ -26,7 +28,7 @@ _MFD_CLOEXEC = 1
 _NO_ROOM = {os.strerror(code): code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)}
 _NO_ROOM["File size limit exceeded"] = errno.EFBIG
 _STANDALONE = Path(__file__).absolute().with_name("codegen") / "standalone.c"
-_LAUNCHER = Path(__file__).absolute().parent.with_name("native") / "launch.h"
+_DEVICE_TABLE = Path(__file__).absolute().parent.with_name("native") / "device" / "table.h"
 # The linker reads the constant from a file, so no name or signature is ever source code.
 _CONSTANT = """
 .section .rodata
@@ -48,6 +50,7 @@ class Part:
 
     module: RuntimeModule  # TVM's, with its imports
     record: Record
+    weights: Sequence[View] | None = None  # a model's, if its function takes them
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,16 @@ class _Linker:
         self._objects: list[str] = []
         self._executables: list[Module] = []
         self._device_code: list[Module] = []
-        self._launches = False
+        self._constants: list[str] = []
+        self._is_for_gpu = False
 
     def add(self, part: Part, is_lone: bool) -> Record:
-        self._launches |= "forms" in part.record  # its device code is inside its host code
+        self._is_for_gpu |= "architecture" in part.record
         for host in _modules_of(part.module, "llvm"):
             (self._folder / self._new_object()).write_bytes(_object_code(host))
         record = dict(part.record)
+        if part.weights is not None:
+            record["weights"] = self._add_weights(part.weights)
         sources = [module.inspect_source("cuda") for module in _modules_of(part.module, CUDA)]
         for module in _serialized(part.module):
             if module.kind == EXECUTABLE:
@@ -100,17 +106,24 @@ class _Linker:
         return record
 
     def finish(self, manifest: bytes, is_lone: bool) -> bytes:
-        constants = {_manifest.SYMBOL: manifest}
+        self._new_constant(_manifest.SYMBOL).write_bytes(manifest)
         if self._executables or self._device_code:
-            constants[_imports.SYMBOL] = _imports.pack(self._import_tree(is_lone))
-        for symbol, content in constants.items():
-            (self._folder / symbol).write_bytes(content)
-        assembly = "".join(_CONSTANT.format(symbol=symbol) for symbol in constants)
+            tree = _imports.pack(self._import_tree(is_lone))
+            self._new_constant(_imports.SYMBOL).write_bytes(tree)
+        assembly = "".join(_CONSTANT.format(symbol=symbol) for symbol in self._constants)
         (self._folder / "constants.s").write_text(assembly + _NO_EXECUTABLE_STACK)
         self._run([*_c_compiler(), "-c", "-O1", "-fPIC", "constants.s", str(_STANDALONE)])
         inputs = ["constants.o", "standalone.o", *self._objects, "-lm", *_OWN_FUNCTIONS]
-        if self._launches:
-            inputs += ["-O1", "-fPIC", "-D_GNU_SOURCE", "-pthread", "-ldl", "-xc", str(_LAUNCHER)]
+        if self._is_for_gpu:
+            inputs += [
+                "-O1",
+                "-fPIC",
+                "-D_GNU_SOURCE",
+                "-pthread",
+                "-ldl",
+                "-xc",
+                str(_DEVICE_TABLE),
+            ]
         self._run([*_c_compiler(), "-shared", "-o", "library.so", *inputs])
         return (self._folder / "library.so").read_bytes()
 
@@ -139,6 +152,20 @@ class _Linker:
         self._device_code.append(Module(CUDA, content))
         is_ours = content.endswith(code.binary or code.ptx)  # the user may have their own compiler
         return device_code.requirements(code) if is_ours else {}
+
+    def _add_weights(self, weights: Sequence[View]) -> Record:
+        symbol, sizes = f"{_manifest.WEIGHTS}{len(self._constants)}", [w.nbytes for w in weights]
+        *starts, _ = offsets(sizes)
+        with self._new_constant(symbol).open("wb") as file:
+            for start, weight in zip(starts, weights, strict=True):
+                file.seek(start)
+                file.write((ctypes.c_char * weight.nbytes).from_address(weight.data_ptr))
+        return {"symbol": symbol, "places": list(zip(starts, sizes, strict=True))}
+
+    def _new_constant(self, symbol: str) -> Path:
+        """The file that is to hold its bytes."""
+        self._constants.append(symbol)
+        return self._folder / symbol
 
     def _new_object(self) -> str:
         self._objects.append(f"part{len(self._objects)}.o")

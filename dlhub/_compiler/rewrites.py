@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import tvm
 import tvm_ffi
-from tvm import ir, s_tir, tirx
+from tvm import ir, relax, s_tir, tirx
 
 from dlhub._base.ffi import REFUSAL
 from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
@@ -94,6 +94,13 @@ def with_statements(
     return function.with_body(s_tir.SBlockRealize(root.iter_values, root.predicate, block))
 
 
+def in_root_block(body: Stmt) -> Stmt:
+    """A function's body as Relax's passes expect it."""
+    if isinstance(body, s_tir.SBlockRealize):
+        return body
+    return s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
+
+
 def with_block_parts(block: IrNode, **parts: IrNode) -> IrNode:
     """`block` with others for some of its fields, such as `body` and `init`."""
     names = "iter_vars reads writes name_hint body init alloc_buffers match_buffers annotations"
@@ -120,6 +127,23 @@ def importing(function: tirx.PrimFunc, llvm_ir: str) -> tirx.PrimFunc:
 def through(function: tirx.PrimFunc, passes: Sequence[Pass]) -> tirx.PrimFunc:
     """`function` after some of TVM's passes."""
     return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
+
+
+def with_operators(
+    module: tvm.IRModule, change: Callable[[relax.BlockBuilder, ir.Call], Expr]
+) -> tvm.IRModule:
+    """A module with `change` applied to each call in its Relax functions."""
+
+    @relax.expr_functor.mutator
+    class Mutator(relax.PyExprMutator):
+        def visit_call_(self, call: ir.Call) -> Expr:
+            return change(self.builder_, self.visit_expr_post_order(call))
+
+    mutator = Mutator(module)
+    for variable, function in module.functions_items():
+        if isinstance(function, relax.Function):
+            mutator.builder_.update_func(variable, mutator.visit_expr(function))
+    return mutator.builder_.get()
 
 
 def on_each(change: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Pass:

@@ -16,13 +16,17 @@ from dlhub._base.errors import Error
 from dlhub._compiler import checks, reductions, rewrites
 from dlhub._compiler.analysis.aliases import Buffer, IrNode, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
-from dlhub._compiler.analysis.nodes import dtype_of, find, is_buffer, operation, takes_scratch
+from dlhub._compiler.analysis.nodes import (
+    dtype_of,
+    extern_name,
+    find,
+    is_buffer,
+)
 from dlhub._compiler.analysis.parameters import declared_parameters
 from dlhub._compiler.arithmetic.narrow_floats import with_wide_scalars
 from dlhub._compiler.arithmetic.sealing import protected, readable
-from dlhub._compiler.codegen.pipeline import generate
+from dlhub._compiler.code import generate
 from dlhub._compiler.compilable import Compilable
-from dlhub._compiler.cuda.pipeline import generate as generate_for_cuda
 from dlhub._compiler.gradients.derivatives import derive
 from dlhub._compiler.linking import Part
 from dlhub._compiler.schedule import cpu, gpu
@@ -129,19 +133,20 @@ class TirProgram(Compilable):
             _check_externs(self.name, self.function)
         with compiling(self.name, target):
             function, build = self._prepare(target)
-            module = self._compile(function, self.name, target).module
-            return replace(build, function=module[self.name])
+            symbol = self.name if self.name.isidentifier() else f"_{self.name}"
+            part, build = self._compile(function, build, symbol, target, to_link=False)
+            return replace(build, function=part.module[symbol])
 
     def _part(self, symbol: str, target: TvmTarget) -> Part:
         with compiling(self.name, target):
             function, build = self._prepare(target)
-            part = self._compile(function, symbol, target, to_link=True)
+            part, build = self._compile(function, build, symbol, target, to_link=True)
             return Part(part.module, {"symbol": symbol} | build_record(build) | part.record)
 
     def _prepare(self, target: TvmTarget) -> tuple[tirx.PrimFunc, Build]:
         """The function to compile, and what it will need of its arguments."""
         if target.kind.name == "cuda":
-            function, first = checks.checked_on_host(self.name, self.function)
+            function, first = checks.checked_on_gpu(self.name, self.function)
         else:
             function, first = checks.checked(self.name, self.function)
         align = self._align or ELEMENT_ALIGNMENT
@@ -167,7 +172,6 @@ class TirProgram(Compilable):
             None,
             align=align,
             generated=True,
-            pooled=_uses_runtime(function),
             index_bits=32 if any(map(_may_overflow, filter(is_buffer, function.params))) else 64,
             nonempty=nonempty,
             filled=self.filled,
@@ -190,12 +194,16 @@ class TirProgram(Compilable):
         return function, tuple(nonempty)
 
     def _compile(
-        self, function: tirx.PrimFunc, symbol: str, target: TvmTarget, *, to_link: bool = False
-    ) -> Part:
-        if target.kind.name == "cuda":
-            return Part(*generate_for_cuda(function, symbol, target, to_link=to_link))
+        self,
+        function: tirx.PrimFunc,
+        build: Build,
+        symbol: str,
+        target: TvmTarget,
+        *,
+        to_link: bool,
+    ) -> tuple[Part, Build]:
         module = tvm.IRModule({symbol: function.with_attr("global_symbol", symbol)})
-        return Part(generate(module, target, schedule=self.schedule), {})
+        return generate(module, build, target, schedule=self.schedule, to_link=to_link)
 
 
 def _may_overflow(buffer: Buffer) -> bool:
@@ -214,15 +222,8 @@ def _check_externs(name: str, function: tirx.PrimFunc) -> None:
         return
     process = ctypes.CDLL(None)
     for call in find(function.body, ir.Call):
-        is_extern = operation(call) in ("call_extern", "call_pure_extern")
-        if is_extern and not hasattr(process, symbol := call.args[0].value):
+        if (symbol := extern_name(call)) and not hasattr(process, symbol):
             raise Error(
                 f"{name}: it calls the C function {symbol}, which this process doesn't have. "
                 "Load its library first: ctypes.CDLL(path, ctypes.RTLD_GLOBAL)"
             )
-
-
-def _uses_runtime(function: tirx.PrimFunc) -> bool:
-    """Whether it takes scratch memory from TVM's pool, or calls a function that may."""
-    calls = map(operation, find(function.body, ir.Call))
-    return takes_scratch(function) or any("packed" in c for c in calls)

@@ -11,18 +11,16 @@ from dlhub._cuda import driver
 from dlhub._cuda.streams import LEGACY, Event, Stream
 
 
-class _PoolUses(threading.local):
-    """This thread's last uses of TVM's memory pools, which ignore streams."""
+class _PoolStreams(threading.local):
+    """Keeps alive each stream on which this thread last used TVM's pools."""
 
     def __init__(self) -> None:
-        # The last launch on each device that may have used TVM's pools: its stream, or an event
-        # where the stream may not last.
-        self.last: dict[Device, Stream | Event] = {}
+        self.last: dict[Device, Stream] = {}
 
 
-_pool_uses = _PoolUses()
+_pool_streams = _PoolStreams()
 
-# The scratch pool is each thread's own. The Relax VMs' is the whole process's.
+# A VM reuses its memory from one call to the next, whatever the threads and streams.
 _model_turn = threading.RLock()
 _last_model_run: dict[Device, Event] = {}
 
@@ -32,7 +30,7 @@ def launching(stream: Stream, *, pooled: bool) -> Iterator[None]:
     """Make `stream` TVM's and its device current. TVM's pools ignore streams: order their uses."""
     device = stream.device
     if pooled:
-        _follow_last_pool_use(stream)
+        _native.wait_for_pool_use(device.index, stream.handle)
     outer = _native.set_env_stream(device.index, stream.handle)
     try:
         with driver.current(device):
@@ -40,8 +38,8 @@ def launching(stream: Stream, *, pooled: bool) -> Iterator[None]:
     finally:
         _native.set_env_stream(device.index, outer)
         if pooled:
-            _pool_uses.last[device] = stream if stream.is_lasting else stream.record()
-            _native.set_pool_stream(device.index, stream.handle if stream.is_lasting else None)
+            _native.note_pool_use(device.index, stream.handle, stream.is_lasting)
+            _pool_streams.last[device] = stream
 
 
 @contextlib.contextmanager
@@ -68,15 +66,6 @@ def starting_model(name: str, device: Device) -> Iterator[None]:
 
 def uncapturable(name: str) -> ArgumentError:
     return ArgumentError(
-        f"{name} takes memory from TVM's pools, which would free or reuse it while a CUDA graph "
-        "still did. Call it outside the capture, or give a kernel its scratch memory as an output"
+        f"{name} runs on TVM's runtime, which would free or reuse its memory while a CUDA graph "
+        "still used it. Call it outside the capture"
     )
-
-
-def _follow_last_pool_use(stream: Stream) -> None:
-    last = _pool_uses.last.pop(stream.device, None)
-    _native.set_pool_stream(stream.device.index, None)
-    if isinstance(last, tuple):
-        stream.wait_for_event(last)
-    elif last is not None and last != stream and not last.is_capturing():
-        stream.wait_for(last)

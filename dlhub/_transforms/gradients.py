@@ -13,7 +13,7 @@ from dlhub.kernels._rules import checked_gradients
 
 def missing_rule(traced: TracedCall, error: NotDerivableError | None = None) -> str:
     name = traced.core.name
-    if traced.results:
+    if traced.core.program.is_model:
         return f"{name} is a model, which has no gradient. Stop the gradient before the call"
     obstacle = "" if error is None else error.clause
     first = "" if traced.kernel.signature is not None else "a signature and "

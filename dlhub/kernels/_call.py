@@ -70,8 +70,8 @@ class Call:
         omitted = [i for i, value in enumerate(self._values) if value is OMITTED]
         types = {i: bindings.predict(self._contract.parameter(i)) for i in omitted}
         build = self._build = core.build_for(self.device, self._scope)
-        uses_scratch = build.generated and build.pooled and self.device != CPU
-        if uses_scratch and self._scope.is_capturing(self.device):
+        uses_pools = build.generated and build.pooled and self.device != CPU
+        if uses_pools and self._scope.is_capturing(self.device):
             raise uncapturable(core.name)
         self._outputs = {i: self._plan_output(i, type_) for i, type_ in types.items()}
         self._plan_operands()
@@ -309,7 +309,18 @@ class Call:
             if device != CPU:
                 pooled = build.pooled and not self._scope.is_capturing(device)
                 stack.enter_context(launching(self._scope.stream(device), pooled=pooled))
-            return _native.launch(build.function, tuple(arguments), build.generated, self._allocate)
+            scratch = self._borrow_scratch(tuple(arguments)) if build.takes_scratch else None
+            return _native.launch(
+                build.function, tuple(arguments), build.generated, self._allocate, scratch
+            )
+
+    def _borrow_scratch(self, arguments: tuple[Argument, ...]) -> View | None:
+        """None leaves it to the function, which asks the driver."""
+        pool = self._scope.scratch_pool(self.device)
+        if pool is None or not (nbytes := _native.measure_scratch(self._build.function, arguments)):
+            return None
+        with self._naming_errors("its scratch memory"):
+            return allocate((nbytes,), DType("uint8"), self.device, Needs(), self._scope, pool)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType, device: Device) -> View:
         """Device memory that the kernel asks its environment for."""

@@ -26,7 +26,11 @@ def check_extents(
                 f"{subject(position)} must span fewer than 2**{build.index_bits - 1} elements, "
                 f"got {span}{remedy}"
             )
-    if build.generated and {counts[position] for position in written} == {0}:
+    if (
+        build.generated
+        and not build.checks_sizes
+        and {counts[position] for position in written} == {0}
+    ):
         return False
     for position, axis in build.nonempty:
         if shapes[position][axis] == 0:

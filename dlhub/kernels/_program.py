@@ -27,6 +27,10 @@ class Build:
     generated: bool = False
     # It may use TVM's memory pools, which ignore CUDA streams.
     pooled: bool = True
+    # On CUDA it takes one block of scratch memory from its caller, and can say how large.
+    takes_scratch: bool = False
+    # It refuses some sizes by itself, so it is called even when it has nothing to write.
+    checks_sizes: bool = False
     # The width of its index arithmetic. An array too large for it is refused.
     index_bits: int = 64
     # The (parameter position, axis) pairs over which a reduction writes nothing if they are empty.
@@ -41,7 +45,8 @@ class Program(ABC):
     name: str
     # The device types that it can run on; None where only the function itself knows.
     devices: frozenset[str] | None
-    # What the function itself returns, where that is declared, as it is for a model.
+    is_model = False
+    # What the function itself returns, where that is declared, as it is for a model on the VM.
     results: tuple[Parameter, ...] = ()
     # The positions of the `out` parameters that it is known to write in full.
     filled: frozenset[int] = frozenset()

@@ -15,14 +15,16 @@ from dlhub._cuda import driver
 
 # The variables through which generated code finds dlhub's functions, and runs a parallel loop.
 TABLE_SYMBOL, LAUNCHER_SYMBOL = "__dlhub_runtime", "__TVMBackendParallelLaunch"
+DEVICE_TABLE_SYMBOL = "__dlhub_device"
 _CUDART = "libcudart.so.13"
 
 
 @functools.cache
 def connect_generated_code() -> None:
     """Have TVM's loader and its JIT hand dlhub's functions to all code from now on."""
-    table = ctypes.c_void_p(_native.runtime_table())
-    ffi().LIB.TVMFFIEnvModRegisterContextSymbol(TABLE_SYMBOL.encode(), table)
+    tables = {TABLE_SYMBOL: _native.runtime_table(), DEVICE_TABLE_SYMBOL: _native.device_table()}
+    for symbol, address in tables.items():
+        ffi().LIB.TVMFFIEnvModRegisterContextSymbol(symbol.encode(), ctypes.c_void_p(address))
 
 
 @functools.cache
@@ -38,7 +40,7 @@ def keep_children_off_tvms_pool() -> None:
 
 @functools.cache
 def load_runtime() -> None:
-    """Load what models need, and the workspaces of code that TVM compiled alone."""
+    """Load what the Relax VM needs, and the workspaces of code that TVM compiled alone."""
     path = _tvm_library("libtvm_runtime.so")
     ffi()  # the runtime links against its library
     try:
@@ -51,12 +53,13 @@ def load_runtime() -> None:
 
 
 def load_cuda_runtime() -> None:
-    """Load what runs a model on CUDA, or a kernel that has scratch memory or calls TVM."""
+    """Load what runs the Relax VM on CUDA, or a kernel that TVM's runtime launches."""
     require_linux("CUDA", "Run on the CPU")
     if (version := driver.installed_version()) and version.major < 13:
         raise Error(
-            "a model, or a kernel with scratch memory, needs TVM's CUDA runtime, which needs "
-            f"CUDA 13, but the driver is for CUDA {version}. Update it to release 580 or later"
+            "this code needs TVM's CUDA runtime, which needs CUDA 13, but the driver is for CUDA "
+            f"{version}. Update it to release 580 or later. If an earlier dlhub saved the code, "
+            "save it again"
         )
     _load_cuda_runtime()
 

@@ -50,27 +50,27 @@ struct Argument {
 // A set of positions among the arguments.
 class Positions {
  public:
-  explicit Positions(uint32_t bits = 0) : bits_(bits) {}
-  void add(size_t i) { bits_ |= uint32_t{1} << i; }
+  explicit Positions(uint64_t bits = 0) : bits_(bits) {}
+  void add(size_t i) { bits_ |= uint64_t{1} << i; }
   bool has(size_t i) const { return bits_ >> i & 1; }
-  int count() const { return __builtin_popcount(bits_); }
+  int count() const { return __builtin_popcountll(bits_); }
   explicit operator bool() const { return bits_; }
   bool is_single() const { return !(bits_ & (bits_ - 1)); }
 
   // It is its own iterator.
   Positions begin() const { return *this; }
   Positions end() const { return Positions(); }
-  size_t operator*() const { return __builtin_ctz(bits_); }
+  size_t operator*() const { return __builtin_ctzll(bits_); }
   void operator++() { bits_ &= bits_ - 1; }
   bool operator!=(Positions other) const { return bits_ != other.bits_; }
 
  private:
-  uint32_t bits_;
+  uint64_t bits_;
 };
 
 class Arguments {
  public:
-  static constexpr size_t kMost = 24;  // `Positions` has room for 32
+  static constexpr size_t kMost = 64;  // as many as `Positions` has room for
 
   Arguments(const Launcher& launcher, size_t count) : count(count), launcher_(launcher) {
     const Parameter* parameter = launcher.parameters.data();

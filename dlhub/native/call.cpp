@@ -5,6 +5,7 @@
 #include "bindings.h"
 #include "cuda.h"
 #include "descriptor.h"
+#include "device/device.h"
 #include "host.h"
 #include "scalars.h"
 
@@ -37,15 +38,41 @@ class Call {
   PyObject* run(PyObject* kernel) {
     if (kOnHost) return launch(kernel, launcher_.generated ? nullptr : Py_None);
     const CudaScope scope(launcher_.device, cuda_.stream());  // the results are converted within
+    if (launcher_.takes_scratch && !borrow_scratch()) return nullptr;
     if (launcher_.generated) return launch(kernel, nullptr);
     const Ref allocate(cuda_.allocator(target_));
     return allocate ? launch(kernel, allocate.get()) : nullptr;
   }
 
  private:
+  // With no pool to borrow from, the function asks the driver by itself.
+  bool borrow_scratch() {
+    Route* pool = cuda_.scratch_pool();
+    if (!pool) return true;
+    {
+      const Arena measuring;
+      Value result;
+      if (!call_function(nullptr, &result)) return false;
+      scratch_.size = measuring.size();
+    }
+    if (!scratch_.size) return true;
+    const DLTensor prototype{nullptr, launcher_.device, 1, {kDLUInt, 8, 1}, &scratch_.size};
+    scratch_.array = Ref(call_allocator(pool->empty, prototype));
+    Reading block;
+    if (!scratch_.array || !cuda_.read(scratch_.array.get(), &block, &pool)) return decline();
+    scratch_.data = block.data;
+    return true;
+  }
+
+  bool call_function(PyObject* allocate, Value* result) {
+    std::optional<Arena> arena;
+    if (!kOnHost && scratch_.data) arena.emplace(scratch_.data, scratch_.size);
+    return invoke(launcher_.function.v_obj, packed_, arguments_.count, allocate, result);
+  }
+
   PyObject* launch(PyObject* kernel, PyObject* allocate) {
     Value result;
-    bool succeeded = invoke(launcher_.function.v_obj, packed_, arguments_.count, allocate, &result);
+    bool succeeded = call_function(allocate, &result);
     if (!kOnHost) succeeded &= cuda_.finish();
     for (size_t i : written_) {
       Argument& argument = arguments_[i];
@@ -315,6 +342,11 @@ class Call {
   Route* asked_ = nullptr;  // whether it is tracing
   PyObject* like_ = nullptr;
   CudaCall cuda_;
+  struct {
+    Ref array;
+    void* data = nullptr;
+    int64_t size = 0;
+  } scratch_;
   Bindings bindings_;
   TVMFFIAny packed_[Arguments::kMost];
   Arguments arguments_;

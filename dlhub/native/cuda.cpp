@@ -9,6 +9,7 @@
 
 #include "capsule.h"
 #include "descriptor.h"
+#include "device/device.h"
 
 namespace dlhub {
 namespace {
@@ -19,6 +20,7 @@ constexpr int kNotReady = 600, kCaptureImplicit = 906, kDisableTiming = 2, kRela
   X(cuCtxGetCurrent, void**)                   \
   X(cuCtxSetCurrent, void*)                    \
   X(cuEventCreate, void**, unsigned)           \
+  X(cuEventDestroy_v2, void*)                  \
   X(cuEventQuery, void*)                       \
   X(cuEventRecord, void*, void*)               \
   X(cuStreamIsCapturing, void*, int*)          \
@@ -46,7 +48,12 @@ auto& holds = *new std::map<std::pair<int, void*>, std::deque<Hold>>;
 PyObject* backlog;         // a list of the leases that dlhub/_cuda has yet to see to
 PyObject* failure;         // (name, status) -> the exception
 PyObject* cuda_allocator;  // (framework, shape, dtype, device) -> View
-thread_local std::unordered_map<int, void*> pool_streams;
+
+// A launch that may have used TVM's pools: its stream, or an event if the stream may not last.
+struct PoolUse {
+  void *stream, *event;
+};
+thread_local std::unordered_map<int, PoolUse> pool_uses;  // the last on each device
 
 bool succeeded(const char* name, int status) {
   if (status == 0) return true;
@@ -154,16 +161,26 @@ PyObject* set_cuda_allocator(PyObject*, PyObject* allocate) {
   Py_RETURN_NONE;
 }
 
-PyObject* set_pool_stream(PyObject*, PyObject* args) {
-  int device;
-  PyObject* stream;
-  if (!PyArg_ParseTuple(args, "iO", &device, &stream)) return nullptr;
-  if (stream == Py_None) {
-    pool_streams.erase(device);
-  } else {
-    pool_streams[device] = PyLong_AsVoidPtr(stream);
+PyObject* note_pool_use(PyObject*, PyObject* args) {
+  int device, is_lasting;
+  void *stream, *event = nullptr;
+  if (!PyArg_ParseTuple(args, "O&O&p", parse_gpu, &device, parse_pointer, &stream, &is_lasting) ||
+      (!is_lasting && !(event = record(device, stream)))) {
+    return nullptr;
   }
-  return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+  if (void* old = std::exchange(pool_uses[device], {stream, event}).event) {
+    gpus[device].spare_events.push_back(old);
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* wait_for_pool_use(PyObject*, PyObject* args) {
+  int device;
+  void* stream;
+  if (!PyArg_ParseTuple(args, "O&O&", parse_gpu, &device, parse_pointer, &stream)) return nullptr;
+  ContextScope scope(device);
+  const bool waits = enqueue("cuStreamWaitEvent", [&] { return follow_pool_use(device, stream); });
+  return waits ? Py_NewRef(Py_None) : nullptr;
 }
 
 PyObject* is_capturing(PyObject*, PyObject* args) {
@@ -215,17 +232,31 @@ PyObject* release_holds(PyObject*, PyObject*) {
 PyMethodDef functions[] = {
     {"connect_cuda", connect_cuda, METH_VARARGS, nullptr},
     {"set_cuda_allocator", set_cuda_allocator, METH_O, nullptr},
-    {"set_pool_stream", set_pool_stream, METH_VARARGS, nullptr},
+    {"note_pool_use", note_pool_use, METH_VARARGS, nullptr},
+    {"wait_for_pool_use", wait_for_pool_use, METH_VARARGS, nullptr},
     {"is_capturing", is_capturing, METH_VARARGS, nullptr},
     {"record_event", record_event, METH_VARARGS, nullptr},
     {"wait_for_event", wait_for_event, METH_VARARGS, nullptr},
     {"hold_until_done", hold_until_done, METH_VARARGS, nullptr},
     {"release_holds", release_holds, METH_NOARGS, nullptr},
-    {"kernel_launcher", kernel_launcher, METH_NOARGS, nullptr},
     {},
 };
 
 }  // namespace
+
+int follow_pool_use(int device, void* stream) {
+  const auto found = pool_uses.find(device);
+  if (found == pool_uses.end()) return 0;
+  auto [last, event] = found->second;
+  if (event) return cuStreamWaitEvent(stream, event, 0);
+  int is_captured = 0;
+  if (last == stream || cuStreamIsCapturing(last, &is_captured) || is_captured) return 0;
+  int status = cuEventCreate(&event, kDisableTiming);
+  if (status) return status;
+  if (!(status = cuEventRecord(event, last))) status = cuStreamWaitEvent(stream, event, 0);
+  cuEventDestroy_v2(event);
+  return status;
+}
 
 ContextScope::ContextScope(int device) {
   cuCtxGetCurrent(&outer_);
@@ -254,11 +285,13 @@ bool CudaCall::include(Route* route) {
   if (!route->current_stream(device_, &stream) || (last_ && stream != stream_)) return false;
   stream_ = stream;
   last_ = route;
+  if (!pool_ && route->lends_scratch) pool_ = route;
   return true;
 }
 
 bool CudaCall::begin(Route* target, bool pooled, bool generated) {
   if (!gpus.count(device_.device_id) || PyList_GET_SIZE(backlog)) return false;
+  if (has_device_fault(device_.device_id)) return false;
   context_.emplace(device_.device_id);
   if (void* chosen = env_stream(device_)) {
     if (last_ && chosen != stream_) return false;
@@ -268,8 +301,9 @@ bool CudaCall::begin(Route* target, bool pooled, bool generated) {
   void* const settled = stream_;
   if (target && (!include(target) || stream_ != settled)) return false;
   if (pooled) {
-    auto last = pool_streams.find(device_.device_id);
-    if (last == pool_streams.end() || last->second != stream_) return false;
+    auto last = pool_uses.find(device_.device_id);
+    if (last == pool_uses.end() || last->second.event || last->second.stream != stream_)
+      return false;
   }
   const bool can_be_captured = !exports_ && !(pooled && generated);
   return can_be_captured || capture_state(device_.device_id, stream_) == 0 || decline();
@@ -293,6 +327,11 @@ bool CudaCall::read(PyObject* array, Reading* reading, Route** route) {
   reading->flags |= kReadOnly;
   reading->owner = Ref(claim_capsule(capsule.get()));
   return reading->owner ? keep(reading->owner.get()) : decline();
+}
+
+Route* CudaCall::scratch_pool() const {
+  if (!pool_ || pool_->pools_per_graph) return pool_;
+  return capture_state(device_.device_id, stream_) == 0 || decline() ? pool_ : nullptr;
 }
 
 bool CudaCall::keep(PyObject* owner) {

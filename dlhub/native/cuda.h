@@ -43,6 +43,8 @@ class CudaCall {
   bool begin(Route* target, bool pooled, bool generated);
   // `read_array`, with the values ready on the stream.
   bool read(PyObject* array, Reading* reading, Route** route);
+  // The framework whose pool is to give the call its scratch memory; null for the driver's.
+  Route* scratch_pool() const;
   // After the launch, whether it failed or not. False with an error.
   bool finish();
   // An output that a framework with no stream allocated, as an array that waits for the launch.
@@ -59,12 +61,14 @@ class CudaCall {
   std::optional<ContextScope> context_;  // XLA leaves its own current whenever it is called
   void* stream_ = nullptr;
   Route* last_ = nullptr;  // the last framework that gave its stream
+  Route* pool_ = nullptr;  // the first of those whose memory follows its stream
   bool exports_ = false;   // whether one has none to give
   Ref kept_;
 };
 
-// The address of the function in launch.h.
-PyObject* kernel_launcher(PyObject*, PyObject*);
+// Has `stream` wait for this thread's last launch that may have used TVM's pools. It needs no GIL.
+// The driver's status.
+int follow_pool_use(int device, void* stream);
 
 bool add_cuda_functions(PyObject* module);
 

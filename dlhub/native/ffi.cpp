@@ -3,9 +3,11 @@
 #include <dlfcn.h>
 
 #include <cstring>
+#include <optional>
 #include <vector>
 
 #include "descriptor.h"
+#include "device/device.h"
 #include "host.h"
 #include "route.h"
 
@@ -39,19 +41,6 @@ PyObject* call_with_parcel(PyObject* function, PyObject* argument, TVMFFIAny* va
       argument ? PyObject_CallOneArg(function, argument) : PyObject_CallNoArgs(function);
   parcel = outer;
   return result;
-}
-
-bool raise_ffi_error() {
-  Value error;
-  ffi.ErrorMoveFromRaised(&error.v_ptr);
-  if (error.v_ptr) error.type_index = kTVMFFIError;
-  if (PyErr_Occurred()) return false;  // such as a KeyboardInterrupt that the kernel saw
-  if (error.v_ptr) {
-    Ref nothing(call_with_parcel(giver, Py_None, &error));
-  } else {
-    PyErr_SetString(PyExc_RuntimeError, "the kernel failed without saying why");
-  }
-  return false;
 }
 
 Loan* allocate_loan(const DLTensor& prototype) {
@@ -98,36 +87,65 @@ PyObject* connect_ffi(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-// The call that the Python plan enters once every argument fits.
-PyObject* launch(PyObject*, PyObject* args) {
-  PyObject *callee, *arguments, *allocate;
-  int borrows;
-  Value function, result;
-  if (!PyArg_ParseTuple(args, "OO!pO", &callee, &PyTuple_Type, &arguments, &borrows, &allocate) ||
-      !unbox(callee, &function)) {
-    return nullptr;
-  }
-  if (function.type_index != kTVMFFIFunction) {
-    return PyErr_Format(PyExc_TypeError, "expected a function, got %.100s",
-                        Py_TYPE(callee)->tp_name);
-  }
-  std::vector<Value> values(PyTuple_GET_SIZE(arguments));
-  for (size_t i = 0; i < values.size(); ++i) {
-    PyObject* argument = PyTuple_GET_ITEM(arguments, i);
-    Descriptor* view = as_descriptor(argument);
-    if (view && !view->claim()) return nullptr;
-    if (view && borrows) {
-      static_cast<TVMFFIAny&>(values[i]) = packed(kTVMFFIDLTensorPtr, &view->tensor);
-    } else if (!(view ? lend_to_tvm(view->tensor, view->owner, &values[i])
-                      : unbox(argument, &values[i]))) {
-      return nullptr;
+// A call that the Python plan makes once every argument fits.
+struct PlannedCall {
+  // False with an error.
+  bool read(PyObject* callee, PyObject* arguments, bool borrows) {
+    if (!unbox(callee, &function)) return false;
+    if (function.type_index != kTVMFFIFunction) {
+      return PyErr_Format(PyExc_TypeError, "expected a function, got %.100s",
+                          Py_TYPE(callee)->tp_name);
     }
+    values = std::vector<Value>(PyTuple_GET_SIZE(arguments));
+    for (size_t i = 0; i < values.size(); ++i) {
+      PyObject* argument = PyTuple_GET_ITEM(arguments, i);
+      Descriptor* view = as_descriptor(argument);
+      if (view && !view->claim()) return false;
+      if (view && borrows) {
+        static_cast<TVMFFIAny&>(values[i]) = packed(kTVMFFIDLTensorPtr, &view->tensor);
+      } else if (!(view ? lend_to_tvm(view->tensor, view->owner, &values[i])
+                        : unbox(argument, &values[i]))) {
+        return false;
+      }
+    }
+    return true;
   }
-  if (!invoke(function.v_obj, values.data(), values.size(), borrows ? nullptr : allocate,
-              &result)) {
+
+  bool run(PyObject* allocate) {
+    return invoke(function.v_obj, values.data(), values.size(), allocate, &result);
+  }
+
+  Value function, result;
+  std::vector<Value> values;
+};
+
+PyObject* launch(PyObject*, PyObject* args) {
+  PyObject *callee, *arguments, *allocate, *scratch;
+  int borrows;
+  PlannedCall call;
+  if (!PyArg_ParseTuple(args, "OO!pOO", &callee, &PyTuple_Type, &arguments, &borrows, &allocate,
+                        &scratch) ||
+      !call.read(callee, arguments, borrows)) {
     return nullptr;
   }
-  return box(&result);
+  std::optional<Arena> arena;
+  if (const Descriptor* view = as_descriptor(scratch)) {
+    arena.emplace(view->tensor.data, view->tensor.nbytes());
+  }
+  const bool succeeded = call.run(borrows ? nullptr : allocate);
+  arena.reset();
+  return succeeded ? box(&call.result) : nullptr;
+}
+
+PyObject* measure_scratch(PyObject*, PyObject* args) {
+  PyObject *callee, *arguments;
+  PlannedCall call;
+  if (!PyArg_ParseTuple(args, "OO!", &callee, &PyTuple_Type, &arguments) ||
+      !call.read(callee, arguments, true)) {
+    return nullptr;
+  }
+  const Arena arena;
+  return call.run(nullptr) ? PyLong_FromLongLong(arena.size()) : nullptr;
 }
 
 PyObject* get_env_stream(PyObject*, PyObject* index) {
@@ -147,12 +165,26 @@ PyObject* set_env_stream(PyObject*, PyObject* args) {
 PyMethodDef functions[] = {
     {"connect_ffi", connect_ffi, METH_VARARGS, nullptr},
     {"launch", launch, METH_VARARGS, nullptr},
+    {"measure_scratch", measure_scratch, METH_VARARGS, nullptr},
     {"get_env_stream", get_env_stream, METH_O, nullptr},
     {"set_env_stream", set_env_stream, METH_VARARGS, nullptr},
     {},
 };
 
 }  // namespace
+
+bool raise_ffi_error() {
+  Value error;
+  ffi.ErrorMoveFromRaised(&error.v_ptr);
+  if (error.v_ptr) error.type_index = kTVMFFIError;
+  if (PyErr_Occurred()) return false;  // such as a KeyboardInterrupt that the kernel saw
+  if (error.v_ptr) {
+    Ref nothing(call_with_parcel(giver, Py_None, &error));
+  } else {
+    PyErr_SetString(PyExc_RuntimeError, "the kernel failed without saying why");
+  }
+  return false;
+}
 
 bool unbox(PyObject* object, Value* value) {
   return static_cast<bool>(Ref(call_with_parcel(keeper, object, value)));

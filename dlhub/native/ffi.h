@@ -55,6 +55,9 @@ inline int call_packed(TVMFFIObject* function, const TVMFFIAny* args, int count,
 bool unbox(PyObject* object, Value* value);
 PyObject* box(Value* value);
 
+// Raises tvm_ffi's pending error in Python, and gives false.
+bool raise_ffi_error();
+
 // A tuple of the tensors in an `Array`. Null, with no error, if it is empty or holds anything else.
 PyObject* tensors_in(const Value& array);
 

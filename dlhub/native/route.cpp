@@ -8,18 +8,21 @@ namespace {
 auto& by_name = *new std::vector<RouteEntry>;
 
 PyObject* install_route(PyObject*, PyObject* args, PyObject* named) {
-  static const char* names[] = {"route",         "framework",    "name",      "needs", "precedence",
-                                "holds_host",    "has_arrays",   "makes",     "empty", "deliver",
-                                "stream_handle", "mark_written", "export_on", "adopt", nullptr};
+  static const char* names[] = {"route",      "framework",  "name",          "needs",
+                                "precedence", "holds_host", "has_arrays",    "makes",
+                                "empty",      "deliver",    "stream_handle", "mark_written",
+                                "export_on",  "adopt",      "lends_scratch", "pools_per_graph",
+                                nullptr};
   Route* route;
   Needs needs;
-  int precedence, holds_host, has_arrays;
+  int precedence, holds_host, has_arrays, lends_scratch, pools_per_graph;
   PyObject *framework, *name, *makes, *empty, *deliver, *stream_handle, *mark_written, *export_on,
       *adopt;
-  if (!PyArg_ParseTupleAndKeywords(args, named, "O&OOO&ippOOOOOOO", const_cast<char**>(names),
+  if (!PyArg_ParseTupleAndKeywords(args, named, "O&OOO&ippOOOOOOOpp", const_cast<char**>(names),
                                    parse_route, &route, &framework, &name, parse_needs, &needs,
                                    &precedence, &holds_host, &has_arrays, &makes, &empty, &deliver,
-                                   &stream_handle, &mark_written, &export_on, &adopt)) {
+                                   &stream_handle, &mark_written, &export_on, &adopt,
+                                   &lends_scratch, &pools_per_graph)) {
     return nullptr;
   }
   route->framework = Py_NewRef(framework);
@@ -32,6 +35,8 @@ PyObject* install_route(PyObject*, PyObject* args, PyObject* named) {
   route->adopt = Py_NewRef(adopt);
   route->holds_host = holds_host;
   route->has_arrays = has_arrays;
+  route->lends_scratch = lends_scratch;
+  route->pools_per_graph = pools_per_graph;
   route->needs = needs;
   route->precedence = precedence;
   if (!PyUnicode_CheckExact(name)) Py_RETURN_NONE;

@@ -57,8 +57,9 @@ class Route {
   bool has_arrays = true;           // false for bare DLPack
   bool has_several_places = false;  // whether `wrap` minds `like`
   bool traces = false;              // whether `is_tracing` and `is_tracked` are worth asking
-  Needs needs;                      // what a converted array gets by default
-  int precedence = 0;               // outputs go to the first argument with the highest
+  bool lends_scratch = false, pools_per_graph = false;  // as its `Streams` say
+  Needs needs;                                          // what a converted array gets by default
+  int precedence = 0;  // outputs go to the first argument with the highest
 
  private:
   bool ask_about(DLDataType dtype);

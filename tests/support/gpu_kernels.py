@@ -13,6 +13,8 @@ from dlhub.kernels._kernel import core_of
 
 DTYPES = ("bool", "uint8", "int32", "float16", "bfloat16", "float32", "float64")
 
+TWO_LAYERS = np.random.default_rng(0).standard_normal((2, 16, 16), np.float32) / 4
+
 AXPY = """
 @T.prim_func(s_tir=True)
 def axpy(alpha: T.float32, x_handle: T.handle, y_handle: T.handle):
@@ -37,7 +39,7 @@ def _plain():
 def _derived():
     from tvm import te, topi
 
-    from . import kernels
+    from . import kernels, models
 
     @dlhub.kernel(signature="table: T[n, d], ids: int32[m]")
     def gather(table, ids):
@@ -47,15 +49,22 @@ def _derived():
     def weighted_softmax(x, w):
         return topi.nn.softmax(x) * w
 
+    @dlhub.kernel(signature="x: T[n, m]")
+    def centred(x):
+        means = topi.sum(x, 0) / x.shape[0].astype(x.dtype)
+        return topi.transpose(x - means) / topi.sum(topi.abs(x))
+
     grid, row = np.ones((2, 3), np.float32), np.ones(3, np.float32)
     return {
         "gather": gather.specialize(grid, np.zeros(2, np.int32)),
         "weighted_softmax": weighted_softmax.specialize(grid, row),
+        "centred": centred.specialize(grid),
+        "two_layers": models.dense(*TWO_LAYERS),
         "cumsum": dlhub.model(kernels.cumsum_model((3, 1300))),
     }
 
 
-# Each needs the compiler, which the bundle's machine lacks. The second needs CUDA 13 to run.
+# Each needs the compiler, which the bundle's machine lacks.
 GROUPS = {"plain": _plain, "derived": _derived}
 
 

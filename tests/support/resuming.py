@@ -16,7 +16,7 @@ from dlhub._cuda import driver
 RESULTS = Path("results.txt")
 SECONDS = float(os.environ.get("DLHUB_GPU_TEST_SECONDS", 45))
 STARTED, END = "STARTED ", "ALL TRIED"
-FIRST = ("test_saved", "test_races", "test_jax", "test_graphs")
+FIRST = ("test_saved", "test_scratch", "test_races", "test_jax", "test_graphs")
 
 
 def write(text):

@@ -56,6 +56,11 @@ def operation(node: IrNode) -> str:
     return str(node.op.name).rpartition(".")[2] if is_builtin else ""
 
 
+def extern_name(node: IrNode) -> str:
+    """The name of the C function that `node` calls; else nothing."""
+    return str(node.args[0].value) if operation(node) in ("call_extern", "call_pure_extern") else ""
+
+
 def dtype_of(node: IrNode) -> str:
     """The dtype of a buffer's elements or of a plain value; else nothing."""
     kind = node.ty.dtype if is_buffer(node) else node.ty

@@ -10,7 +10,8 @@ from tvm import tirx
 
 from dlhub._compiler.analysis.aliases import Stmt
 from dlhub._compiler.checks.claims import Claims
-from dlhub._compiler.checks.placing import first_on_host, with_checks
+from dlhub._compiler.checks.guards import guarded
+from dlhub._compiler.checks.placing import check_on_host, with_checks
 from dlhub._compiler.checks.repairs import repaired, with_plain_whiles
 
 
@@ -22,14 +23,15 @@ def checked(
     Without `sizes`, only the indices and divisors that come from arrays are checked. The
     function itself gains a check only for an index that it has computed into a buffer.
     """
-    claims = _repaired_claims(with_plain_whiles(function), data=True, sizes=sizes)
-    return with_checks(name, claims)
+    return with_checks(name, _repaired_claims(with_plain_whiles(function), sizes=sizes))
 
 
-def checked_on_host(name: str, function: tirx.PrimFunc) -> tuple[tirx.PrimFunc, list[Stmt]]:
-    """The same for a GPU, whose host can see only the sizes."""
-    claims = _repaired_claims(function, data=False, sizes=True)
-    return claims.function, first_on_host(name, claims)
+def checked_on_gpu(name: str, function: tirx.PrimFunc) -> tuple[tirx.PrimFunc, list[Stmt]]:
+    """The same for a GPU. Its host checks what the sizes decide, and its threads guard the rest."""
+    claims = _repaired_claims(with_plain_whiles(function), sizes=True, repeats=True)
+    on_host = {claim: check_on_host(name, claims, claim) for claim in claims.doubtful}
+    first = [on_host[claim] for claim in claims.distinct if on_host[claim] is not None]
+    return guarded(name, claims.function, [c for c in on_host if on_host[c] is None]), first
 
 
 def _repaired_claims(function: tirx.PrimFunc, **kinds: bool) -> Claims:

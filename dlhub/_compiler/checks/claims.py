@@ -63,13 +63,15 @@ class Claim:
     length: Expr | None = None
     subject: str = ""  # what is indexed
     user: Expr | None = None  # the operation that takes the value, if it may be rewritten
+    site: IrNode = None  # the load, store or operation that must not run unless it holds
 
 
 class Claims:
     """The doubtful claims of `function`, in the order in which it evaluates their values."""
 
-    def __init__(self, function: tirx.PrimFunc, *, data: bool, sizes: bool) -> None:
-        self.function, self._wanted = function, {True: data, False: sizes}
+    def __init__(self, function: tirx.PrimFunc, *, sizes: bool, repeats: bool = False) -> None:
+        """Without `sizes` it has only the claims about data. With `repeats` it has every site's."""
+        self.function, self._sizes, self._repeats = function, sizes, repeats
         self.doubtful: list[Claim] = []
         self.distinct: list[Claim] = []  # those that no earlier one implies
         buffers = [p for p in function.params if is_buffer(p)]
@@ -131,7 +133,7 @@ class Claims:
             case tirx.BufferStore():
                 self._expression(node.value, context)
                 self._expression(node.indices, context, _Role.INDEX)
-                self._access(node.buffer, node.indices, context)
+                self._access(node, node.buffer, node.indices, context)
                 if node.buffer in self._constants:
                     return outer.within(self._let(node.buffer, node.value, context))
             case tirx.Bind():
@@ -229,7 +231,7 @@ class Claims:
                 self._expression(let.value, self._not_in_an_index.pop(let), _Role.INDEX)
         elif isinstance(node, ir.TensorLoad):
             self._expression(node.indices, context, _Role.INDEX)
-            self._access(node.source, node.indices, context)
+            self._access(node, node.source, node.indices, context)
 
     def _let(self, var: ir.Var, value: Expr, context: Context) -> Let:
         let = Let(var, value)
@@ -244,7 +246,7 @@ class Claims:
         is_division = isinstance(node, DIVISIONS) and re.match("u?int", dtype_of(node))
         for divisor in _lanes(node.b) if is_division else ():
             if not isinstance(divisor, tirx.IntImm) or divisor.value == 0:
-                self._claim(Kind.DIVISOR, divisor, context)
+                self._claim(Kind.DIVISOR, divisor, context, site=node)
 
     def _choice(
         self, parts: Sequence[Expr], eager: Expr | None, context: Context, role: _Role
@@ -258,24 +260,28 @@ class Claims:
         is_data = self.is_loaded(condition, context)
         self._expression(condition, context, _Role.DATA if is_data else _Role.INDEX)
 
-    def _access(self, buffer: Buffer, indices: Sequence[Expr], context: Context) -> None:
+    def _access(
+        self, site: IrNode, buffer: Buffer, indices: Sequence[Expr], context: Context
+    ) -> None:
         if buffer in self._matches:
             source = self._matches[buffer]
             padded = [int64(0)] * (len(source.region) - len(indices)) + list(indices)
             for last in _lanes(padded[-1]) if padded else ():
                 pairs = zip(source.region, [*padded[:-1], last], strict=True)
                 self._access(
-                    source.source, [widened(s.min) + widened(i) for s, i in pairs], context
+                    site, source.source, [widened(s.min) + widened(i) for s, i in pairs], context
                 )
         elif buffer in self._views:
-            self._access_through_view(buffer, indices, context)
+            self._access_through_view(site, buffer, indices, context)
         else:
             for axis, (index, length) in enumerate(zip(indices, buffer.ty.shape, strict=True)):
                 subject = f"{buffer.name} along axis {axis}"
                 for lane in _lanes(index):
-                    self._claim(Kind.INDEX, lane, context, widened(length), subject)
+                    self._claim(Kind.INDEX, lane, context, widened(length), subject, site=site)
 
-    def _access_through_view(self, view: Buffer, indices: Sequence[Expr], context: Context) -> None:
+    def _access_through_view(
+        self, site: IrNode, view: Buffer, indices: Sequence[Expr], context: Context
+    ) -> None:
         owner = self._views[view]
         while owner in self._views:
             owner = self._views[owner]
@@ -290,13 +296,15 @@ class Claims:
         for last in _lanes(indices[-1]) if indices else [None]:
             steps = zip([*list(indices)[:-1], last], strides, strict=False)
             place = sum((widened(i) * stride for i, stride in steps), widened(view.ty.elem_offset))
-            self._claim(Kind.INDEX, place, context, length, f"{owner.name}, seen as {view.name}")
+            self._claim(
+                Kind.INDEX, place, context, length, f"{owner.name}, seen as {view.name}", site=site
+            )
 
     def _exact(self, value: Expr, context: Context, user: Expr | None = None) -> None:
         if isinstance(definition := context.definition(value), Let):
             self._exact(definition.value, context)
         elif isinstance(value, SUMS_AND_PRODUCTS) and dtype_of(value) == "int32":
-            self._claim(Kind.INT32, value, context, subject=str(value), user=user)
+            self._claim(Kind.INT32, value, context, subject=str(value), user=user, site=user)
 
     def _claim(
         self,
@@ -306,15 +314,17 @@ class Claims:
         length: Expr | None = None,
         subject: str = "",
         user: Expr | None = None,
+        site: IrNode = None,
     ) -> None:
         key = structural_key([kind.name, value, length])
         earlier = self._seen.setdefault(key, [])
         is_new = not any(self._covers(each, context, value) for each in earlier)
-        if not (is_new or user is not None) or not self._wanted[self.is_loaded(value, context)]:
+        is_wanted = self._sizes or self.is_loaded(value, context)
+        if not (is_wanted and (is_new or self._repeats or user is not None)):
             return
         earlier.append(context)
         sufficient = self._sufficient(kind, value, length, context)
-        claim = Claim(kind, value, context, sufficient, length, subject, user)
+        claim = Claim(kind, value, context, sufficient, length, subject, user, site)
         if not _is_true(sufficient):
             self.doubtful.append(claim)
             self.distinct += [claim] * is_new

@@ -33,11 +33,11 @@ def with_checks(name: str, claims: Claims) -> tuple[tirx.PrimFunc, list[Stmt]]:
     return function, first
 
 
-def first_on_host(name: str, claims: Claims) -> list[Stmt]:
-    """The checks that can precede the function and read no array."""
-    placed = filter(None, (_placed(claims, c, refusals.plain(name)) for c in claims.distinct))
-    body = claims.function.body
-    return [check for anchor, check in placed if anchor.same_as(body) and not buffers_in(check)]
+def check_on_host(name: str, claims: Claims, claim: Claim) -> Stmt | None:
+    """The claim's check, if it can precede the function and reads no array."""
+    anchor, check = _placed(claims, claim, refusals.plain(name)) or (None, None)
+    is_first = anchor is not None and anchor.same_as(claims.function.body)
+    return check if is_first and not buffers_in(check) else None
 
 
 def _placed(claims: Claims, claim: Claim, refuse: refusals.Refuse) -> tuple[Stmt, Stmt] | None:

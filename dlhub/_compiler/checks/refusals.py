@@ -49,31 +49,46 @@ def with_numbers(name: str, parameters: Sequence[ir.Var]) -> Refuse:
 
     def refuse(claim: Claim, holds: Expr, value: Expr, length: Expr | None) -> Stmt:
         problem = _PROBLEMS[claim.kind].format(
-            subject=_escaped(_text(claim.subject)), length="%lld", value="%lld"
+            subject=escaped(_text(claim.subject)), length="%lld", value="%lld"
         )
-        where = ", ".join(f"{_escaped(size.name)}=%lld" for size in sizes)
-        pattern = f"{_escaped(name)}: {problem}{where and f' ({where})'}. {_REMEDIES[claim.kind]}"
+        where = ", ".join(f"{escaped(size.name)}=%lld" for size in sizes)
+        pattern = f"{escaped(name)}: {problem}{where and f' ({where})'}. {_REMEDIES[claim.kind]}"
         shown = {Kind.INDEX: [length, value], Kind.INT32: [value], Kind.DIVISOR: []}[claim.kind]
-        numbers = [*shown, *sizes, *[0] * _NUMBERS][:_NUMBERS]
-        space = tirx.tvm_stack_alloca("shape", _MESSAGE_BYTES // 8)
-        message = ir.Var("message", space.ty)
-        arguments = [message, int64(_MESSAGE_BYTES), ir.StringImm(pattern), *map(int64, numbers)]
-        calls = [
-            tirx.call_extern("int32", "snprintf", *arguments),
-            tirx.call_extern(
-                "void", "TVMFFIErrorSetRaisedFromCStr", ir.StringImm(REFUSAL), message
-            ),
-            tirx.tvm_throw_last_error(),
-        ]
-        raising = tirx.SeqStmt([tirx.Bind(message, space), *map(tirx.Evaluate, calls)])
-        return tirx.IfThenElse(tirx.Not(holds), raising, None)
+        return formatted(holds, pattern, [*shown, *sizes])
 
     return refuse
 
 
+def reported(name: str, claim: Claim) -> str:
+    """The format of what a GPU's thread reports. Its one `%s` is for an index."""
+    problem = _PROBLEMS[claim.kind].format(
+        subject=escaped(_text(claim.subject)),
+        length=escaped(_text(claim.length)),
+        value="%s" if claim.kind is Kind.INDEX else "one that doesn't",
+    )
+    return (
+        f"{escaped(name)}: {problem}. The GPU found that after the call had returned, and the "
+        f"call's results are wrong. {_REMEDIES[claim.kind]}"
+    )
+
+
+def formatted(holds: Expr, pattern: str, numbers: Sequence[Expr]) -> Stmt:
+    """A statement that raises an ArgumentError unless `holds`. `numbers` fill its `%lld`s."""
+    space = tirx.tvm_stack_alloca("shape", _MESSAGE_BYTES // 8)
+    message, padded = ir.Var("message", space.ty), [*numbers, *[0] * _NUMBERS][:_NUMBERS]
+    arguments = [message, int64(_MESSAGE_BYTES), ir.StringImm(pattern), *map(int64, padded)]
+    calls = [
+        tirx.call_extern("int32", "snprintf", *arguments),
+        tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", ir.StringImm(REFUSAL), message),
+        tirx.tvm_throw_last_error(),
+    ]
+    raising = tirx.SeqStmt([tirx.Bind(message, space), *map(tirx.Evaluate, calls)])
+    return tirx.IfThenElse(tirx.Not(holds), raising, None)
+
+
+def escaped(text: str) -> str:
+    return text.replace("%", "%%")
+
+
 def _text(expression: object) -> str:
     return re.sub(r"T\.(?:int64\((-?\w+)\)|Cast\(\"int64\", (\w+)\)|)", r"\1\2", str(expression))
-
-
-def _escaped(text: str) -> str:
-    return text.replace("%", "%%")

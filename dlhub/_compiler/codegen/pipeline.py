@@ -21,22 +21,48 @@ from dlhub._compiler.targets import cpu_levels
 from dlhub.kernels._runtime import connect_generated_code
 
 
-def generate(module: tvm.IRModule, target: TvmTarget, *, schedule: bool = True) -> RuntimeModule:
-    """The machine code of a module of PrimFuncs. Without `schedule` they run as written."""
+def generate(
+    module: tvm.IRModule,
+    target: TvmTarget,
+    *,
+    schedule: bool = True,
+    caller: tirx.PrimFunc | None = None,
+) -> RuntimeModule:
+    """The machine code of a module of PrimFuncs. Without `schedule` they run as written.
+
+    `caller` is one more function, which does nothing but allocate and call the others.
+    """
     connect_generated_code()
     targets = cpu_levels(target)
     versions = []
     for level, each in enumerate(targets):
         finish = functools.partial(levels.as_version, level=level, count=len(targets))
         with each:
-            versions.append(_compiled(module, each, on_each(finish), schedule=schedule))
+            versions.append(_compiled(module, caller, each, on_each(finish), schedule=schedule))
+        caller = None  # each function that it calls finds its own version
     for newer in versions[1:]:
         versions[0].import_module(newer)
     return versions[0]
 
 
+def with_caller(
+    module: tvm.IRModule, caller: tirx.PrimFunc | None, target: TvmTarget
+) -> tvm.IRModule:
+    """Adds it to functions that have their packed interface. It needs no earlier pass."""
+    if caller is not None:
+        passes = [tirx.transform.BindTarget(target), tirx.transform.MakePackedAPI()]
+        packed = through(sealed(caller, is_float_sum), passes)
+        module[caller.attrs["global_symbol"]] = packed.with_attr(levels.ONE_VERSION, True)
+    return module
+
+
 def _compiled(
-    module: tvm.IRModule, target: TvmTarget, finish: Pass, *, schedule: bool
+    module: tvm.IRModule,
+    caller: tirx.PrimFunc | None,
+    target: TvmTarget,
+    finish: Pass,
+    *,
+    schedule: bool,
 ) -> RuntimeModule:
     texts: set[str] = set()
     functions, instructions = (
@@ -63,6 +89,7 @@ def _compiled(
         on_each(threads.with_chunked_loops),
         tirx.transform.AnnotateEntryFunc(),
         tirx.transform.MakePackedAPI(),
+        lambda module: with_caller(module, caller, target.with_host(target)),
         lambda module: expanded(module, instructions),
         on_each(functions.called_by),
         scratch.with_memory_placed,

@@ -1,6 +1,8 @@
 """Where a kernel's own buffers live: small ones on the stack, and the rest in scratch memory."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -15,54 +17,58 @@ from dlhub._compiler.codegen import runtime
 _MAX_STACK_BUFFER, _MAX_STACK = 32 << 10, 256 << 10
 _LINE = 64
 _ON_STACK = "disable_lower_builtin"  # TVM leaves an allocation with this annotation to LLVM
+ON_HEAP = "dlhub.on_heap"  # an allocation with this annotation stays off the stack
 
 
 def with_memory_placed(module: tvm.IRModule) -> tvm.IRModule:
-    """For functions that have their packed interface already."""
+    """For a CPU's functions that have their packed interface already."""
     for name, function in module.functions_items():
-        placer = _Placer(name.name_hint)
-        module[name] = function = function.with_body(placer.placed(function.body))
-        if placer.uses_heap and "global_symbol" in function.attrs:
-            inner = ir.GlobalVar(f"{name.name_hint}.body")
-            module[inner] = function.without_attr("global_symbol").without_attr(
-                "tirx.is_entry_func"
-            )
-            module[name] = _releasing_after(function, inner)
+        stack = _Stack()
+        body = tvm_ffi.structural_map(function.body, (tirx.AllocBuffer, stack.taking_if_small))
+        if stack.has_declined:
+            heap = Heap(name.name_hint, _is_on_heap, runtime.allocate, runtime.release)
+            body = heap.placed(tvm_ffi.structural_map(body, (tirx.For, _after_its_allocations)))
+        module[name] = function.with_body(body)
+        if stack.has_declined and "global_symbol" in function.attrs:
+            wrap(module, name, _releasing_after)
     return module
 
 
-def _releasing_after(function: tirx.PrimFunc, inner: ir.GlobalVar) -> tirx.PrimFunc:
-    """An assertion or a failed call returns at once, past every release. This catches them all."""
+def wrap(module: tvm.IRModule, name: ir.GlobalVar, around: Callable[[Expr], list[Stmt]]) -> None:
+    """Make a packed function's body a function of its own, which the statements `around` call.
+
+    An assertion or a failed call returns at once, past every release. They can clean up after it.
+    """
+    function, inner = module[name], ir.GlobalVar(f"{name.name_hint}.body")
+    module[inner] = function.without_attr("global_symbol").without_attr("tirx.is_entry_func")
     parameters = [ir.Var(parameter.name, parameter.ty) for parameter in function.params]
+    body = tirx.stmt_seq(*around(ir.Call(inner, parameters, ret_ty="int32")))
+    module[name] = tirx.PrimFunc(parameters, body, function.ret_type, function.attrs)
+
+
+def _releasing_after(body: Expr) -> list[Stmt]:
     held, status = ir.Var("held", "int64"), ir.Var("status", "int32")
-    body = tirx.stmt_seq(
+    return [
         tirx.Bind(held, runtime.held()),
-        tirx.Bind(status, ir.Call(inner, parameters, ret_ty="int32")),
+        tirx.Bind(status, body),
         runtime.unwind(held),
         tirx.IfThenElse(status != 0, tirx.Evaluate(tirx.tvm_throw_last_error()), None),
-    )
-    return tirx.PrimFunc(parameters, body, function.ret_type, function.attrs)
+    ]
 
 
-class _Placer:
-    """Gives each allocation of one function its memory."""
+class _Stack:
+    """One function's stack, which takes small buffers until it is full."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._stack, self.uses_heap = name, 0, False
+    def __init__(self) -> None:
+        self._stack, self.has_declined = 0, False
 
-    def placed(self, body: Stmt) -> Stmt:
-        body = tvm_ffi.structural_map(body, (tirx.AllocBuffer, self._on_stack_if_small))
-        if self.uses_heap:
-            body = tvm_ffi.structural_map(body, (tirx.For, _after_its_allocations))
-            body = tvm_ffi.structural_map(body, (tirx.SeqStmt, self._with_lifetimes))
-        return body
-
-    def _on_stack_if_small(self, allocation: tirx.AllocBuffer) -> Stmt:
+    def taking_if_small(self, allocation: tirx.AllocBuffer) -> Stmt:
         buffer = allocation.buffer
         counts = [s.value if isinstance(s, tirx.IntImm) else math.inf for s in buffer.ty.shape]
         size = math.prod(counts) * _item_size(buffer)
-        if not 0 < size <= max(_LINE, min(_MAX_STACK_BUFFER, _MAX_STACK - self._stack)):
-            self.uses_heap = True
+        room = max(_LINE, min(_MAX_STACK_BUFFER, _MAX_STACK - self._stack))
+        if not 0 < size <= room or ON_HEAP in allocation.annotations:
+            self.has_declined = True
             return allocation
         self._stack += int(size)
         annotations = {**allocation.annotations, _ON_STACK: tirx.const(1, "int32")}
@@ -75,13 +81,29 @@ class _Placer:
             tirx.DeclBuffer(buffer, data=tirx.buffer_data(lines)),
         )
 
+
+@dataclass(frozen=True)
+class Heap:
+    """Where the function `name` gets the memory of the allocations that the heap `takes`."""
+
+    name: str
+    takes: Callable[[tirx.AllocBuffer], bool]
+    allocate: Callable[[Buffer, Expr], Expr]  # that many bytes, or null
+    release: Callable[[Buffer], Stmt]
+
+    def placed(self, body: Stmt) -> Stmt:
+        return tvm_ffi.structural_map(body, (tirx.SeqStmt, self._with_lifetimes))
+
+    def _is_taken(self, statement: Stmt) -> bool:
+        return isinstance(statement, tirx.AllocBuffer) and self.takes(statement)
+
     def _with_lifetimes(self, sequence: tirx.SeqStmt) -> Stmt:
         """Each buffer has its memory from just before its first use until just after its last."""
         statements = tirx.stmt_list(sequence)
-        if not any(map(_is_on_heap, statements)):
+        if not any(map(self._is_taken, statements)):
             return sequence
-        buffers = [node.buffer for node in statements if _is_on_heap(node)]
-        statements = [node for node in statements if not _is_on_heap(node)]
+        buffers = [node.buffer for node in statements if self._is_taken(node)]
+        statements = [node for node in statements if not self._is_taken(node)]
         mentioned = [set(find(node, ir.Var)) for node in statements]
         steps = [[node] for node in statements]
         for buffer in buffers:
@@ -92,14 +114,14 @@ class _Placer:
                     names.update(_defined_by(node) if _may_point(node) else ())
             if uses:
                 steps[uses[0]][:0] = self._allocating(buffer)
-                steps[uses[-1]].append(runtime.release(buffer))
+                steps[uses[-1]].append(self.release(buffer))
         return tirx.stmt_seq(*(node for step in steps for node in step))
 
     def _allocating(self, buffer: Buffer) -> list[Stmt]:
         count = math.prod(map(_as_float, buffer.ty.shape), start=tirx.const(1, "float64"))
-        subject = f"{self._name}: its intermediate array {buffer.name}"
+        subject = f"{self.name}: its intermediate array {buffer.name}"
         return [
-            tirx.DeclBuffer(buffer, data=runtime.allocate(buffer, count * _item_size(buffer))),
+            tirx.DeclBuffer(buffer, data=self.allocate(buffer, count * _item_size(buffer))),
             tirx.AssertStmt(
                 tirx.Not(tirx.isnullptr(tirx.buffer_data(buffer))),
                 ir.StringImm(OUT_OF_MEMORY),
@@ -129,8 +151,8 @@ def _after_its_allocations(loop: tirx.For) -> Stmt:
     return tirx.stmt_seq(*steady, tvm_ffi.structural_map(loop, (tirx.AllocBuffer, left)))
 
 
-def _is_on_heap(statement: Stmt) -> bool:
-    return isinstance(statement, tirx.AllocBuffer) and _ON_STACK not in statement.annotations
+def _is_on_heap(allocation: tirx.AllocBuffer) -> bool:
+    return _ON_STACK not in allocation.annotations
 
 
 def _may_point(statement: Stmt) -> bool:

@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
+import re
 
 import tvm
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 from tvm.tirx.build import split_host_device_mods
 
 from dlhub._compiler.analysis.aliases import Expr, TvmTarget
@@ -41,6 +42,19 @@ def lowered(module: tvm.IRModule, target: TvmTarget) -> tuple[tvm.IRModule, tvm.
     host, devices = split_host_device_mods(module)
     device = expanded(on_each(on_device)(next(iter(devices.values()), tvm.IRModule({}))), gpu)
     return host, tirx.transform.LowerIntrin()(device)
+
+
+def with_safe_names(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A kernel whose variables can't hide anything of CUDA's, as one called `min` would."""
+    renamed: dict[Expr, Expr] = {}
+
+    def safe(variable: ir.Var) -> Expr:
+        if variable not in renamed:
+            name = re.sub(r"\W", "_", variable.name, flags=re.ASCII)
+            renamed[variable] = ir.Var(f"v_{name}", variable.ty)
+        return renamed[variable]
+
+    return tvm_ffi.structural_map(kernel, (ir.Var, safe))
 
 
 @functools.cache

@@ -1,64 +1,83 @@
-"""Compiles a PrimFunc that is scheduled for a GPU: its kernels, and the host code around them.
+"""Compiles PrimFuncs that are scheduled for a GPU: their kernels, and the host code around them.
 
 These are the steps of tirx.build, which has no place for a pass between them.
 """
+
+from typing import NamedTuple
 
 import tvm
 from tvm import tirx
 from tvm.tirx.build import codegen_build
 from tvm.tirx.compilation_pipeline import finalize_host_passes
 
-from dlhub import _native
 from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler.analysis.aliases import TvmTarget
+from dlhub._compiler.analysis.nodes import takes_scratch
 from dlhub._compiler.arithmetic.expansion import expanded
-from dlhub._compiler.cuda import device_code, launches
+from dlhub._compiler.codegen import scratch
+from dlhub._compiler.codegen.pipeline import with_caller
+from dlhub._compiler.cuda import device_code, faults, launches, runtime
 from dlhub._compiler.cuda.compilers import DeviceCode
-from dlhub._compiler.cuda.lowering import lowered
+from dlhub._compiler.cuda.lowering import lowered, with_safe_names
 from dlhub._compiler.math.instructions import CpuInstructions
-from dlhub._compiler.rewrites import importing
+from dlhub._compiler.rewrites import importing, on_each
 from dlhub.kernels._libraries._manifest import Record
-from dlhub.kernels._runtime import load_cuda_runtime
+from dlhub.kernels._runtime import connect_generated_code, load_cuda_runtime
+
+
+class Generated(NamedTuple):
+    """A module of host code, and what its functions need."""
+
+    module: RuntimeModule
+    record: Record  # what the manifest says of the device code inside it
+    takes_scratch: bool  # from its caller
+    pooled: bool  # it runs on TVM's runtime, and may use that one's pools
 
 
 def generate(
-    function: tirx.PrimFunc, symbol: str, target: TvmTarget, *, to_link: bool
-) -> tuple[RuntimeModule, Record]:
-    """The module, and what the manifest says of any device code that is inside its host code."""
-    module = tvm.IRModule({symbol: function.with_attr("global_symbol", symbol)})
-    host, device = lowered(module, target)
-    kernels = launches.launched_kernels(device)
-    if not launches.are_plain(host[symbol], kernels):
+    module: tvm.IRModule, target: TvmTarget, *, to_link: bool, caller: tirx.PrimFunc | None = None
+) -> Generated:
+    """`caller` is one more function, which does nothing but allocate and call the others."""
+    connect_generated_code()
+    host, device = lowered(on_each(faults.with_fault_word)(module), target)
+    device = on_each(lambda kernel: faults.with_guards_defined(with_safe_names(kernel)))(device)
+    texts = {runtime.LLVM_IR, faults.LLVM_IR}
+    host = expanded(with_caller(host, caller, target), CpuInstructions(texts))
+    if not launches.are_plain(host, kernels := launches.launched_kernels(device)):
         if not to_link:
             load_cuda_runtime()
-        return _for_tvms_runtime(host, device, target), {}
-    with device_code.compiling_for_tvm(target):
-        source = codegen_build(device, target).inspect_source("cuda")
-    if not to_link and (hook := device_code.users_compiler()):
-        code = DeviceCode(bytes(hook(source)))
-    else:
-        code = device_code.compile_source(source, str(target.attrs["arch"]))
-    launcher = None if to_link else _native.kernel_launcher()
-    host[symbol] = launches.with_own_launches(host[symbol], kernels, code, launcher)
-    return _host_code(host, target), device_code.requirements(code)
+        linked = _host_code(on_each(runtime.with_device)(host), target, texts)
+        if device.functions:
+            with device_code.compiling_for_tvm(target):
+                linked.import_module(codegen_build(device, target))
+        return Generated(device_code.keep_loaded(linked), {}, takes_scratch=False, pooled=True)
+
+    code = _device_code(on_each(launches.with_grid_offsets)(device), target, to_link=to_link)
+    own = launches.Launches(kernels, code)
+    allocating = {name for name, function in host.functions_items() if takes_scratch(function)}
+    for name, function in host.functions_items():
+        function = runtime.with_buffers_in_arena(name.name_hint, own.made_by(function))
+        host[name] = launches.without_set_device(runtime.with_device(function))
+    # A caller opens the arena for all that it calls.
+    symbol = caller and caller.attrs["global_symbol"]
+    for name in [host.get_global_var(symbol)] if symbol and allocating else allocating:
+        scratch.wrap(host, name, runtime.in_arena)
+    linked = _host_code(host, target, texts | {own.llvm_ir})
+    return Generated(linked, device_code.requirements(code), bool(allocating), pooled=False)
 
 
-def generate_all(module: tvm.IRModule, target: TvmTarget) -> RuntimeModule:
-    """The code of a model's PrimFuncs, which TVM's runtime launches."""
-    return _for_tvms_runtime(*lowered(module, target), target)
-
-
-def _for_tvms_runtime(host: tvm.IRModule, device: tvm.IRModule, target: TvmTarget) -> RuntimeModule:
-    linked = _host_code(host, target)
+def _device_code(device: tvm.IRModule, target: TvmTarget, *, to_link: bool) -> DeviceCode:
+    source = ""
     if device.functions:
         with device_code.compiling_for_tvm(target):
-            linked.import_module(codegen_build(device, target))
-    return device_code.keep_loaded(linked)
+            source = codegen_build(device, target).inspect_source("cuda")
+    if not to_link and (hook := device_code.users_compiler()):
+        return DeviceCode(bytes(hook(source)))
+    return device_code.compile_source(source, str(target.attrs["arch"]))
 
 
-def _host_code(host: tvm.IRModule, target: TvmTarget) -> RuntimeModule:
-    texts: set[str] = set()
-    host = finalize_host_passes()(expanded(host, CpuInstructions(texts)))
+def _host_code(host: tvm.IRModule, target: TvmTarget, texts: set[str]) -> RuntimeModule:
+    host = finalize_host_passes()(host)
     for name, function in host.functions_items()[:1]:
         host[name] = importing(function, "\n".join(sorted(texts)))
     return codegen_build(host, target.host)

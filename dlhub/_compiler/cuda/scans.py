@@ -8,27 +8,21 @@ from tvm import ir, relax
 
 from dlhub._compiler.analysis.aliases import Expr
 from dlhub._compiler.analysis.nodes import operation
+from dlhub._compiler.rewrites import with_operators
 
 
 def without_lockstep(module: tvm.IRModule) -> tvm.IRModule:
     """With a further axis of length 1, TVM takes its scan of many launches instead."""
-    mutator, module = _Scans(module), module.clone()
-    for variable, function in module.functions_items():
-        if isinstance(function, relax.Function):
-            module[variable] = mutator.visit_expr(function)
-    return module
+    return with_operators(module, _along_a_column)
 
 
-@relax.expr_functor.mutator
-class _Scans(relax.PyExprMutator):
-    def visit_call_(self, call: ir.Call) -> Expr:
-        call = self.visit_expr_post_order(call)
-        if operation(call) != "cumsum" or call.attrs.axis is None:
-            return call
-        (x,), last = call.args, call.ty.ndim - 1
-        if int(call.attrs.axis) not in (last, -1):
-            return call
-        column = relax.op.expand_dims(x, -1)
-        return relax.op.squeeze(
-            relax.op.cumsum(column, last, call.attrs.dtype, call.attrs.exclusive), -1
-        )
+def _along_a_column(_builder: relax.BlockBuilder, call: ir.Call) -> Expr:
+    if operation(call) != "cumsum" or call.attrs.axis is None:
+        return call
+    (x,), last = call.args, call.ty.ndim - 1
+    if int(call.attrs.axis) not in (last, -1):
+        return call
+    column = relax.op.expand_dims(x, -1)
+    return relax.op.squeeze(
+        relax.op.cumsum(column, last, call.attrs.dtype, call.attrs.exclusive), -1
+    )

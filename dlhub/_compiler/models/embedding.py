@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Sequence
 
-from tvm import ir, s_tir, tirx
+from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.analysis.nodes import dtype_of, is_buffer
 from dlhub._compiler.models.fusing import kept_alone
-from dlhub._compiler.rewrites import with_statements
+from dlhub._compiler.rewrites import in_root_block, with_statements
 
 
 def embedded(
@@ -33,9 +33,7 @@ def embedded(
             first.append(tirx.Bind(parameter, tirx.BufferLoad(holder, [])))
         else:
             scalars.append(parameter)
-    body = with_statements(function, lambda statements: [*first, *statements]).body
-    if not isinstance(body, s_tir.SBlockRealize):  # Relax's passes expect a root block
-        body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
+    body = in_root_block(with_statements(function, lambda statements: [*first, *statements]).body)
     parameters = [*given, *scalars, *(function.params[position] for position in results)]
     result = tirx.PrimFunc(parameters, body, function.ret_type, function.attrs)
     # TVM fuses only functions that declare their buffers alike.

@@ -1,55 +1,106 @@
-"""From Relax operators to a VM executable: TVM's pipeline, with what makes its results safe."""
+"""From Relax operators to a model's code: TVM's passes, with what makes their results safe."""
 
+import contextlib
 import functools
 import re
+from collections.abc import Iterator
+from dataclasses import replace
+from types import ModuleType
 
 import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx, topi
-from tvm.relax import transform
+from tvm.relax import _ffi_api, transform
 from tvm.relax.backend import cpu_generic, cuda
 
+from dlhub._arrays.reading import view
 from dlhub._base.aliases import RuntimeModule
-from dlhub._base.errors import Error
 from dlhub._compiler import checks, reductions
 from dlhub._compiler.analysis.aliases import Expr, Stmt, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.analysis.indices import constant, distinct
 from dlhub._compiler.analysis.nodes import is_buffer, is_gpu_scheduled, operation
 from dlhub._compiler.arithmetic.building import as_written
-from dlhub._compiler.codegen.executables import generate_executable
-from dlhub._compiler.codegen.pipeline import generate
+from dlhub._compiler.code import generate
+from dlhub._compiler.codegen import pipeline
 from dlhub._compiler.cuda.scans import without_lockstep
+from dlhub._compiler.linking import Part
 from dlhub._compiler.models import fusing, legalizing
+from dlhub._compiler.models.caller import caller, unsupported
+from dlhub._compiler.models.entry import Entry
 from dlhub._compiler.models.packing import with_packed_weights
 from dlhub._compiler.models.progress import Progress
+from dlhub._compiler.models.sorting import with_merge_sorts
 from dlhub._compiler.rewrites import refusal, starting_with
 from dlhub._compiler.schedule import gpu
 from dlhub._compiler.targets import compiling
+from dlhub.kernels._program import Build
 
 _BUILD = "tirx.build"
 _MAX_COUNT_BITS = 56  # so that an array's size in bytes is an int64 too
 
 
+def compile_function(
+    name: str,
+    source: Entry,
+    target: TvmTarget,
+    symbol: str,
+    prefix: str,
+    *,
+    schedule: bool,
+    to_link: bool,
+) -> tuple[Part, Build]:
+    """A static graph as one function, `symbol`. `prefix` starts the symbols of its kernels."""
+    outputs = frozenset(range(len(source.signature), len(source.signature) + len(source.results)))
+    build = Build(None, generated=True, checks_sizes=True, filled=outputs)
+    with _lowered(name, source, target, prefix, schedule=schedule) as module:
+        main, weights = caller(name, module, source.symbol, symbol, source.bounds)
+        part, build = generate(
+            _kernels(module), build, target, schedule=schedule, to_link=to_link, caller=main
+        )
+    return replace(part, weights=list(map(view, weights))), build
+
+
 def compile_executable(
-    name: str, module: tvm.IRModule, entry: str, target: TvmTarget, prefix: str, *, schedule: bool
-) -> RuntimeModule:
-    """`prefix` keeps its kernels' symbols apart from the others in a library."""
+    name: str, source: Entry, target: TvmTarget, prefix: str, *, schedule: bool, to_link: bool
+) -> Part:
+    """Any graph as an executable for the Relax VM."""
+    with _lowered(name, source, target, prefix, schedule=schedule) as module:
+        module = _apply(_for_the_vm(name, module), *_backend(target).finalize_passes(target))
+        # These are the steps of relax.build, which has no way to take another code generator.
+        builder = relax.ExecBuilder()
+        try:
+            kernels = _kernels(_ffi_api.VMCodeGen(builder, _calling_by_symbol(module, prefix)))
+        except tvm.error.InternalError as error:
+            if lacking := re.search(r"Offending call:\s*R\.([\w.]+)", str(error)):
+                raise unsupported(name, f"relax.{lacking[1]}") from error
+            raise
+        part, _ = generate(kernels, Build(None), target, schedule=schedule, to_link=to_link)
+        attributes = dict(module.attrs or {})
+        external = attributes.get("external_mods", []), attributes.get("const_name_to_constant", {})
+        return replace(part, module=_ffi_api.VMLink(builder, target, part.module, *external))
+
+
+@contextlib.contextmanager
+def _lowered(
+    name: str, source: Entry, target: TvmTarget, prefix: str, *, schedule: bool
+) -> Iterator[tvm.IRModule]:
+    """The graph as allocations and calls of checked kernels. Its code is to be generated within."""
     is_cuda = target.kind.name == "cuda"
-    backend = cuda if is_cuda else cpu_generic
     task = f"compiling {name} for {'cuda' if is_cuda else 'cpu'}"
     with Progress(task) as progress, compiling(name, target):
         progress.stage = "lowering operators"
+        module = with_merge_sorts(source.module, on_gpu=is_cuda)
         module = without_lockstep(module) if is_cuda else module
-        dispatch = backend.library_dispatch_passes(target)
+        dispatch = _backend(target).library_dispatch_passes(target)
         with as_written():
             module = _apply(module, *dispatch, *legalizing.passes(name))
         progress.stage = "folding constants and fusing"
         module = _folded(name, fusing.with_kinds(module))
         module = fusing.fused(module if is_cuda else _with_lookups_alone(name, module))
         module = _apply(module, transform.RewriteDataflowReshape(), transform.DeadCodeElimination())
-        module = _with_fresh_results(module, entry)
-        kernels = [(v, f) for v, f in module.functions_items() if isinstance(f, tirx.PrimFunc)]
+        module = _with_fresh_results(module, source.symbol)
+        kernels = _kernels(module).functions_items()
         for count, (variable, function) in enumerate(kernels, 1):
             progress.stage = f"scheduling kernel {count} of {len(kernels)}"
             module[variable] = _scheduled(name, function, target)
@@ -58,16 +109,16 @@ def compile_executable(
             module = with_packed_weights(module)
         progress.stage = f"generating code for {len(kernels)} kernels"
         module = _apply(module, transform.ToNonDataflow(), transform.RemovePurityChecking())
-        module = _apply(module, transform.CallTIRRewrite(), *backend.finalize_passes(target))
-        try:
-            return generate_executable(_prefixed(module, prefix), target, schedule=schedule)
-        except tvm.error.InternalError as error:
-            if lacking := re.search(r"Offending call:\s*R\.([\w.]+)", str(error)):
-                raise Error(
-                    f"{name}: Relax can't compile the operator relax.{lacking[1]} for these "
-                    "operands. Write it with other operators, or give them known shapes"
-                ) from error
-            raise
+        yield _with_symbols(transform.CallTIRRewrite()(module), prefix)
+
+
+def _backend(target: TvmTarget) -> ModuleType:
+    backend: ModuleType = cuda if target.kind.name == "cuda" else cpu_generic
+    return backend
+
+
+def _kernels(module: tvm.IRModule) -> tvm.IRModule:
+    return tvm.IRModule({v: f for v, f in module.functions_items() if isinstance(f, tirx.PrimFunc)})
 
 
 def _apply(module: tvm.IRModule, *passes: tvm.transform.Pass) -> tvm.IRModule:
@@ -86,7 +137,7 @@ def _folded(name: str, module: tvm.IRModule) -> tvm.IRModule:
             safe, first = checks.checked(name, function, sizes=False)
             safe = starting_with(first, reductions.with_starts_first(safe))
             module = tvm.IRModule({safe.attrs["global_symbol"]: safe})
-            return generate(module, target, schedule=False)
+            return pipeline.generate(module, target, schedule=False)
         except BaseException as error:  # TVM would swallow it
             failures.append(error)
             raise
@@ -116,14 +167,23 @@ def _scheduled(name: str, function: tirx.PrimFunc, target: TvmTarget) -> tirx.Pr
     if function.attrs.get("tirx.is_host_func"):
         return function
     if target.kind.name == "cuda":
-        function, first = checks.checked_on_host(name, function)
+        function, first = checks.checked_on_gpu(name, function)
         function, effects = gpu.scheduled(name, function, target)
     else:
         function, first = checks.checked(name, function)
         effects = Effects(function := reductions.with_starts_first(function))
     for length in reductions.required_lengths(effects).values():
         function = reductions.refusing_empty(name, function, length)
-    return starting_with([*_refusing_uncountable(name, function), *first], function)
+    return starting_with(first, function)
+
+
+def _for_the_vm(name: str, module: tvm.IRModule) -> tvm.IRModule:
+    for variable, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            module[variable] = starting_with(_refusing_uncountable(name, function), function)
+        else:  # TVM would allocate for the largest sizes in every call
+            module[variable] = function.without_attr("tir_var_upper_bound")
+    return module
 
 
 def _refusing_uncountable(name: str, function: tirx.PrimFunc) -> list[Stmt]:
@@ -149,6 +209,8 @@ def _with_fresh_results(module: tvm.IRModule, entry: str) -> tvm.IRModule:
     def origin(value: Expr) -> Expr:
         while isinstance(value, ir.Var) and value in values:
             value = values[value]
+        if operation(value) == "reshape":
+            return origin(value.args[0])
         if isinstance(value, ir.TupleGetItem) and isinstance(
             whole := origin(value.tuple_value), ir.Tuple
         ):
@@ -184,18 +246,20 @@ def _copy(builder: relax.BlockBuilder, tensor: Expr) -> Expr:
     return builder.emit_te(topi.identity, tensor)
 
 
-def _prefixed(module: tvm.IRModule, prefix: str) -> tvm.IRModule:
-    functions = dict(module.functions_items())
-    symbols = {
-        v: prefix + v.name_hint for v, f in functions.items() if isinstance(f, tirx.PrimFunc)
-    }
+def _with_symbols(module: tvm.IRModule, prefix: str) -> tvm.IRModule:
+    for variable, kernel in _kernels(module).functions_items():
+        module[variable] = kernel.with_attr("global_symbol", prefix + variable.name_hint)
+    return module
+
+
+def _calling_by_symbol(module: tvm.IRModule, prefix: str) -> tvm.IRModule:
+    """The VM would look for a kernel under its variable's name."""
+    kernels = _kernels(module := _with_symbols(module, prefix)).functions
 
     def renamed(variable: ir.Var) -> Expr:
-        return relax.ExternFunc(symbols[variable]) if variable in symbols else variable
+        return relax.ExternFunc(prefix + variable.name_hint) if variable in kernels else variable
 
-    for variable, function in functions.items():
-        if variable in symbols:
-            module[variable] = function.with_attr("global_symbol", symbols[variable])
-        else:
+    for variable, function in module.functions_items():
+        if variable not in kernels:
             module[variable] = tvm_ffi.structural_map(function, (ir.GlobalVar, renamed))
     return module

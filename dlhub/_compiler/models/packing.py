@@ -50,12 +50,12 @@ class _Packer:
             if (name := call.args[0]) not in self._wanted:
                 self._wanted[name] = _column_dimensions(self._kernels[name])
             if position in self._wanted[name]:
-                self._dimensions.setdefault(_identity(weight), self._wanted[name][position])
+                self._dimensions.setdefault(identity(weight), self._wanted[name][position])
 
     def packed(self, call: ir.Call) -> ir.Call:
         layouts, arguments = [], {}
         for position, weight in self._weights_of(call).items():
-            if (dimension := self._dimensions.get(key := _identity(weight))) is not None:
+            if (dimension := self._dimensions.get(key := identity(weight))) is not None:
                 if key not in self._weights:
                     self._weights[key] = _in_panels(weight, dimension)
                 layouts.append((position, dimension))
@@ -82,7 +82,8 @@ class _Packer:
         }
 
 
-def _identity(weight: Expr) -> object:
+def identity(weight: Expr) -> object:
+    """Equal for constants that are the same memory."""
     tensor = weight.value
     return tensor.data_ptr(), tuple(tensor.shape), str(tensor.dtype)
 

@@ -3,12 +3,16 @@
 import tvm
 from tvm import relax
 
-from dlhub._compiler.models.entry import flatten_entry
-from dlhub._compiler.models.relax_program import RelaxProgram
+from dlhub._base.errors import ArgumentError
+from dlhub._compiler.models.entry import Entry, flatten_entry
+from dlhub._compiler.models.programs import FunctionProgram, VmProgram
+from dlhub._compiler.models.static import is_static
 from dlhub._compiler.targets import CompileTarget, compiling
 from dlhub.kernels._kernel import Kernel
 from dlhub.kernels._models._model import Model
 from dlhub.kernels._models._structure import Node
+from dlhub.kernels._parser import parse_signature
+from dlhub.kernels._signature import ANY_SIZE, Signature
 
 
 def read_model(
@@ -22,5 +26,18 @@ def read_model(
     with compiling("model", tvm.target.Target("llvm")):
         entry = flatten_entry(source)
     inputs, outputs = structure or (entry.inputs, entry.outputs)
-    program = RelaxProgram(entry, target, schedule=schedule)
-    return Model(Kernel(program, entry.signature), inputs, outputs)
+    if (whole := _with_outputs(entry)) is not None and is_static(entry.module, entry.symbol):
+        kernel = Kernel(FunctionProgram(entry, target, schedule=schedule), whole)
+    else:
+        kernel = Kernel(VmProgram(entry, target, schedule=schedule), entry.signature)
+    return Model(kernel, inputs, outputs)
+
+
+def _with_outputs(entry: Entry) -> Signature | None:
+    """The signature with the results as `out` parameters, if the language can say all of them."""
+    if any(ANY_SIZE in result.shape for result in entry.results):
+        return None
+    try:
+        return parse_signature(str(Signature((*entry.signature, *entry.results))))
+    except ArgumentError:  # it is past a limit
+        return None

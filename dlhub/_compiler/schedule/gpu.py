@@ -20,7 +20,6 @@ from dlhub._compiler.analysis.nodes import (
     is_gpu_scheduled,
     is_reduced,
     operation,
-    takes_scratch,
     thread_of,
 )
 from dlhub._compiler.arithmetic.sealing import accumulated, sealed
@@ -115,10 +114,10 @@ def _with_fallback_if_empty(
 ) -> tirx.PrimFunc | None:
     """dlight's loops write nothing for a reduction over nothing, so such a call takes the others.
 
-    None if there is no such call, or if those loops alone would need scratch memory.
+    None if there is no such call.
     """
     lengths = reductions.required_lengths(effects).values()
-    if not lengths or (takes_scratch(started) and not takes_scratch(fast)):
+    if not lengths:
         return None
     has_terms = tirx.all(*(length > 0 for length in lengths))
     simple = without_empty_launches(gpu_fallback.scheduled(started)).body

@@ -27,6 +27,7 @@ from dlhub._compiler.analysis.nodes import assigned_once, buffers_in, dtype_of, 
 from dlhub._compiler.schedule.cpu import without_blocks
 from dlhub._compiler.schedule.independence import is_independent, is_transparent
 
+ON_HOST = "dlhub.on_host"  # a loop with this annotation has its launches inside it
 _THREADS = 256
 _MAX_LOCAL = 1024  # elements of a buffer that a thread has to itself
 
@@ -45,6 +46,8 @@ def _on_host(body: Stmt, *, has_views: bool) -> Stmt:
             cases = (part.then_case, part.else_case)
             branches = (case and _on_host(case, has_views=has_views) for case in cases)
             statements.append(tirx.IfThenElse(part.condition, *branches))
+        elif isinstance(part, tirx.For) and ON_HOST in part.annotations:
+            statements.append(_nested([part], _on_host(part.body, has_views=has_views)))
         elif _touches_memory(part):
             statements += _launch(*_shared_out(part, has_views=has_views))
         else:

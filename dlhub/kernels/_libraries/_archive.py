@@ -66,13 +66,15 @@ class Archive:
         self.registers = any(text.startswith(_REGISTRATIONS) for text in elf.symbols)
         self.path = path if elf.mentions_origin or self.registers else None
         self._module: RuntimeModule = None
+        self._weights = [text for text in defined if text.startswith(_manifest.WEIGHTS)]
+        self.addresses: dict[str, int] = {}  # of those, once it is loaded
 
     @property
     def _can_unload(self) -> bool:
         """Our own CPU models go with their weights: nothing that they return points into them."""
         entries = (self.entries or {}).values()
         devices = {device for entry in entries for device in entry["builds"]}
-        return devices == {"cpu"} and _imports.EXECUTABLE in self.kinds
+        return devices == {"cpu"} and bool(self._weights or _imports.EXECUTABLE in self.kinds)
 
     @staticmethod
     def of(name: str, content: bytes, path: str | None = None, digest: str = "") -> "Archive":
@@ -139,6 +141,8 @@ class Archive:
                 f"{self.name} can't be loaded: {str(error).replace(f'{path}: ', '')}. Load or "
                 "install what it depends on first, or build it again with this version of TVM"
             ) from error
+        for symbol in self._weights if self.entries else ():
+            self.addresses[symbol] = ctypes.addressof(ctypes.c_char.in_dll(library, symbol))
         if self._shares_pool:
             ctypes.c_void_p.in_dll(library, LAUNCHER_SYMBOL).value = _native.parallel_launcher()
         elif self._has_barriers:

@@ -157,7 +157,7 @@ def _member(name: str, entry: Record, archive: Archive, copy: bool | None) -> Ke
     program.stored = tuple(_gradient(name, each, archive) for each in entry.get("gradients", ()))
     signature = parse_signature(entry["signature"])
     kernel = Kernel(program, signature, returned=tuple(entry["returned"]), copy=copy)
-    return restore_model(kernel, entry["structure"]) if "model" in entry else kernel
+    return restore_model(kernel, entry["structure"]) if program.is_model else kernel
 
 
 def _gradient(name: str, record: Record, archive: Archive) -> tuple[Request, Derivation]:

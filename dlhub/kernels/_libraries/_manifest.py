@@ -8,7 +8,8 @@ from dlhub.kernels._derivations import Mode, Request, Source, Wiring
 from dlhub.kernels._program import Build
 
 SYMBOL = "dlhub_manifest"
-FORMAT = 1
+WEIGHTS = "dlhub_weights"  # and a number
+FORMAT = 2
 
 Record: TypeAlias = dict[str, Any]
 
@@ -37,6 +38,7 @@ def build_record(build: Build) -> Record:
     return {
         "align": build.align,
         "pooled": build.pooled,
+        "scratch": build.takes_scratch,
         "index_bits": build.index_bits,
         "nonempty": build.nonempty,
         "filled": sorted(build.filled),
@@ -50,6 +52,8 @@ def recorded_build(record: Record) -> Build:
         align=record["align"],
         generated=True,
         pooled=record["pooled"],
+        takes_scratch=record.get("scratch", False),
+        checks_sizes="weights" in record,
         index_bits=record["index_bits"],
         nonempty=tuple((position, axis) for position, axis in record["nonempty"]),
         filled=frozenset(record["filled"]),

@@ -9,6 +9,7 @@ from dlhub._base.errors import Error
 from dlhub.kernels._libraries import _cpu, _gpu, _imports, _manifest
 from dlhub.kernels._libraries._archive import Archive
 from dlhub.kernels._models._vm import vm_function
+from dlhub.kernels._models._weights import Weight, with_weights
 from dlhub.kernels._parser import parse_signature
 from dlhub.kernels._program import Build, Program
 
@@ -25,6 +26,7 @@ class SavedProgram(Program):
         # That of its source, where it was recorded, so that a graph takes one for the other.
         unique = " ".join([key, *(archive.digest for archive in archives.values())])
         self.digest = next(iter(entries.values())).get("digest", unique)
+        self.is_model = bool(self._model) or any("weights" in r for r in self._records.values())
         if self._model:
             self.results = tuple(parse_signature(self._model["results"]))
         else:
@@ -44,9 +46,15 @@ class SavedProgram(Program):
             _gpu.check(self.name, record | needs, device)
         else:
             self.check_cpu()
-        module = self._archives[device.type].module()
+        archive = self._archives[device.type]
+        module = archive.module()
         if not self._model:
-            return replace(self._builds[device.type], function=module[record["symbol"]])
+            function = module[record["symbol"]]
+            if saved := record.get("weights"):
+                start = archive.addresses[saved["symbol"]]
+                weights = [Weight(start + offset, nbytes) for offset, nbytes in saved["places"]]
+                function = with_weights(self.name, function, weights, archive, device)
+            return replace(self._builds[device.type], function=function)
         for index in record["module"]:
             module = module.imports[index]
         return Build(

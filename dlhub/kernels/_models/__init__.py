@@ -1,1 +1,1 @@
-"""Whole models, as they are run on the Relax VM. This needs only TVM's runtime."""
+"""Whole models as they are run: their weights, their arguments' nesting, and the Relax VM."""

@@ -8,6 +8,7 @@ from dlhub._base.errors import ArgumentError, suggestion
 from dlhub._exchange.report import Plan
 from dlhub.kernels._kernel import Kernel, core_of
 from dlhub.kernels._models._structure import Node, decode
+from dlhub.kernels._signature import Access
 
 
 class Model:
@@ -17,13 +18,16 @@ class Model:
 
     def __init__(self, kernel: Kernel, inputs: Mapping[str, Node], outputs: Node) -> None:
         self._kernel, self._inputs, self._outputs = kernel, dict(inputs), outputs
-        self._parameters = tuple(kernel.signature or ())
+        parameters = tuple(kernel.signature or ())
+        self._parameters = tuple(each for each in parameters if each.access is not Access.OUT)
+        self._results = core_of(kernel).program.results or parameters[len(self._parameters) :]
         self._name = self.__name__ = core_of(kernel).program.name
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         """`model(*args, to=None, copy=None, stream=None)` runs it. Inputs also go by name."""
         flat, options = self._flatten(args, named)
-        return self._outputs.build(self._kernel(*flat, **options))
+        results = self._kernel(*flat, **options)
+        return self._outputs.build(results if isinstance(results, tuple) else (results,))
 
     def explain(self, /, *args: Any, **named: Any) -> Plan:
         """What the same call would share and copy. The model is compiled but not run."""
@@ -63,9 +67,7 @@ class Model:
 
     @property
     def _result_text(self) -> str:
-        return self._outputs.text(
-            [result.type_text for result in core_of(self._kernel).program.results]
-        )
+        return self._outputs.text([result.type_text for result in self._results])
 
     @property
     def _call_text(self) -> str:

@@ -8,12 +8,13 @@ from typing import Any
 from dlhub import _native
 from dlhub._base.aliases import PackedFunction, RuntimeModule
 from dlhub._base.devices import CPU, Device, encode_device
-from dlhub._base.errors import ArgumentError, Error, OutOfMemoryError
+from dlhub._base.errors import Error, OutOfMemoryError
 from dlhub._base.ffi import ffi
 from dlhub._base.locks import lock_that_delays_fork
 from dlhub._cuda.launch import running_model, starting_model
+from dlhub.kernels._models._bounds import check_bound
 
-_PLAIN_ALLOCATOR, _POOLED_ALLOCATOR = 1, 2
+_PLAIN_ALLOCATOR = 1
 _ALLOCATORS = ("vm.builtin.alloc_storage", "vm.builtin.alloc_shape_heap")
 # TVM's allocators raise its general error, so only the words tell: C++'s, and then CUDA's.
 _NO_MEMORY = ("bad_alloc", "out of memory", "out_of_memory", "memoryallocation")
@@ -30,25 +31,23 @@ def vm_function(
 ) -> PackedFunction:
     """The executable's `entry` on `device`, as a packed function that keeps its own VMs.
 
-    `bounds` are the ranges of sizes that it was planned for. The VM doesn't check them.
+    `bounds` are the ranges of sizes that it was exported for. The VM doesn't check them.
     """
 
     def new_machine() -> PackedFunction:
         try:
             machine = executable["vm_load_executable"]()
-            allocator = _PLAIN_ALLOCATOR if device == CPU else _POOLED_ALLOCATOR
-            if device == CPU:
-                machine.import_module(_own_built_ins())
+            machine.import_module(_own_built_ins())
             devices = dict.fromkeys((device, CPU))  # shapes are computed on the host
             machine["vm_initialization"](
-                *(number for d in devices for number in (*encode_device(d), allocator))
+                *(number for d in devices for number in (*encode_device(d), _PLAIN_ALLOCATOR))
             )
         except (RuntimeError, MemoryError) as error:
             raise (OutOfMemoryError if _is_out_of_memory(error) else Error)(
                 f"{name} can't start on {device}: {error}. Import what registers the functions "
                 "that it calls, or free some memory"
             ) from error
-        return _native.keeping_storage(machine[entry]) if device == CPU else machine[entry]
+        return _native.keeping_storage(machine[entry])
 
     # A VM runs one call at a time. Those on the CPU share the weights, so each thread may have one;
     # each on a GPU would copy them, and its calls only queue work, so there they take turns.
@@ -57,13 +56,13 @@ def vm_function(
 
     def call(*args: Any) -> Any:
         for bound in bounds:
-            _check(name, bound, args[bound["position"]].shape[bound["axis"]])
+            check_bound(name, bound, args[bound["position"]].shape[bound["axis"]])
         try:
             return run(*args)
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, Error) or not _is_out_of_memory(error):
                 raise
-            raise _out_of_memory(name, device, bounds, error) from error
+            raise _out_of_memory(name, device, error) from error
 
     def run(*args: Any) -> Any:
         if device != CPU:
@@ -97,23 +96,8 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(words in report for words in _NO_MEMORY)
 
 
-def _out_of_memory(
-    name: str, device: Device, bounds: Sequence[dict[str, Any]], cause: Exception
-) -> OutOfMemoryError:
-    remedy = "Pass smaller arrays, or free some memory"
-    if any(bound["highest"] is not None for bound in bounds):
-        remedy += ". It is planned for the largest sizes that it takes, so a lower max needs less"
+def _out_of_memory(name: str, device: Device, cause: Exception) -> OutOfMemoryError:
     return OutOfMemoryError(
         f"{name}: its intermediate arrays and results do not fit in memory on {device} "
-        f"({str(cause).strip()}). {remedy}"
+        f"({str(cause).strip()}). Pass smaller arrays, or free some memory"
     )
-
-
-def _check(name: str, bound: dict[str, Any], size: int) -> None:
-    lowest, highest = bound["lowest"], bound["highest"]
-    if size < lowest or (highest is not None and size > highest):
-        limit = f"at least {lowest}" if size < lowest else f"at most {highest}"
-        raise ArgumentError(
-            f"{name}: {bound['name']} must have {limit} elements along axis {bound['axis']}, got "
-            f"{size}. Pad or split it, or export the model for a wider range"
-        )

@@ -21,7 +21,7 @@ struct Block {
 
   Value storage;
   const Value* built_in = nullptr;
-  int64_t size = 0;
+  int64_t size = 0, device = 0;
   int age = 0;  // in calls since its last use
 };
 
@@ -44,27 +44,30 @@ int64_t bytes_in(const TVMFFIAny* args, int32_t count) {
   return shape.size == 1 && dtype.bits * dtype.lanes == 8 ? shape.data[0] : 0;
 }
 
-int reuse(const Value* built_in, int64_t size, const TVMFFIAny* args, int32_t count,
+int reuse(const Value* built_in, int64_t size, int64_t device, const TVMFFIAny* args, int32_t count,
           TVMFFIAny* result) {
   if (!running || !size) return call_packed(built_in->v_obj, args, count, result);
   for (Block& block : running->blocks) {
-    if (block.built_in != built_in || block.size != size || !block.is_free()) continue;
+    const bool is_alike =
+        block.built_in == built_in && block.size == size && block.device == device;
+    if (!is_alike || !block.is_free()) continue;
     block.age = 0;
     return ffi.AnyViewToOwnedAny(&block.storage, result);
   }
   if (const int status = call_packed(built_in->v_obj, args, count, result)) return status;
   Block& block = running->blocks.emplace_back();
-  block.built_in = built_in, block.size = size;
+  block.built_in = built_in, block.size = size, block.device = device;
   return ffi.AnyViewToOwnedAny(result, &block.storage);
 }
 
 int allocate_storage(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
-  return reuse(&built_ins[0], bytes_in(args, count), args, count, result);
+  const int64_t size = bytes_in(args, count);
+  return reuse(&built_ins[0], size, size ? args[2].v_int64 : 0, args, count, result);
 }
 
 // Freeing one takes a lock of TVM's, which a child that was forked meanwhile could never get.
 int allocate_shape_heap(void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
-  return reuse(&built_ins[1], count == 2 ? args[1].v_int64 : 0, args, count, result);
+  return reuse(&built_ins[1], count == 2 ? args[1].v_int64 : 0, 0, args, count, result);
 }
 
 int run(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {

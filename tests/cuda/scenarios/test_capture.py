@@ -105,8 +105,7 @@ REFUSED = {
     "stream must be part of the CUDA graph": lambda a: add(a.torch, a.torch, stream=gpu.Stream()),
     "must be part of the CUDA graph": lambda a: add(a.torch, a.torch, stream=0),
     "be part of the CUDA graph": lambda a: dlhub.view(a.torch).__dlpack__(),
-    "two_passes takes memory from TVM's pools": lambda a: kernels.pooled(a.torch),
-    "model takes memory from TVM's pools": lambda a: kernels.model(a.torch),
+    "calling_back runs on TVM's runtime": lambda a: kernels.calling_back(a.torch),
     "Call it once before the capture": lambda a: dlhub.kernel(kernels.kernels.add())(
         a.torch, a.torch
     ),
@@ -118,7 +117,7 @@ def test_what_cannot_be_captured_is_refused(message, stream):
     class arrays:
         torch, cupy, jax = (each.array(X) for each in (torchlike, cupys, jaxlike))
 
-    kernels.model(arrays.torch), kernels.pooled(arrays.torch)
+    kernels.calling_back(arrays.torch)
     gpu.synchronize()
     with stream.capture() as replay:
         with pytest.raises(dlhub.Error, match=message):

@@ -17,7 +17,8 @@ from support.processes import run_python
 X = np.arange(8, dtype=np.float32)
 MEMBERS = {
     "plain": (kernels.add, 2, 2 * X),
-    "pooled": (kernels.pooled, 1, 2 * X[::-1]),
+    "scratch": (kernels.with_scratch, 1, 2 * X[::-1]),
+    "packed": (kernels.calling_back, 1, X),
     "model": (kernels.model, 1, 3 * X + 1),
 }
 
@@ -74,10 +75,9 @@ def bare_cubins():
     tvm_ffi.register_global_func("tvm_callback_cuda_compile", original, override=True)
 
 
-@pytest.mark.parametrize("name", ["pooled", "model"])
-def test_a_bare_cubin_is_refused_on_another_family(bare_cubins, tmp_path, name):
-    dlhub.save(tmp_path / "bare.so", {name: MEMBERS[name][0]}, target="cuda:sm_80")
-    assert "compiled for sm_80, but cuda:0 is sm_90" in refusal(tmp_path / "bare.so", name)
+def test_a_bare_cubin_is_refused_on_another_family(bare_cubins, tmp_path):
+    dlhub.save(tmp_path / "bare.so", {"packed": kernels.calling_back}, target="cuda:sm_80")
+    assert "compiled for sm_80, but cuda:0 is sm_90" in refusal(tmp_path / "bare.so", "packed")
 
 
 def test_a_pickle_runs_on_the_gpu():
@@ -85,13 +85,15 @@ def test_a_pickle_runs_on_the_gpu():
     equal(pickle.loads(pickle.dumps(kernels.add))(x, x).get(), 2 * X)
 
 
-def test_a_plain_kernel_needs_neither_tvm_nor_a_runtime(folder):
+@pytest.mark.parametrize("name", ["plain", "scratch", "model"])
+def test_saved_code_needs_neither_tvm_nor_a_runtime(folder, name):
+    _, count, expected = MEMBERS[name]
     source = f"""
         import sys
         sys.modules["tvm"] = None
         import dlhub, numpy as np
-        x = dlhub.convert(np.ones(2, np.float32), "tvm", device="cuda")
-        print(dlhub.load({str(folder / "plain.so")!r}).plain(x, x, to="numpy"))
+        x = dlhub.convert(np.arange(8, dtype=np.float32), "tvm", device="cuda")
+        print(dlhub.load({str(folder / f"{name}.so")!r}).{name}(*[x] * {count}, to="numpy"))
         print(any(name in open("/proc/self/maps").read() for name in ("cudart", "tvm_runtime")))
     """
-    assert run_python(source, LD_PRELOAD="").splitlines() == ["[2. 2.]", "False"]
+    assert run_python(source, LD_PRELOAD="").splitlines() == [str(expected), "False"]

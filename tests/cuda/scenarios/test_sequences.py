@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal as equal
 from stand_in import gpu
 from stand_in.frameworks import Array, cupy, cupys, framework_of, jaxlike, plain, torchlike
-from stand_in.kernels import add, model, pooled
+from stand_in.kernels import add, model, pooled, with_scratch
 
 import dlhub
 
@@ -30,7 +30,7 @@ def step(chance, arrays, streams):
         case 2:
             return dlhub.view(x), a
         case 3:
-            return pooled(x, **options), 2 * a[::-1]
+            return chance.choice([pooled, with_scratch])(x, **options), 2 * a[::-1]
         case 4:
             return model(x, **options), a + a + a + 1
         case 5 if isinstance(x, Array | cupy.ndarray) and framework_of(x) is not jaxlike:

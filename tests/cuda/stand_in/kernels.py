@@ -8,13 +8,16 @@ import tvm_ffi
 from tvm import relax, te
 
 import dlhub
+from dlhub._compiler.cuda.device_code import compiling_for_tvm, keep_loaded
+from dlhub._compiler.targets import parse_target
 from dlhub.kernels._kernel import core_of
+from dlhub.kernels._runtime import load_cuda_runtime
 from support import kernels
 from support.dlpack import new_capsule
 
 
 def two_passes():
-    """y = 2 * x reversed, through scratch memory from TVM's pool."""
+    """y = 2 * x reversed, through scratch memory."""
     n = kernels.size("n")
     x = te.placeholder((n,), name="x")
     scratch = te.compute((n,), lambda i: x[i] * 2, "scratch")
@@ -27,7 +30,7 @@ def two_passes():
 
 
 def chain():
-    """A Relax model, y = 3 * x + 1, with a weight and with intermediates from the VM's pool."""
+    """A Relax model, y = 3 * x + 1, with a weight and intermediates."""
     builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((8,), "float32"))
     with builder.function("main", [x]):  # outside a dataflow block, nothing is fused
         doubled = builder.emit(relax.op.add(x, x))
@@ -40,7 +43,7 @@ def chain():
 model = dlhub.model(chain())
 add = dlhub.kernel(kernels.add())
 copy2d = dlhub.kernel(kernels.identity("float32", 2))
-pooled = dlhub.kernel(two_passes())
+with_scratch = dlhub.kernel(two_passes())
 axpy = dlhub.kernel(
     kernels.script("""
 @T.prim_func(s_tir=True)
@@ -57,6 +60,28 @@ def axpy(alpha: T.float32, x_handle: T.handle, y_handle: T.handle):
 def compiled_add(device=0):
     """The bare function, as a stranger would hand it over."""
     return core_of(add).build_for(dlhub.Device("cuda", device)).function
+
+
+def _by_tvm_alone():
+    """`two_passes` as TVM compiles it, with scratch memory from a pool that ignores streams."""
+    target = parse_target("cuda").for_gpu("sm_90")
+    load_cuda_runtime()
+    with compiling_for_tvm(target):
+        module = keep_loaded(tvm.tirx.build(two_passes(), target))
+    return dlhub.kernel(module["two_passes"], "x: f32[n], out y: f32[n]")
+
+
+pooled = _by_tvm_alone()
+tvm_ffi.register_global_func("stand_in.nothing", lambda: None, override=True)
+calling_back = dlhub.kernel(
+    kernels.script("""
+@T.prim_func(s_tir=True)
+def calling_back(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
+    T.call_packed("stand_in.nothing")
+    for i in T.thread_binding(8, "threadIdx.x"):
+        y[i] = x[i]
+""")
+)
 
 
 def from_python(function, signature=None, **options):

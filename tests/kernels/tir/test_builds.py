@@ -158,7 +158,7 @@ def for_cuda(function, **options):
     spy = mock.patch.object(device_code, "compile_source", wraps=device_code.compile_source)
     with compiling(program.name, target), spy as compile_source:
         prepared, build = program._prepare(target)
-        program._compile(prepared, "k", target, to_link=True)
+        _, build = program._compile(prepared, build, "k", target, to_link=True)
     return compile_source.call_args and compile_source.call_args.args[0], build
 
 
@@ -187,10 +187,9 @@ def test_cuda_lists_the_axes_that_must_not_be_empty():
     assert for_cuda(applying(topi.nn.softmax))[1].nonempty == ()
 
 
-def test_cuda_scratch_memory_is_pooled():
-    assert for_cuda(
-        applying(lambda a: topi.transpose(topi.sum(a, 1, keepdims=True) * a + topi.sum(a)))
-    )[1].pooled
+def test_cuda_scratch_memory_comes_from_the_caller():
+    _, build = for_cuda(applying(lambda a: topi.transpose(topi.sum(a, 1, True) * a + topi.sum(a))))
+    assert (build.takes_scratch, build.pooled) == (True, False)
 
 
 def test_vector_loads_keep_their_alignment():

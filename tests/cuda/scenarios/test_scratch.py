@@ -1,0 +1,148 @@
+"""Where kernels and models get their scratch memory, and that they need no order between calls."""
+
+import gc
+import threading
+
+import numpy as np
+import pytest
+import tvm_ffi
+from numpy.testing import assert_allclose
+from numpy.testing import assert_array_equal as equal
+from stand_in import gpu, kernels
+from stand_in.frameworks import cupys, jaxlike, plain, torchlike
+from tvm import te, topi
+
+import dlhub
+from dlhub import _native
+from dlhub.kernels._kernel import core_of
+from support.kernels import named, size
+
+X = np.arange(8, dtype=np.float32)
+CASES = {"kernel": (kernels.with_scratch, 2 * X[::-1]), "model": (kernels.model, 3 * X + 1)}
+FROM_THE_DRIVER = ("cuMemAllocFromPoolAsync", "cuMemFreeAsync")
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    """A kernel over flat arrays that has run on both devices, and its result for X."""
+    member, expected = CASES[request.param]
+    for device in range(2):
+        member(torchlike.array(X, device))
+    return getattr(member, "_kernel", member), expected
+
+
+@pytest.mark.parametrize("device", [0, 1])
+@pytest.mark.parametrize("source", [torchlike, cupys], ids=lambda each: each.name)
+def test_it_comes_from_the_frameworks_pool_on_any_stream_with_no_wait(run, case, source, device):
+    kernel, expected = case
+    for stream in (gpu.Stream(device), gpu.Stream(device)):
+        with source.on(stream), gpu.on_device(device):
+            x = source.array(X, device)
+            kernel(x)
+            with gpu.logged() as log:
+                y = run(kernel, x)
+            assert set(log.launches) == {(device, stream.ptr)}
+            assert log.events + log.host_waits + log.of(*FROM_THE_DRIVER) == []
+            equal(y.get(), expected)
+
+
+def test_with_no_such_pool_it_comes_from_the_driver_and_goes_back(run, case):
+    kernel, expected = case
+    x = jaxlike.array(X)
+    with gpu.logged() as log:
+        y = run(kernel, x)
+    assert [call.name for call in log.of(*FROM_THE_DRIVER)] == list(FROM_THE_DRIVER)
+    assert log.host_waits == []
+    equal(y.get(), expected)
+
+
+def test_a_stream_of_the_callers_choice_has_the_drivers(case):
+    (kernel, expected), stream = case, gpu.Stream()
+    with gpu.logged() as log:
+        y = kernel(plain.array(X), stream=stream)
+    assert {call.stream for call in log.of(*FROM_THE_DRIVER)} == {stream.ptr}
+    equal(y.get(), expected)
+
+
+@pytest.mark.parametrize("source", [torchlike, cupys], ids=lambda each: each.name)
+def test_a_graph_keeps_its_own(run, case, source):
+    """CuPy's pool would give the memory to another array between replays."""
+    kernel, expected = case
+    with source.on(gpu.Stream()) as stream:
+        x, y = source.array(0 * X), source.array(0 * X)
+        kernel(x, y)
+        with gpu.logged() as log, stream.capture() as replay:
+            run(kernel, x, y)
+        assert bool(log.of(*FROM_THE_DRIVER)) == (source is cupys)
+        x.set(X) if source is torchlike else x.set(X, cupys.Stream(stream.ptr, 0))
+        for _ in range(2):
+            replay()
+        equal(y.get(), expected)
+
+
+def test_threads_run_one_model_on_their_own_streams():
+    results = []
+
+    def run():
+        with torchlike.on(gpu.Stream()):
+            results.append(kernels.model(torchlike.array(X)))
+
+    threads = [threading.Thread(target=run) for _ in range(3)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    gpu.synchronize()
+    equal([result.get() for result in results], [3 * X + 1] * 3)
+
+
+def test_buffers_take_turns_by_lifetime():
+    n = size("n")
+    x = y = te.placeholder((n,), name="x")
+    for _ in range(6):
+        y = topi.cumsum(y)
+    build = core_of(dlhub.kernel(named("sums", [x, y]))).build_for(dlhub.Device("cuda"))
+    for count in (64, 6400):
+        view = dlhub.view(torchlike.array(np.zeros(count, np.float32)))
+        with gpu.logged() as log:
+            assert _native.measure_scratch(build.function, (view, view)) == 2 * view.nbytes
+        assert log.launches == []
+
+
+def test_a_saved_kernel_has_its_own_under_plain_tvm_ffi(tmp_path):
+    path = tmp_path / "kernels.so"
+    dlhub.save(path, {"two_passes": kernels.with_scratch}, target="cuda:sm_90")
+    x, y = (tvm_ffi.from_dlpack(torchlike.array(X)) for _ in range(2))
+    tvm_ffi.load_module(str(path)).two_passes(x, y)
+    equal(dlhub.convert(y, "numpy"), 2 * X[::-1])
+
+
+def test_a_models_weights_are_freed_with_it(settle):
+    model = dlhub.model(kernels.chain())
+    equal(model(torchlike.array(X)).get(), 3 * X + 1)
+    settle()
+    gc.unfreeze()
+    with gpu.logged() as log:
+        del model
+        settle()
+    assert len(log.of("cuMemFree_v2")) == 1
+
+
+def test_a_kernel_trains_through_its_derived_gradient():
+    """Plain descent on the squared distance between a softmax and its target."""
+
+    @dlhub.kernel(signature="x: T[n, m], target: T[n, m]")
+    def loss(x, target):
+        error = topi.nn.softmax(x) - target
+        return topi.sum(error * error)
+
+    x, target = np.zeros((2, 3), np.float32), np.float32([[1, 0, 0], [0, 0.5, 0.5]])
+    ((_, derived),) = core_of(loss.specialize(x, target)).gradients()
+    backward = dlhub.Kernel(derived.program, derived.signature)
+    for _ in range(3):
+        given = {"value": [x, target], "seed": {2: np.ones((), np.float32)}}
+        arrays = [given[kind][position] for kind, position, _ in derived.wiring.sources]
+        gradient = backward(*map(torchlike.array, arrays))[0].get()
+        p = np.exp(x) / np.exp(x).sum(1, keepdims=True)
+        assert_allclose(
+            gradient, 2 * p * (p - target - (p * (p - target)).sum(1)[:, None]), atol=1e-6
+        )
+        x = x - gradient
+    assert loss(*map(torchlike.array, (x, target))).get() < 0.4
