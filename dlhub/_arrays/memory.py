@@ -179,8 +179,11 @@ def _copy_bytes(destination: View, source: View, scope: StreamScope) -> None:
         scope.use(destination)
     with driver.current(device):
         driver.copy(destination.data_ptr, source.data_ptr, source.nbytes, stream.handle)
+        reads_later = source.device == CPU and not driver.is_pageable(source.data_ptr)
     if destination.device == CPU:
         scope.synchronize(device)
+    elif reads_later:  # the caller may refill pinned memory as soon as this returns
+        stream.synchronize()
 
 
 def _copy_strided(destination: View, source: View, scope: StreamScope) -> None:

@@ -181,6 +181,15 @@ def locate(address: int) -> tuple[Device, str]:
 # The rest act on the current device.
 
 
+def is_pageable(address: int) -> bool:
+    """Whether it is plain host memory, whose bytes a copy takes before it returns."""
+    kind, pointer = c_int(), c_void_p(address)
+    status = _call(
+        "cuPointerGetAttribute", byref(kind), _MEMORY_TYPE, pointer, expected=_INVALID_VALUE
+    )
+    return status == _INVALID_VALUE
+
+
 def context_of(stream: int) -> int | None:
     context = c_void_p()
     unknown = _call("cuStreamGetCtx", c_void_p(stream), byref(context), expected=_INVALID_HANDLE)

@@ -109,13 +109,27 @@ def test_a_bare_handle_is_never_used_after_its_call(settle):
     settle()
 
 
-def test_pinned_memory_is_held_until_its_copy_ends():
-    with torchlike.on(gpu.Stream()), gpu.logged() as log:
-        y = dlhub.convert(Pinned(X), "torchlike")
-        releases.collect()
-    assert log.host_waits == []
-    gpu.synchronize()
-    equal(y.get(), X)
+UPLOADS = {
+    "convert": lambda x: dlhub.convert(x, "torchlike"),
+    "container": lambda x: dlhub.convert({"x": x}, "cupy")["x"],
+    "stream": lambda x: dlhub.convert(x, "jaxlike", stream=gpu.Stream()),
+    "out": lambda x: dlhub.convert(x, "torchlike", out=torchlike.array(-X)),
+    "strided out": lambda x: dlhub.convert(x, "torchlike", out=torchlike.array(-X)[::-1]),
+    "export": lambda x: dlhub.convert(
+        dlhub.view(x).__dlpack__(dl_device=(2, 0), max_version=(1, 0)), "torchlike"
+    ),
+    "kernel result": lambda x: kernels.from_python(lambda x: x, "x: f32[n]")(x, to="torchlike"),
+}
+
+
+@pytest.mark.parametrize("upload", UPLOADS)
+def test_pinned_memory_may_be_refilled_right_after_its_copy(upload):
+    x = Pinned(X)
+    with torchlike.on(gpu.Stream()):
+        y = UPLOADS[upload](x)
+        gpu.call("stand_in_host_access", x.address, 1)
+        np.asarray(x)[:] = -1
+        equal(y.get(), X)
 
 
 @pytest.mark.parametrize("kind", [gpu.PINNED, gpu.MANAGED])
