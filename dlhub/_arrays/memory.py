@@ -178,7 +178,11 @@ def _copy_bytes(destination: View, source: View, scope: StreamScope) -> None:
     if destination.device != CPU:
         scope.use(destination)
     with driver.current(device):
-        driver.copy(destination.data_ptr, source.data_ptr, source.nbytes, stream.handle)
+        if source.device in (CPU, device):
+            driver.copy(destination.data_ptr, source.data_ptr, source.nbytes, stream.handle)
+        else:
+            ends = destination.data_ptr, device, source.data_ptr, source.device
+            driver.copy_between(*ends, source.nbytes, stream.handle)
         reads_later = source.device == CPU and not driver.is_pageable(source.data_ptr)
     if destination.device == CPU:
         scope.synchronize(device)

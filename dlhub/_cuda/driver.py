@@ -220,6 +220,15 @@ def copy(destination: int, source: int, nbytes: int, stream: int) -> None:
     )
 
 
+def copy_between(
+    destination: int, there: Device, source: int, here: Device, nbytes: int, stream: int
+) -> None:
+    """From one GPU to another. `copy` can't reach a pool's memory that isn't mapped on both."""
+    to = c_void_p(destination), c_void_p(primary_context(there.index))
+    of = c_void_p(source), c_void_p(primary_context(here.index))
+    _call("cuMemcpyPeerAsync", *to, *of, c_size_t(nbytes), c_void_p(stream))
+
+
 def zero(address: int, nbytes: int, stream: int) -> None:
     _call(
         "cuMemsetD8Async", c_void_p(address), ctypes.c_ubyte(0), c_size_t(nbytes), c_void_p(stream)

@@ -138,6 +138,15 @@ def test_shared_memory_and_registers_do_not_start_at_zero(load):
     assert word_at(address)
 
 
+def test_a_copy_between_gpus_must_name_their_contexts():
+    here, there = (gpu.create("stand_in_reserve", 4, index, gpu.DEVICE) for index in range(2))
+    first, second = (gpu.create("cuDevicePrimaryCtxRetain", index) for index in range(2))
+    assert status_of("cuMemcpyPeerAsync", there, second, here, first, 4, 0) == 0
+    assert status_of("cuMemcpyPeerAsync", there, first, here, second, 4, 0) == INVALID_VALUE
+    assert status_of("cuMemcpyAsync", there, here, 4, 0) == INVALID_VALUE
+    assert len(gpu.take_violations()) == 2
+
+
 def test_a_pool_counts_what_is_in_use():
     stream, properties = gpu.Stream(), (c.c_int * 22)(1, 0, 1, 0)
     pool = gpu.create("cuMemPoolCreate", properties)

@@ -301,9 +301,14 @@ int cuPointerGetAttribute(int* value, int attribute, void* address) {
   return kOk;
 }
 
+static int* owner_of(const void* address) {
+  const Allocation* allocation = gpu.memory.find(address);
+  return allocation && allocation->kind == kDevice ? &contexts[allocation->device] : nullptr;
+}
+
 // As the driver does, it takes pageable memory's bytes at once, and waits to fill them.
-int cuMemcpyAsync(void* destination, const char* source, size_t size, void* handle) {
-  ON_ANY_STREAM(handle);
+static int queue_copy(Lock& lock, Stream* stream, void* destination, const char* source,
+                      size_t size) {
   const auto taken = std::make_shared<std::string>(source, gpu.memory.find(source) ? 0 : size);
   gpu.enqueue(lock, *stream,
               {"a copy", [=](Accesses& accesses) {
@@ -315,6 +320,16 @@ int cuMemcpyAsync(void* destination, const char* source, size_t size, void* hand
   return blocks ? gpu.wait(lock, stream->clock) : kOk;
 }
 
+// Any device memory may be a pool's, which is mapped on its own device alone.
+int cuMemcpyAsync(void* destination, const char* source, size_t size, void* handle) {
+  ON_ANY_STREAM(handle);
+  const int *there = owner_of(destination), *here = owner_of(source);
+  if (here && there && here != there) {
+    return gpu.violate("a copy between GPUs doesn't name their contexts", kInvalidValue);
+  }
+  return queue_copy(lock, stream, destination, source, size);
+}
+
 #define COPY(name)                                                  \
   int name(void* to, const char* from, size_t size, void* handle) { \
     return cuMemcpyAsync(to, from, size, handle);                   \
@@ -323,8 +338,13 @@ COPY(cuMemcpyHtoDAsync_v2)
 COPY(cuMemcpyDtoHAsync_v2)
 COPY(cuMemcpyDtoDAsync_v2)
 
-int cuMemcpyPeerAsync(void* to, void*, const char* from, void*, size_t size, void* handle) {
-  return cuMemcpyAsync(to, from, size, handle);
+int cuMemcpyPeerAsync(void* to, int* there, const char* from, int* here, size_t size,
+                      void* handle) {
+  ON_ANY_STREAM(handle);
+  if ((owner_of(to) && owner_of(to) != there) || (owner_of(from) && owner_of(from) != here)) {
+    return gpu.violate("a copy between GPUs names the wrong context", kInvalidValue);
+  }
+  return queue_copy(lock, stream, to, from, size);
 }
 
 #define FILL(name, Item)                                                              \

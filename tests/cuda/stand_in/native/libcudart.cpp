@@ -29,6 +29,11 @@ static void make_a_context_current() {
   cudaSetDevice(device);
 }
 
+static void* context_of(int device) {
+  void* context;
+  return cuDevicePrimaryCtxRetain(&context, device), context;
+}
+
 // Up to six arguments, each an integer or a pointer, are passed on in `order`.
 using Word = uintptr_t;
 #define FORWARD(name, to, order)                             \
@@ -79,7 +84,7 @@ SAME(cudaStreamQuery, cuStreamQuery)
 SAME(cudaStreamSynchronize, cuStreamSynchronize)
 SAME(cudaStreamWaitEvent, cuStreamWaitEvent)
 FORWARD(cudaMemcpyAsync, cuMemcpyAsync, (a, b, c, e))
-FORWARD(cudaMemcpyPeerAsync, cuMemcpyAsync, (a, c, e, f))
+FORWARD(cudaMemcpyPeerAsync, cuMemcpyPeerAsync, (a, context_of(b), c, context_of(d), e, f))
 FORWARD(cudaStreamCreate, cuStreamCreate, (a, 0))
 IGNORED(cudaEventDestroy)
 IGNORED(cudaFreeHost)
