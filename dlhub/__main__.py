@@ -66,7 +66,10 @@ def _cuda_runtime() -> str:
 def _cuda_compiler() -> str:
     from dlhub._compiler.cuda.toolkits import find_compiler
 
-    return str(find_compiler())
+    count = driver.device_count() if driver.installed_version() else 0
+    architectures = [driver.architecture(index) for index in range(count)]
+    compilers = [find_compiler(each) for each in architectures] or [find_compiler()]
+    return ", ".join(dict.fromkeys(map(str, compilers)))
 
 
 def outcome(check: Callable[[], str]) -> str:

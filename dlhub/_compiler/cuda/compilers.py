@@ -1,6 +1,7 @@
 """NVIDIA's two compilers. Unlike TVM's own calls of them, these ask for no fast-math."""
 
 import ctypes
+import functools
 import re
 import subprocess
 import tempfile
@@ -14,6 +15,7 @@ from dlhub._base.errors import Error
 from dlhub._cuda.driver import Version
 
 _MAX_REPORT = 2000
+_FIRST_WITH_FAMILIES = Version(12, 9)  # targets such as sm_100f
 # All that TVM's code takes from CCCL, which PyPI's torch doesn't install.
 _STANDARD_HEADERS = {
     "cuda/std/cstdint": """
@@ -61,6 +63,16 @@ class Compiler(ABC):
     def compile(self, source: str, architecture: str) -> DeviceCode: ...
 
     @property
+    @abstractmethod
+    def capabilities(self) -> frozenset[int]:
+        """The GPUs that it compiles for, with 90 for sm_90."""
+
+    def can_target(self, architecture: str) -> bool:
+        if architecture.endswith("f") and self.version < _FIRST_WITH_FAMILIES:
+            return False
+        return capability_of(architecture) in self.capabilities
+
+    @property
     def has_tensor_core_headers(self) -> bool:
         return True
 
@@ -89,6 +101,14 @@ class Nvrtc(Compiler):
         major, minor = c_int(), c_int()
         self._library.nvrtcVersion(byref(major), byref(minor))
         self.version = Version(major.value, minor.value)
+
+    @functools.cached_property
+    def capabilities(self) -> frozenset[int]:
+        count = c_int()
+        self._library.nvrtcGetNumSupportedArchs(byref(count))
+        found = (c_int * count.value)()
+        self._library.nvrtcGetSupportedArchs(found)
+        return frozenset(found)
 
     @property
     def has_tensor_core_headers(self) -> bool:
@@ -133,6 +153,11 @@ class Nvcc(Compiler):
             raise Error(f"{path} doesn't say its version. Reinstall it, or set CUDA_HOME")
         self.version = Version(*map(int, release.groups()))
 
+    @functools.cached_property
+    def capabilities(self) -> frozenset[int]:
+        done = subprocess.run([self.path, "--list-gpu-code"], capture_output=True, check=False)
+        return frozenset(map(int, re.findall(rb"sm_(\d+)", done.stdout)))
+
     def compile(self, source: str, architecture: str) -> DeviceCode:
         options = ["-O3", "-std=c++17", "--expt-relaxed-constexpr", f"-arch={architecture}"]
         # CUDA 13's way of compressing is unknown to older tools.
@@ -143,6 +168,11 @@ class Nvcc(Compiler):
             if done.returncode:
                 raise self._failure(done.stdout + done.stderr)
             return DeviceCode(Path(folder, "kernels.fatbin").read_bytes(), version=self.version)
+
+
+def capability_of(architecture: str) -> int:
+    """90 for sm_90 and sm_90a, and 0 for a name with no number."""
+    return int(re.sub(r"\D", "", architecture) or 0)
 
 
 def _strings(texts: Sequence[str]) -> "ctypes.Array[c_char_p]":

@@ -22,7 +22,7 @@ _never_unloaded: list[RuntimeModule] = []
 
 
 def compile_source(source: str, architecture: str) -> DeviceCode:
-    return _compile(find_compiler(), source, architecture)
+    return _compile(find_compiler(architecture), source, architecture)
 
 
 @functools.lru_cache(maxsize=8)  # several devices, and a pickle, ask for the same

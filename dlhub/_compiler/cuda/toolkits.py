@@ -7,26 +7,36 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlhub._base.errors import Error
-from dlhub._compiler.cuda.compilers import Compiler, Nvcc, Nvrtc
+from dlhub._compiler.cuda.compilers import Compiler, Nvcc, Nvrtc, capability_of
 from dlhub._cuda import driver
 from dlhub.kernels._runtime import package_folders
 
 _SYSTEM = Path("/usr/local/cuda")
 
 
-def find_compiler() -> Compiler:
-    """The first that isn't of a later major version than the driver, if there is a driver."""
+def find_compiler(architecture: str | None = None) -> Compiler:
+    """The first that can target `architecture`, such as sm_90, if one is given.
+
+    If there is a driver, a compiler of a later major version is passed over.
+    """
     homes = tuple(filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH"))))
-    return _find(homes, shutil.which("nvcc"), driver.installed_version())
+    return _find(homes, shutil.which("nvcc"), driver.installed_version(), architecture)
 
 
 @functools.cache
-def _find(homes: tuple[str, ...], nvcc: str | None, here: driver.Version | None) -> Compiler:
-    too_new = []
+def _find(
+    homes: tuple[str, ...], nvcc: str | None, here: driver.Version | None, architecture: str | None
+) -> Compiler:
+    too_new, unable = [], []
     for compiler in _compilers(homes, nvcc):
-        if here is None or compiler.version.major <= here.major:
+        if here is not None and compiler.version.major > here.major:
+            too_new.append(compiler)
+        elif architecture and not compiler.can_target(architecture):
+            unable.append(compiler)
+        else:
             return compiler
-        too_new.append(compiler)
+    if architecture and unable:
+        raise _cannot_target(architecture, max(unable, key=lambda each: each.version), here)
     remedy = f"pip install 'cuda-toolkit[nvrtc,cudart]=={here or 13}.*'"
     if too_new:
         raise Error(
@@ -36,6 +46,25 @@ def _find(homes: tuple[str, ...], nvcc: str | None, here: driver.Version | None)
     raise Error(
         "compiling for CUDA needs NVRTC or nvcc, and neither is in CUDA_HOME, in pip's nvidia "
         f"packages or on PATH. Install one: {remedy}"
+    )
+
+
+def _cannot_target(architecture: str, newest: Compiler, here: driver.Version | None) -> Error:
+    known = sorted(newest.capabilities)
+    if known and capability_of(architecture) < known[0]:
+        release = str(newest.version.major - 1)
+    elif here is None or newest.version < here:
+        release = str(here or 13)
+    else:
+        release = ""
+    remedy = (
+        f"Install one that can: pip install 'cuda-toolkit[nvrtc,cudart]=={release}.*'"
+        if release
+        else "Check the target's name, or update the driver and the toolkit"
+    )
+    return Error(
+        f"no CUDA compiler here can target {architecture}. The newest, {newest}, knows "
+        f"{', '.join(f'sm_{each}' for each in known)}. {remedy}"
     )
 
 

@@ -83,7 +83,7 @@ def _by_dlight(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc | No
     if not isinstance(function.body, s_tir.SBlockRealize) or not _is_free_of_races(function):
         return None
     for_rules = target
-    if not _can_tensorize():
+    if not _can_tensorize(target):
         for_rules = tvm.target.Target({**target.export(), "arch": _WITHOUT_TENSOR_CORES})
     register_extrema()
     # dlight simplifies what it inlines.
@@ -170,12 +170,12 @@ def _is_free_of_races(function: tirx.PrimFunc) -> bool:
     )
 
 
-def _can_tensorize() -> bool:
+def _can_tensorize(target: TvmTarget) -> bool:
     # `tensorize` serialises IR, on which TVM 0.27 crashes from tvm-ffi 0.1.15 on.
     if tuple(map(int, re.findall(r"\d+", tvm_ffi.__version__)[:3])) >= (0, 1, 15):
         return False
     try:
-        return find_compiler().has_tensor_core_headers
+        return find_compiler(str(target.attrs["arch"])).has_tensor_core_headers
     except Error:  # it is raised again if a compiler is needed
         return False
 

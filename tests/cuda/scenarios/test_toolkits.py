@@ -60,11 +60,55 @@ def test_a_compiler_that_is_too_new_for_the_driver_is_refused(pip):
         squared()
 
 
+def install_old_nvcc(home):
+    """It answers as CUDA 12.0's does, and compiles nothing."""
+    (program := home / "bin" / "nvcc").parent.mkdir(parents=True)
+    program.write_text(
+        '#!/bin/sh\n[ "$1" = --version ] && echo release 12.0, || echo sm_70 sm_80 sm_90\n'
+    )
+    program.chmod(0o755)
+    return program
+
+
+def test_a_compiler_that_cannot_target_the_gpu_is_passed_over(pip, monkeypatch):
+    install_as_torch_does(pip)
+    old = install_old_nvcc(pip / "old")
+    monkeypatch.setenv("CUDA_HOME", str(pip / "old"))
+    assert toolkits.find_compiler("sm_90a").path == old
+    with gpu.reporting(architecture=120):
+        equal(squared(), X @ X)
+
+
+def test_an_older_compiler_serves_a_gpu_that_the_first_has_dropped(pip, monkeypatch):
+    install_as_torch_does(pip)
+    old = install_old_nvcc(pip / "old")
+    monkeypatch.setattr(toolkits, "_SYSTEM", pip / "old")
+    assert toolkits.find_compiler("sm_70").path == old
+    assert toolkits.find_compiler("sm_90").version.major == 13
+
+
+@pytest.mark.parametrize(
+    ("install", "architecture", "remedy"),
+    [
+        (install_as_torch_does, 70, r"==12\.\*'"),
+        (lambda pip: install_old_nvcc(pip / "cu12"), 120, r"==13\.0\.\*'"),
+        (install_as_torch_does, 990, "update the driver and the toolkit"),
+    ],
+    ids=["old GPU", "old compiler", "unknown GPU"],
+)
+def test_a_gpu_that_no_compiler_can_target_is_refused(pip, install, architecture, remedy):
+    install(pip)
+    message = f"no CUDA compiler here can target sm_{architecture}.*sm_80.*{remedy}"
+    with gpu.reporting(architecture=architecture), pytest.raises(dlhub.Error, match=message):
+        squared()
+
+
 NVCC = shutil.which("nvcc")
 
 
 def test_nvcc_serves_where_there_is_no_nvrtc(monkeypatch):
     compiler = toolkits.Nvcc(Path(NVCC))
+    assert compiler.can_target("sm_90")
     monkeypatch.setattr(toolkits, "_find", lambda *_: compiler)
     x = torchlike.array(X[0].astype(np.float32))
     equal(dlhub.kernel(kernels.add())(x, x).get(), 2 * X[0])
