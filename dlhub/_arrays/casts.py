@@ -3,14 +3,16 @@
 import enum
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from dlhub import _native
+from dlhub._arrays.cast_code import integer_range
+from dlhub._arrays.device_casts import cast_on_device, fits_on_device
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.layouts import unfold_lanes
 from dlhub._arrays.memory import allocate, copy_into, duplicate
 from dlhub._arrays.needs import Flag, Needs
+from dlhub._arrays.numpy_casts import cast_values
 from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, has_flag
@@ -70,13 +72,18 @@ def check_fit(source: View, dtype: DType, scope: StreamScope, remedy: str = CAST
     """Refuse integers that `dtype` can't hold, for a caller that must know before it writes."""
     if kind_of(dtype) is not Kind.INTEGER:
         return
+    source = unfold_lanes(source)
+    if not (fits_on_device if source.device.type == "cuda" else _fits)(source, dtype, scope):
+        raise _overflow(source, dtype, remedy)
+
+
+def _fits(source: View, dtype: DType, scope: StreamScope) -> bool:
     source = _for_numpy(source, scope)
     fits = _native.fits(source, encode_dtype(dtype))
     if fits is None and source.nbytes:
-        values, limits = _as_ndarray(source), ml_dtypes.iinfo(str(dtype))  # type: ignore[no-untyped-call]
-        fits = limits.min <= int(values.min()) and int(values.max()) <= limits.max
-    if fits is False:
-        raise _overflow(source, dtype, remedy)
+        values, (low, high) = _as_ndarray(source), integer_range(dtype)
+        fits = low <= int(values.min()) and int(values.max()) <= high
+    return fits is not False
 
 
 def cast_copy(
@@ -95,13 +102,23 @@ def cast_copy(
 
 
 def cast_into(
-    destination: View, source: View, scope: StreamScope, remedy: str = CAST_FAILS
+    destination: View,
+    source: View,
+    scope: StreamScope,
+    remedy: str = CAST_FAILS,
+    *,
+    is_checked: bool = False,
 ) -> None:
-    """`copy_into`, as the destination's dtype. Device arrays are cast on the host.
+    """`copy_into`, as the destination's dtype. It `is_checked` if it has passed `check_fit`.
 
     After the refusal of an integer that doesn't fit, the destination holds garbage.
     """
-    source, dtype = _for_numpy(source, scope), destination.dtype
+    source, dtype = unfold_lanes(source), destination.dtype
+    if source.device.type == destination.device.type == "cuda":
+        if not cast_on_device(destination, source, scope, checks=not is_checked):
+            raise _overflow(source, dtype, remedy)
+        return
+    source = _for_numpy(source, scope)
     if destination.device != CPU or (dtype.bits < 8 and not has_flag(destination, Flag.PADDED)):
         cast = cast_copy(source, dtype, CPU, Needs(padded=True), scope, None, remedy)
         if not destination.contiguous:
@@ -109,18 +126,13 @@ def cast_into(
         copy_into(destination, cast, scope)
     elif (fits := _native.cast(destination, source)) is None:
         check_fit(source, dtype, scope, remedy)
-        to, values = _as_ndarray(destination), _as_ndarray(source)
-        if not np.can_cast(values.dtype, to.dtype, "unsafe"):  # some pairs of ml_dtypes
-            values = values.astype(np.float64)
-        with np.errstate(all="ignore"):
-            np.copyto(to, values, casting="unsafe")
+        cast_values(_as_ndarray(destination), _as_ndarray(source))
     elif not fits:
         raise _overflow(source, dtype, remedy)
 
 
 def _for_numpy(view: View, scope: StreamScope) -> View:
     """Its values on the host, one to a byte if they are smaller."""
-    view = unfold_lanes(view)
     if view.device != CPU or (view.dtype.bits < 8 and not has_flag(view, Flag.PADDED)):
         return duplicate(view, CPU, Needs(padded=True), scope)
     return view

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from dlhub._base.devices import Device
 from dlhub._base.errors import Error, ExchangeError
 
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_HANDLE = 1, 2, 400
-_RELAXED_CAPTURE = 2
+_RELAXED_CAPTURE, _NON_BLOCKING = 2, 1
+_PORTABLE, _DEVICE_MAPPED = 1, 2
 _MEMORY_TYPE, _IS_MANAGED, _DEVICE_ORDINAL, _HOST_MEMORY = 2, 8, 9, 1
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
@@ -196,6 +197,11 @@ def context_of(stream: int) -> int | None:
     return None if unknown else context.value
 
 
+def create_stream() -> int:
+    """One that doesn't wait for the legacy stream."""
+    return _handle("cuStreamCreate", _NON_BLOCKING)
+
+
 def synchronize(stream: int) -> None:
     _call("cuStreamSynchronize", c_void_p(stream))
 
@@ -208,6 +214,24 @@ def allocate(nbytes: int) -> int:
             "or pass an array of the one that has taken the memory"
         )
     return address.value or 0
+
+
+def allocate_mapped(nbytes: int) -> int:
+    """Pinned host memory, which kernels on any device reach at the same address."""
+    return _handle("cuMemHostAlloc", c_size_t(nbytes), _PORTABLE | _DEVICE_MAPPED)
+
+
+def load_function(ptx: str, name: str) -> int:
+    module = _handle("cuModuleLoadData", ptx.encode())
+    return _handle("cuModuleGetFunction", c_void_p(module), name.encode())
+
+
+def launch(function: int, blocks: int, threads: int, words: Sequence[int], stream: int) -> None:
+    values = (ctypes.c_int64 * len(words))(*words)
+    start = ctypes.addressof(values)
+    parameters = (c_void_p * len(words))(*range(start, start + ctypes.sizeof(values), 8))
+    sizes = blocks, 1, 1, threads, 1, 1
+    _call("cuLaunchKernel", c_void_p(function), *sizes, 0, c_void_p(stream), parameters, None)
 
 
 def free(address: int) -> None:
@@ -227,6 +251,11 @@ def copy_between(
     to = c_void_p(destination), c_void_p(primary_context(there.index))
     of = c_void_p(source), c_void_p(primary_context(here.index))
     _call("cuMemcpyPeerAsync", *to, *of, c_size_t(nbytes), c_void_p(stream))
+
+
+def set_word(address: int, word: int, stream: int) -> None:
+    """Write 32 bits. Unlike a copy from the host, this never makes the host wait."""
+    _call("cuMemsetD32Async", c_void_p(address), ctypes.c_uint(word), c_size_t(1), c_void_p(stream))
 
 
 def zero(address: int, nbytes: int, stream: int) -> None:

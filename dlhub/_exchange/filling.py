@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dlhub._arrays.casts import cast_into, check_fit
 from dlhub._arrays.copy_only import Reason
 from dlhub._arrays.layouts import identity, regrouped, unfold_lanes, unfolded_shape
-from dlhub._arrays.memory import duplicate
+from dlhub._arrays.memory import check_staging, duplicate
 from dlhub._arrays.needs import Flag, Layout, Needs
 from dlhub._arrays.overlaps import find_overlaps
 from dlhub._arrays.reading import checked_framework, read
@@ -107,6 +107,8 @@ class Filling:
                 claim(each)
         values = self.given.values(scope)
         if self.is_staged and values is self.given.source:
+            if values.device.type == "cuda":
+                check_staging(values, scope, self.given.framework)
             values = duplicate(values, values.device, Needs(), scope, self.given.framework)
         if self._cast:
             check_fit(values, self._cast, scope)
@@ -122,7 +124,7 @@ class Filling:
             values = duplicate(values, values.device, Needs(), scope)
             values = redescribe(values, shape=elements.shape)
         if self._cast:
-            cast_into(elements, values, scope)
+            cast_into(elements, values, scope, is_checked=True)
             values = elements
         self.out.write_back(values, place, scope)
         self.out.mark_written()

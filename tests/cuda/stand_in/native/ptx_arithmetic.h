@@ -139,7 +139,9 @@ inline uint64_t float_result(const Instruction& in, uint64_t a, uint64_t b, uint
 inline uint64_t converted(const Instruction& in, uint64_t value) {
   const Rounding rounding(in);
   const Type to = in.type, from = in.last_type;
-  if (is_float(to) && !is_float(from)) return finished(integer(value, from), in);
+  if (is_float(to) && !is_float(from)) {  // by way of a double, a float32 would be rounded twice
+    return finished(to.bits == 32 ? float(integer(value, from)) : double(integer(value, from)), in);
+  }
   const Wide top = (Wide(1) << (to.bits - (to.kind == 's'))) - 1,
              bottom = to.kind == 's' ? ~top : 0;
   if (!is_float(from)) {
