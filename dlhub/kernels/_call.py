@@ -21,10 +21,8 @@ from dlhub._base.aliases import Argument, Array, FrameworkLike, Result, StreamLi
 from dlhub._base.devices import CPU, Device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, CopyWarning, ExchangeError, naming_errors
-from dlhub._base.options import Options
 from dlhub._base.text import byte_size
 from dlhub._cuda.launch import launching, uncapturable
-from dlhub._exchange.conversion import Conversion
 from dlhub._exchange.plan import record
 from dlhub._exchange.report import Plan
 from dlhub._exchange.targets import Target, resolve_target
@@ -32,6 +30,7 @@ from dlhub._exchange.trees import Tree
 from dlhub.kernels._arguments import OMITTED, Invocation, arrays_in, is_loose_array
 from dlhub.kernels._checks import ArrayType, Bindings
 from dlhub.kernels._contract import Use
+from dlhub.kernels._device_numbers import number_on_device
 from dlhub.kernels._extents import check_extents
 from dlhub.kernels._operand import Operand
 from dlhub.kernels._results import Output, convert_result
@@ -134,9 +133,7 @@ class Call:
             device = next((each for each in devices if each != CPU), None)
             if device is None or parameter.on_host:
                 return array
-            target = resolve_target("tvm", device)
-            conversion = Conversion(array, framework_named("numpy"), target, Options(), self._scope)
-            return conversion.run(f"{self._core.name}: {parameter.name}")
+            return number_on_device(array, device, self._scope)
 
     def _read_array(self, name: str, position: int, array: Array, expected: str) -> Operand:
         framework = checked_framework(f"{self._core.name}: {name}", array, expected)
