@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from dlhub import _native
-from dlhub._arrays.framework import Framework, mark_origin, origin_of
+from dlhub._arrays.framework import Framework, mark_origin, origin_of, pool_array
 from dlhub._arrays.view import View, mark_ready_on, owner_of, ready_stream, redescribe
 from dlhub._base.devices import Device
 from dlhub._base.errors import ArgumentError, ExchangeError
@@ -41,6 +41,7 @@ class StreamScope:
         self._joins: set[tuple[Stream, Stream]] = set()  # (a framework's stream, ours)
         self._used: list[View] = []  # not freed before the joins
         self._held: dict[Stream, list[object]] = {}
+        self._awaited: set[Stream] = set()  # by the host, at the end
         self._outer_context: int | None = None
 
     def __enter__(self) -> StreamScope:
@@ -55,7 +56,9 @@ class StreamScope:
                 each.callback(theirs.wait_for, ours)
             for ours, kept in self._held.items():
                 each.callback(ours.hold, kept)
-        self._held, self._used = {}, []
+            for ours in self._awaited:
+                each.callback(ours.synchronize)
+        self._held, self._used, self._awaited = {}, [], set()
 
     def involve(self, framework: Framework) -> None:
         """Note a framework whose stream is chosen only if it is being captured."""
@@ -165,6 +168,8 @@ class StreamScope:
             self._used.append(view)
             self._joins.update((theirs, ours) for theirs in self._beside(ours, _streams_of(view)))
             home = _home_stream(view)
+            if home is None and ours not in self._capturing and _has_unreachable_user(view):
+                self._awaited.add(ours)
             # A lease can't wait for a stream that may be gone when it ends.
             if home and (home.is_lasting or not isinstance(owner_of(view), Lease)):
                 return
@@ -238,6 +243,18 @@ def _outside_the_capture() -> ArgumentError:
 def _home_stream(view: View) -> Stream | None:
     origin = origin_of(view)
     return None if origin is None else origin.streams.current(view.device)
+
+
+def _has_unreachable_user(view: View) -> bool:
+    """Whether a producer with no current stream may go on to use `view` on one of its own.
+
+    DLPack can't make that stream wait, so only the host can. A bare capsule's is the legacy stream,
+    and a CUDA array interface names its own.
+    """
+    origin, ready = origin_of(view), ready_stream(view)
+    if origin is None or origin.reader.immutable or pool_array(view, origin) is not None:
+        return False
+    return origin.has_arrays or (ready is not None and ready.keeper is None)
 
 
 def _streams_of(view: View) -> list[Stream | None]:

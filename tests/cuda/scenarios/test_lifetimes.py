@@ -32,7 +32,7 @@ def test_a_hidden_frameworks_argument_is_held_until_the_launch_ends(run):
 
 def test_removing_the_hold_is_a_violation(monkeypatch):
     monkeypatch.setattr(streams.Stream, "hold", lambda *_: None)
-    add(Unknown(jaxlike.array(X)), torchlike.array(X))
+    add._call_planned(jaxlike.array(X), torchlike.array(X))
     assert "a fill is not ordered after a read" in gpu.take_violations()
 
 

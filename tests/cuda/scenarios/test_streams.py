@@ -152,6 +152,36 @@ def test_unknown_producers_are_ordered_and_give_tvm_tensors():
     equal(read(z, gpu.legacy()), 2 * X)
 
 
+@pytest.mark.parametrize("wrap", [lambda x: x, dlhub.view], ids=["itself", "its view"])
+@pytest.mark.usefixtures("apart")
+def test_an_unknown_producer_may_use_its_array_right_after_a_call(wrap):
+    x, y = cupys.array(X), cupys.array(X)
+    axpy(1.0, torchlike.array(X), wrap(Unknown(y)))
+    equal(y.get(), 2 * X)
+    z = add(torchlike.array(X), wrap(Unknown(x)))
+    x.fill(0)
+    equal(z.get(), 2 * X)
+
+
+@pytest.mark.usefixtures("apart")
+def test_an_unknown_producer_may_refill_its_array_right_after_a_copy():
+    x = cupys.array(X)
+    with gpu.logged() as log:
+        dlhub.convert(Unknown(x), "torchlike")
+    assert log.host_waits == []  # sharing queues nothing
+    y = dlhub.convert(Unknown(x), "torchlike", copy=True)
+    x.fill(0)
+    equal(y.get(), X)
+
+
+@pytest.mark.usefixtures("apart")
+def test_an_adapter_with_no_current_stream_sees_a_write(monkeypatch):
+    y = plain.array(X)
+    monkeypatch.setattr(plain, "current_stream", lambda device: None)
+    axpy(1.0, torchlike.array(X), y)
+    equal(y.get(), 2 * X)
+
+
 @pytest.mark.usefixtures("apart")
 def test_an_array_interfaces_stream_waits_for_a_write():
     writer = gpu.Stream()
