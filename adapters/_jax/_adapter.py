@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dlhub import _native
@@ -31,6 +30,7 @@ from dlhub._base.dtypes import (
 )
 from dlhub._base.errors import ExchangeError
 from dlhub._cuda.streams import Stream
+from dlhub.adapters._jax._donation import forbid_donation
 
 _SMALL = ("float16", "bfloat16", "int2", "uint2", "int4", "uint4", "float4_e2m1fn")
 _DTYPES = STANDARD_DTYPES | {
@@ -211,15 +211,8 @@ class JaxReceiver(Receiver):
         return self.adapter.wrap_on(view, place)
 
     def share(self, view: View, place: Place = None) -> Array:
-        # On a GPU, XLA writes over donated memory that it doesn't own, unless it is exported.
-        exported = self.deliver(view, place)
-        entry = _gpu(view.device).get_stream_for_external_ready_events()
-        # An export keeps its array alive, so a second array over the same buffer holds it.
-        with jax.ensure_compile_time_eval():
-            array: Array = jax.make_array_from_single_device_arrays(
-                exported.shape, exported.sharding, [exported]
-            )
-        array._dlhub_export = exported.__dlpack__(stream=entry)
+        array = self.deliver(view, place)
+        forbid_donation(array, view)
         return array
 
     def needs(self, contiguous: bool | None = None, align: int | None = None) -> Needs:
@@ -298,7 +291,10 @@ def _name(device: Place) -> str:
 def _allocator(shape: tuple[int, ...], dtype: DType, place: Place) -> Callable[[], jax.Array]:
     """An executable: its result is always a buffer of its own, and no enclosing trace sees it."""
     sharding = jax.sharding.SingleDeviceSharding(place)
-    return jax.jit(lambda: jnp.empty(shape, str(dtype)), out_shardings=sharding).lower().compile()
+    empty = functools.partial(
+        jax.lax.empty, shape, np.dtype(str(dtype))
+    )  # jnp.empty fills with zeros
+    return jax.jit(empty, out_shardings=sharding).lower().compile()
 
 
 @functools.cache

@@ -6,6 +6,7 @@ operation has each stream hold the memory, and a later one lets it go.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from dlhub import _native
 from dlhub._base.devices import Device
@@ -16,6 +17,13 @@ LastStream = Callable[[Device], Stream | None]
 
 # Memory whose streams failed. With no way to tell when the GPU is done, only a leak is safe.
 _stranded: list[object] = []
+
+
+class _Release(Protocol):
+    """What a deleter puts in the backlog."""
+
+    def hand_over(self) -> bool:
+        """Do what the deleter couldn't. False if it is too early, so that it is asked again."""
 
 
 @dataclass
@@ -61,7 +69,7 @@ class Lease:
 def collect() -> None:
     """Let go of all that the GPU has finished with. It never waits."""
     _native.release_holds()
-    waiting: list[_Terms] = []
+    waiting: list[_Release] = []
     try:
         while _native.CUDA_BACKLOG:  # letting one go may end another
             with driver.beside_captures():
@@ -71,7 +79,7 @@ def collect() -> None:
         _native.CUDA_BACKLOG.extend(waiting)
 
 
-def _hand_over_backlog(waiting: list[_Terms]) -> None:
+def _hand_over_backlog(waiting: list[_Release]) -> None:
     while terms := _take():
         try:
             if not terms.hand_over():
@@ -81,10 +89,10 @@ def _hand_over_backlog(waiting: list[_Terms]) -> None:
             raise
 
 
-def _take() -> _Terms | None:
+def _take() -> _Release | None:
     """Taking them singly is safe beside other threads."""
     try:
-        terms: _Terms = _native.CUDA_BACKLOG.pop()
+        terms: _Release = _native.CUDA_BACKLOG.pop()
     except IndexError:
         return None
     return terms
