@@ -32,24 +32,21 @@ struct Operand {
   bool is_negated = false;
 };
 
-#define PTX_OPERATIONS(X)                                                                          \
-  X(abs)                                                                                           \
-  X(activemask)                                                                                    \
-  X(add)                                                                                           \
-  X(addc) X(and) X(atom) X(bar) X(barrier) X(bfe) X(bfi) X(bra) X(brev) X(call) X(clz) X(copysign) \
-      X(cos) X(cvt) X(cvta) X(div) X(dp4a) X(ex2) X(exit) X(fence) X(fma) X(griddepcontrol) X(ld)  \
-          X(lg2) X(mad) X(madc) X(max) X(membar) X(min) X(mov) X(mul) X(neg) X(not) X(or) X(popc)  \
-              X(prmt) X(rcp) X(red) X(rem) X(ret) X(rsqrt) X(selp) X(set) X(setp) X(shf) X(shfl)   \
-                  X(shl) X(shr) X(sin) X(sqrt) X(st) X(sub) X(subc) X(tanh) X(vote) X(wmma) X(xor)
+// clang-format off
+#define PTX_OPERATIONS(X)                                                                        \
+  X(abs) X(activemask) X(add) X(addc) X(and) X(atom) X(bar) X(barrier) X(bfe) X(bfi) X(bra)      \
+  X(brev) X(call) X(clz) X(copysign) X(cos) X(cvt) X(cvta) X(div) X(dp4a) X(ex2) X(exit)         \
+  X(fence) X(fma) X(griddepcontrol) X(ld) X(lg2) X(mad) X(madc) X(max) X(membar) X(min) X(mov)   \
+  X(mul) X(neg) X(not) X(or) X(popc) X(prmt) X(rcp) X(red) X(rem) X(ret) X(rsqrt) X(selp) X(set) \
+  X(setp) X(shf) X(shfl) X(shl) X(shr) X(sin) X(sqrt) X(st) X(sub) X(subc) X(tanh) X(vote)       \
+  X(wmma) X(xor)
 #define PTX_MODIFIERS(X)                                                                         \
-  X(NaN)                                                                                         \
-  X(a)                                                                                           \
-  X(add)                                                                                         \
-  X(all) X(and) X(any) X(b) X(ballot) X(bfly) X(cas) X(cc) X(clamp) X(col) X(down) X(eq) X(equ)  \
-      X(exch) X(ftz) X(ge) X(geu) X(gt) X(gtu) X(hi) X(hs) X(l) X(le) X(leu) X(lo) X(load) X(ls) \
-          X(lt) X(ltu) X(m16n16k16) X(max) X(min) X(mma) X(nan) X(ne) X(neu) X(num) X(or) X(red) \
-              X(rm) X(rmi) X(rni) X(rp) X(rpi) X(rz) X(rzi) X(sat) X(shared) X(to) X(up)         \
-                  X(volatile) X(relaxed) X(acquire) X(release) X(warp) X(wide) X(xor)
+  X(NaN) X(a) X(add) X(all) X(and) X(any) X(b) X(ballot) X(bfly) X(cas) X(cc) X(clamp) X(col)    \
+  X(down) X(eq) X(equ) X(exch) X(ftz) X(ge) X(geu) X(gt) X(gtu) X(hi) X(hs) X(l) X(le) X(leu)    \
+  X(lo) X(load) X(ls) X(lt) X(ltu) X(m16n16k16) X(max) X(min) X(mma) X(nan) X(ne) X(neu) X(num)  \
+  X(or) X(red) X(rm) X(rmi) X(rni) X(rp) X(rpi) X(rz) X(rzi) X(sat) X(shared) X(to) X(up)        \
+  X(volatile) X(relaxed) X(acquire) X(release) X(warp) X(wide) X(xor)
+// clang-format on
 
 #define X(name) op_##name,
 enum Operation { PTX_OPERATIONS(X) op_unknown };
