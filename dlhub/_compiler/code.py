@@ -23,7 +23,7 @@ def generate(
 ) -> tuple[Part, Build]:
     """The code, and `build` with what that code needs of memory.
 
-    `caller` is one more function, which does nothing but allocate and call the others.
+    `caller` is one more function, as codegen/callers.py describes.
     """
     if target.kind.name != "cuda":
         code = cpu.generate(module, target, schedule=schedule, caller=caller)

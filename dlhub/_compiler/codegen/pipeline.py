@@ -13,7 +13,7 @@ from dlhub._compiler.analysis.nodes import has_blocks
 from dlhub._compiler.arithmetic import sums
 from dlhub._compiler.arithmetic.expansion import expanded
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
-from dlhub._compiler.codegen import levels, masks, runtime, scratch, threads
+from dlhub._compiler.codegen import callers, levels, masks, runtime, scratch, threads
 from dlhub._compiler.math.instructions import CpuInstructions
 from dlhub._compiler.rewrites import Pass, importing, on_each, through
 from dlhub._compiler.schedule import cpu
@@ -30,7 +30,7 @@ def generate(
 ) -> RuntimeModule:
     """The machine code of a module of PrimFuncs. Without `schedule` they run as written.
 
-    `caller` is one more function, which does nothing but allocate and call the others.
+    `caller` is one more function, as callers.py describes.
     """
     connect_generated_code()
     targets = cpu_levels(target)
@@ -43,17 +43,6 @@ def generate(
     for newer in versions[1:]:
         versions[0].import_module(newer)
     return versions[0]
-
-
-def with_caller(
-    module: tvm.IRModule, caller: tirx.PrimFunc | None, target: TvmTarget
-) -> tvm.IRModule:
-    """Adds it to functions that have their packed interface. It needs no earlier pass."""
-    if caller is not None:
-        passes = [tirx.transform.BindTarget(target), tirx.transform.MakePackedAPI()]
-        packed = through(sealed(caller, is_float_sum), passes)
-        module[caller.attrs["global_symbol"]] = packed.with_attr(levels.ONE_VERSION, True)
-    return module
 
 
 def _compiled(
@@ -89,9 +78,10 @@ def _compiled(
         on_each(threads.with_chunked_loops),
         tirx.transform.AnnotateEntryFunc(),
         tirx.transform.MakePackedAPI(),
-        lambda module: with_caller(module, caller, target.with_host(target)),
+        lambda module: callers.with_caller(module, caller, target.with_host(target)),
         lambda module: expanded(module, instructions),
         on_each(functions.called_by),
+        callers.with_typed_arrays,
         scratch.with_memory_placed,
         tirx.transform.LowerTVMBuiltin(),
         tirx.transform.LowerIntrin(),

@@ -14,8 +14,7 @@ from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.analysis.nodes import takes_scratch
 from dlhub._compiler.arithmetic.expansion import expanded
-from dlhub._compiler.codegen import scratch
-from dlhub._compiler.codegen.pipeline import with_caller
+from dlhub._compiler.codegen import callers, scratch
 from dlhub._compiler.cuda import device_code, faults, launches, runtime
 from dlhub._compiler.cuda.compilers import DeviceCode
 from dlhub._compiler.cuda.lowering import lowered, with_safe_names
@@ -37,12 +36,13 @@ class Generated(NamedTuple):
 def generate(
     module: tvm.IRModule, target: TvmTarget, *, to_link: bool, caller: tirx.PrimFunc | None = None
 ) -> Generated:
-    """`caller` is one more function, which does nothing but allocate and call the others."""
+    """`caller` is one more function, as codegen/callers.py describes."""
     connect_generated_code()
     host, device = lowered(on_each(faults.with_fault_word)(module), target)
     device = on_each(lambda kernel: faults.with_guards_defined(with_safe_names(kernel)))(device)
     texts = {runtime.LLVM_IR, faults.LLVM_IR}
-    host = expanded(with_caller(host, caller, target), CpuInstructions(texts))
+    host = expanded(callers.with_caller(host, caller, target), CpuInstructions(texts))
+    host = callers.with_typed_arrays(host)
     if not launches.are_plain(host, kernels := launches.launched_kernels(device)):
         if not to_link:
             load_cuda_runtime()
@@ -59,8 +59,7 @@ def generate(
         function = runtime.with_buffers_in_arena(name.name_hint, own.made_by(function))
         host[name] = launches.without_set_device(runtime.with_device(function))
     # A caller opens the arena for all that it calls.
-    symbol = caller and caller.attrs["global_symbol"]
-    for name in [host.get_global_var(symbol)] if symbol and allocating else allocating:
+    for name in [host.get_global_var(callers.NAME)] if caller and allocating else allocating:
         scratch.wrap(host, name, runtime.in_arena)
     linked = _host_code(host, target, texts | {own.llvm_ir})
     return Generated(linked, device_code.requirements(code), bool(allocating), pooled=False)

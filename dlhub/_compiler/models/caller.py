@@ -22,6 +22,7 @@ from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
 from dlhub._compiler.analysis.indices import index
 from dlhub._compiler.analysis.nodes import find, operation
 from dlhub._compiler.checks.refusals import escaped, formatted
+from dlhub._compiler.codegen.callers import array
 from dlhub._compiler.codegen.scratch import ON_HEAP
 from dlhub._compiler.models.packing import identity
 from dlhub.kernels._libraries._manifest import Record
@@ -41,10 +42,14 @@ def caller(
     """The function and its weights, for a graph that has been through TVM's CallTIRRewrite."""
     graph = _Graph(name, module[entry])
     inputs = [_buffer(p.name, p.ty) if _is_tensor(p) else p for p in graph.parameters]
-    outputs = [_buffer(f"result{i}", array.type) for i, array in enumerate(graph.results)]
-    given = [*graph.parameters, *(array.memory for array in graph.results)]
+    outputs = [_buffer(f"result{i}", each.type) for i, each in enumerate(graph.results)]
+    given = [*graph.parameters, *(each.memory for each in graph.results)]
     buffers = dict(zip(given, [*inputs, *outputs], strict=True))
-    own = {each: _buffer(each.name, each.ty) for each in graph.allocated if each not in buffers}
+    own = {
+        each: _buffer("between two operators", each.ty)
+        for each in graph.allocated
+        if each not in buffers
+    }
     buffers |= own
     constants = filter(_is_tensor, find(module[entry].body, ir.GenericConst))
     weights = {identity(each): each.value for each in constants}
@@ -60,9 +65,7 @@ def caller(
             data = tirx.reinterpret("handle", address)
         else:
             data = tirx.buffer_data(buffers[value.memory])
-        shape, dtype = list(value.type.shape.values), str(value.type.dtype)
-        sizes = tirx.tvm_stack_make_shape(*shape)
-        return tirx.tvm_stack_make_array(data, sizes, 0, len(shape), dtype, index(0))
+        return array(data, list(value.type.shape.values), str(value.type.dtype))
 
     body = tirx.stmt_seq(
         *(check for bound in bounds for check in _checks(name, bound, inputs[bound["position"]])),
@@ -137,8 +140,8 @@ def _symbol(module: tvm.IRModule, kernel: ir.GlobalVar) -> str:
     return str(module[kernel].attrs["global_symbol"])
 
 
-def _checks(name: str, bound: Record, array: Buffer) -> list[Stmt]:
-    size = array.ty.shape[bound["axis"]]
+def _checks(name: str, bound: Record, buffer: Buffer) -> list[Stmt]:
+    size = buffer.ty.shape[bound["axis"]]
     limits = {"lowest": size >= bound["lowest"]} if bound["lowest"] else {}
     limits |= {} if bound["highest"] is None else {"highest": size <= bound["highest"]}
     return [

@@ -1,9 +1,11 @@
 """CuPy's build for CUDA 12 and pip's 12.8 compiler, on a stand-in that reports 12.8."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 from numpy.testing import assert_array_equal as equal
 from stand_in import gpu
 from stand_in.real_cupy import cupy
@@ -11,6 +13,8 @@ from stand_in.real_cupy import cupy
 import dlhub
 from dlhub._compiler.cuda.toolkits import find_compiler
 from support import kernels, loops
+from support.models import dense
+from support.training import check_training
 
 X = np.arange(8, dtype=np.float32)
 
@@ -56,15 +60,29 @@ def test_a_library_and_a_pickle_run_on_this_driver_and_the_next(tmp_path, driver
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
-@pytest.mark.parametrize("name", ["pooled", "model"])
-def test_what_needs_13_is_refused_before_any_launch(tmp_path, name, is_saved):
-    from stand_in import kernels
-
-    member, x = getattr(kernels, name), cupy.asarray(X)
+def test_a_model_runs_and_is_replayed(tmp_path, is_saved):
+    weights = np.eye(8, dtype=np.float32)[::-1] / 4
+    model = dense(weights, weights)
     if is_saved:
-        dlhub.save(tmp_path / "saved.so", {name: member}, target="cuda:sm_90")
-        member = dlhub.load(tmp_path / "saved.so")[name]
-    message = "needs CUDA 13, but the driver is for CUDA 12.8. Update it"
+        dlhub.save(tmp_path / "saved.so", {"net": model}, target="cuda:sm_90")
+        model = dlhub.load(tmp_path / "saved.so").net
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        model(x := cupy.asarray(0 * X[None]))
+        stream.begin_capture()
+        y = model(x)
+        graph = stream.end_capture()
+        x.set(X[None])
+        graph.launch()
+        assert_allclose(y.get()[0], np.tanh(np.tanh(X @ weights) @ weights), atol=1e-6)
+
+
+def test_a_kernel_trains_through_its_derived_gradient():
+    check_training(cupy.asarray)
+
+
+def test_what_needs_tvms_runtime_is_refused_before_any_launch():
+    path = Path(__file__).parents[2] / "kernels/libraries/released/266e208-cuda-x86_64.so"
+    x, message = cupy.asarray(X), "the driver is for CUDA 12.8. Update"
     with gpu.logged() as log, pytest.raises(dlhub.Error, match=message):
-        member(x)
+        dlhub.load(path).model(x)
     assert log.launches == []

@@ -1,6 +1,7 @@
 """Saved kernels and models are launched, or refused on a GPU or a driver that can't run them."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import dlhub
 from dlhub._compiler.cuda import device_code
 from support.processes import run_python
 
+RELEASED = Path(__file__).parents[2] / "kernels" / "libraries" / "released"
 X = np.arange(8, dtype=np.float32)
 MEMBERS = {
     "plain": (kernels.add, 2, 2 * X),
@@ -97,3 +99,30 @@ def test_saved_code_needs_neither_tvm_nor_a_runtime(folder, name):
         print(any(name in open("/proc/self/maps").read() for name in ("cudart", "tvm_runtime")))
     """
     assert run_python(source, LD_PRELOAD="").splitlines() == [str(expected), "False"]
+
+
+@pytest.mark.parametrize("release", ["266e208", "format2"])
+def test_a_released_library_runs_on_alternating_streams(release):
+    library = dlhub.load(RELEASED / f"{release}-cuda-x86_64.so")
+    for turn in range(3):
+        with torchlike.on(gpu.Stream()):
+            x, ids = torchlike.array(X + turn), torchlike.array(np.int32([7] * 8))
+            equal(library.take(x, ids).get(), [7 + turn] * 8)
+            equal(library.scratch(x).get(), 2 * (X + turn)[::-1])
+            equal(library.model(x).get(), 3 * (X + turn) + 1)
+
+
+def test_under_plain_tvm_ffi_a_kernel_has_scratch_memory_and_raises_an_earlier_fault():
+    source = f"""
+        import numpy as np, pytest, tvm_ffi
+        from stand_in.real_cupy import cupy
+        module = tvm_ffi.load_module({str(RELEASED / "format2-cuda-x86_64.so")!r})
+        x, ids, y = cupy.ones(2, "f"), cupy.asarray(np.int32([0, 2])), cupy.ones(2, "f")
+        module.scratch(x, y)
+        print(y.get())
+        module.take(x, ids, y)
+        print(y.get())
+        with pytest.raises(Exception, match="take: an index .* got 2"):
+            module.take(x, ids, y)
+    """
+    assert run_python(source).splitlines() == ["[2. 2.]", "[1. 0.]"]

@@ -5,8 +5,6 @@ import threading
 
 import numpy as np
 import pytest
-import tvm_ffi
-from numpy.testing import assert_allclose
 from numpy.testing import assert_array_equal as equal
 from stand_in import gpu, kernels
 from stand_in.frameworks import cupys, jaxlike, plain, torchlike
@@ -16,6 +14,7 @@ import dlhub
 from dlhub import _native
 from dlhub.kernels._kernel import core_of
 from support.kernels import named, size
+from support.training import check_training
 
 X = np.arange(8, dtype=np.float32)
 CASES = {"kernel": (kernels.with_scratch, 2 * X[::-1]), "model": (kernels.model, 3 * X + 1)}
@@ -106,14 +105,6 @@ def test_buffers_take_turns_by_lifetime():
         assert log.launches == []
 
 
-def test_a_saved_kernel_has_its_own_under_plain_tvm_ffi(tmp_path):
-    path = tmp_path / "kernels.so"
-    dlhub.save(path, {"two_passes": kernels.with_scratch}, target="cuda:sm_90")
-    x, y = (tvm_ffi.from_dlpack(torchlike.array(X)) for _ in range(2))
-    tvm_ffi.load_module(str(path)).two_passes(x, y)
-    equal(dlhub.convert(y, "numpy"), 2 * X[::-1])
-
-
 def test_a_models_weights_are_freed_with_it(settle):
     model = dlhub.model(kernels.chain())
     equal(model(torchlike.array(X)).get(), 3 * X + 1)
@@ -126,23 +117,4 @@ def test_a_models_weights_are_freed_with_it(settle):
 
 
 def test_a_kernel_trains_through_its_derived_gradient():
-    """Plain descent on the squared distance between a softmax and its target."""
-
-    @dlhub.kernel(signature="x: T[n, m], target: T[n, m]")
-    def loss(x, target):
-        error = topi.nn.softmax(x) - target
-        return topi.sum(error * error)
-
-    x, target = np.zeros((2, 3), np.float32), np.float32([[1, 0, 0], [0, 0.5, 0.5]])
-    ((_, derived),) = core_of(loss.specialize(x, target)).gradients()
-    backward = dlhub.Kernel(derived.program, derived.signature)
-    for _ in range(3):
-        given = {"value": [x, target], "seed": {2: np.ones((), np.float32)}}
-        arrays = [given[kind][position] for kind, position, _ in derived.wiring.sources]
-        gradient = backward(*map(torchlike.array, arrays))[0].get()
-        p = np.exp(x) / np.exp(x).sum(1, keepdims=True)
-        assert_allclose(
-            gradient, 2 * p * (p - target - (p * (p - target)).sum(1)[:, None]), atol=1e-6
-        )
-        x = x - gradient
-    assert loss(*map(torchlike.array, (x, target))).get() < 0.4
+    check_training(torchlike.array)

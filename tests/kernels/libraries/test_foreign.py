@@ -133,7 +133,7 @@ def test_format_version_1_still_loads(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "format version 1, got 2: a newer dlhub"),
+        ('"format": 1', '"format": 3', "format version 2, got 3: a newer dlhub"),
         ('"extensions": []', '"extensions": ["xop", "sme"]', "needs a CPU with .*this one lacks"),
         ('"align": 0, ', "", "damaged manifest"),
         ("}}}}}", "", "damaged"),

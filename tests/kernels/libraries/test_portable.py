@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from tvm import relax, te, topi
+from tvm import te, topi
 
 import dlhub
 from dlhub._compiler.codegen import levels
@@ -41,11 +41,13 @@ def test_any_loader_picks_the_newest_level_and_each_is_right(path):
     level = ctypes.c_int32.in_dll(ctypes.CDLL(path), levels.SYMBOL)
     assert level.value == HERE
     module, results = tvm_ffi.load_module(path), []
-    model = relax.VirtualMachine(module.imports[0], tvm.cpu())["main"]
+    model = ctypes.CDLL(path)
+    weights = (ctypes.c_void_p * 1)(ctypes.cast(model.dlhub_weights0, ctypes.c_void_p))
     for level.value in range(HERE + 1):
         module.layer(A, B, result := np.empty_like(A))
         np.testing.assert_allclose(result, np.tanh(A @ B) @ B, atol=1e-3)
-        (hidden,) = model(tvm.runtime.tensor(A))
+        x, hidden = tvm.runtime.tensor(A), tvm.runtime.tensor(0 * A)
+        module.network(x, hidden, ctypes.cast(weights, ctypes.c_void_p))
         np.testing.assert_allclose(hidden.numpy(), np.tanh(A @ B), atol=1e-4)
         results.append((result.tobytes(), hidden.numpy().tobytes()))
         with pytest.raises((TypeError, ValueError), match=r"(?s)layer\(a"):

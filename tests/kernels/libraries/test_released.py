@@ -71,6 +71,11 @@ def test_a_released_pickle_of_loaded_kernels_keeps_their_signatures(version):
         even(X.T)
 
 
+def test_a_released_model_for_the_vm_runs():
+    library = dlhub.load(RELEASED / "format2-vm-x86_64.so")
+    assert library.positive(np.float32([1, -2, 3])).tolist() == [1, 3]
+
+
 def test_a_released_pickle_of_a_model_runs(version):
     check_net(unpickled(version, "model"))
 

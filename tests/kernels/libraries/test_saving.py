@@ -171,7 +171,7 @@ def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
         ({"a": dlhub.load(path).items}, None, "compiled already"),
         ({"a": add}, "abacus", "unknown target"),
         ({"a": adding(1, target="cpu")}, "cuda:sm_80", "a runs on cpu"),
-        ({"a": add, "b": dlhub.kernel(scale)}, "cuda:sm_10", "could not compile the kernels"),
+        ({"a": add, "b": dlhub.kernel(scale)}, "cuda:sm_10", "no CUDA compiler here can target"),
     ]:
         with pytest.raises(dlhub.Error, match=message):
             dlhub.save(path, kernels, target=target)

@@ -54,34 +54,48 @@ def outer_products(forward, **limits):
 
 
 @pytest.mark.parametrize(
-    "forward",
-    [lambda x: x[:, None] * x, lambda x: (x[:, None] * x).softmax(1).sum(0)],
-    ids=["result", "intermediate"],
+    ("forward", "kind", "message"),
+    [
+        (lambda x: x[:, None] * x, dlhub.ExchangeError, "result0 needs .* past the limit of 1 TiB"),
+        (lambda x: (x[:, None] * x).softmax(1).sum(0), MemoryError, "not fit in memory.*smaller"),
+        (lambda x: x[x > 0][:, None] * x, MemoryError, "not fit in memory on cpu.*smaller"),
+    ],
+    ids=["result", "intermediate", "on the VM"],
 )
-def test_a_model_that_runs_out_of_memory_says_so_and_goes_on(forward, tmp_path):
+def test_a_model_that_runs_out_of_memory_says_so_and_goes_on(forward, kind, message, tmp_path):
     made, x = outer_products(forward), torch.tensor([1.0, 2, 3, 4])
     dlhub.save(tmp_path / "a.so", {"net": made})
     for model in (made, dlhub.load(tmp_path / "a.so").net):
         for _ in range(2):
-            with pytest.raises(
-                dlhub.Error, match=r"do not fit in memory on cpu.*smaller"
-            ) as caught:
+            with pytest.raises(dlhub.Error, match=message) as caught:
                 model(torch.ones(2**23))  # 256 TiB, which no process can address
-            assert isinstance(caught.value, MemoryError)
+            assert isinstance(caught.value, kind)
             torch.testing.assert_close(model(x), forward(x))
 
 
-def test_a_range_that_is_too_wide_to_plan_for_is_named():
-    model = outer_products(lambda x: (x[:, None] * x).softmax(1).sum(0), max=2**23)
-    with pytest.raises(dlhub.Error, match="a lower max needs less"):
-        model(torch.ones(2**23))
-
-
-def test_an_array_whose_size_would_wrap_around_is_refused():
+@pytest.mark.parametrize("select", [lambda x: x, lambda x: x[x > 0]], ids=["static", "on the VM"])
+def test_memory_is_taken_for_the_sizes_of_the_call(select):
     def forward(x):
-        return x[:, None, None] * x[:, None] * x
+        return select((x[:, None] * x).softmax(1).sum(0))
+
+    x = torch.tensor([1.0, 2, 3, 4, 5])
+    torch.testing.assert_close(outer_products(forward, max=2**23)(x), forward(x))  # or 256 TiB
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        (lambda cube: cube, r"fewer than 2\*\*63 elements"),
+        (lambda cube: cube.softmax(0).sum(1), "not fit in memory"),
+        (lambda cube: cube[cube > 0], "not fit in memory"),
+    ],
+    ids=["result", "intermediate", "on the VM"],
+)
+def test_an_array_whose_size_would_wrap_around_is_refused(last, message):
+    def forward(x):
+        return last(x[:, None, None] * x[:, None] * x)
 
     model, x = outer_products(forward), torch.tensor([1.0, 2])
-    with pytest.raises(dlhub.Error, match="do not fit in memory"):
+    with pytest.raises(dlhub.Error, match=message):
         model(torch.ones(2**21))
     torch.testing.assert_close(model(x), forward(x))

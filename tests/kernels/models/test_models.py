@@ -1,9 +1,10 @@
-"""torch.export programs and Relax modules on the VM."""
+"""torch.export programs and Relax modules."""
 
 import collections
 import dataclasses
 import pickle
 import runpy
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,7 @@ from tvm.script import relax as R
 import dlhub
 from dlhub._compiler.models import progress
 from dlhub.kernels._kernel import core_of
+from support.processes import run_python
 
 BATCH = torch.export.Dim("batch", max=16)
 Scores = collections.namedtuple("Scores", ["best", "total"])
@@ -69,7 +71,7 @@ def test_options_and_description(model):
     assert model.explain(x).copies
     with pytest.raises(dlhub.ExchangeError):
         model(x, copy=False)
-    (batch, _), (result,) = model._parameters[0].shape, core_of(model._kernel).program.results
+    (batch, _), (result,) = model._parameters[0].shape, model._results
     assert result.shape == (batch, 3)
     assert repr(model) == f"<dlhub.Model model(input: float32[{batch}, 6]) -> float32[{batch}, 3]>"
 
@@ -113,13 +115,43 @@ def test_saving_beside_kernels_and_pickling(model, network, tmp_path):
             copy(np.ones((17, 6), "f"))
 
 
-def test_stock_tvm_runs_a_saved_model(model, tmp_path):
-    dlhub.save(tmp_path / "net.so", {"net": model})
+def test_a_saved_model_needs_only_the_base_install(tmp_path):
+    def forward(self, x):
+        return (x @ self.weight).sort(0).values.cumsum(1)
+
+    model = dlhub.model(exported(forward, torch.ones(2, 2), weight=-torch.eye(2)))
+    dlhub.save(tmp_path / "net.so", {"net": model}, target="llvm")
+    source = f"""
+        import sys
+        sys.modules["tvm"] = sys.modules["torch"] = None
+        import dlhub, numpy as np
+        print(dlhub.load({str(tmp_path / "net.so")!r}).net(np.float32([[1, 4], [3, 2]])).tolist())
+        print("tvm_runtime" in open("/proc/self/maps").read())
+    """
+    assert run_python(source).splitlines() == ["[[-3.0, -7.0], [-1.0, -3.0]]", "False"]
+
+
+def test_a_warm_call_is_native_and_runs_no_python_under_jit(model, monkeypatch):
+    x, frames = np.ones((2, 6), np.float32), []
+    expected, jitted = model(x), jax.jit(model)
+    jitted(in_jax := jnp.asarray(x))
+    monkeypatch.setattr(model._kernel, "_call_planned", lambda *_: pytest.fail("it was planned"))
+    np.testing.assert_array_equal(model(x), expected)
+    function = core_of(model._kernel).build_for(dlhub.Device("cpu")).function
+    x, result = dlhub.convert([x, 0 * expected], "tvm", copy=True)
+    sys.setprofile(lambda frame, event, _: frames.append(frame) if event == "call" else None)
+    function(x, result)  # what XLA's thread calls
+    sys.setprofile(None)
+    assert frames == []
+    np.testing.assert_array_equal(jitted(in_jax), expected)
+
+
+def test_stock_tvm_runs_a_saved_model_that_needs_the_vm(tmp_path):
+    model = dlhub.model(exported(lambda _, x: x[x > 0], torch.ones(3)))
+    dlhub.save(tmp_path / "net.so", {"net": model}, target="llvm")
     machine = relax.VirtualMachine(tvm.runtime.load_module(str(tmp_path / "net.so")), tvm.cpu())
-    x = np.ones((2, 6), np.float32)
-    np.testing.assert_allclose(
-        machine["main"](tvm.runtime.tensor(x))[0].numpy(), model(x), atol=1e-5
-    )
+    x = tvm.runtime.tensor(np.float32([1, -2, 3]))
+    assert machine["main"](x)[0].numpy().tolist() == [1, 3]
 
 
 def test_a_cuda_model_is_saved_as_device_binaries(model, tmp_path):

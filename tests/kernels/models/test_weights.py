@@ -18,14 +18,13 @@ BATCH = torch.export.Dim("batch")
 @pytest.fixture
 def kernels(monkeypatch):
     """The kernels of each model that is compiled, by their names."""
-    found, generate = {}, lowering.generate_executable
+    found, generate = {}, lowering.generate
 
     def noting(module, *args, **options):
-        functions = module.functions_items()
-        found.update({v.name_hint: f for v, f in functions if v.name_hint != "main"})
+        found.update({v.name_hint: f for v, f in module.functions_items()})
         return generate(module, *args, **options)
 
-    monkeypatch.setattr(lowering, "generate_executable", noting)
+    monkeypatch.setattr(lowering, "generate", noting)
     return found
 
 
