@@ -31,4 +31,5 @@ def generate(
     code, record, takes_scratch, pooled = cuda.generate(
         module, target, to_link=to_link, caller=caller
     )
-    return Part(code, record), replace(build, takes_scratch=takes_scratch, pooled=pooled)
+    build = replace(build, takes_scratch=takes_scratch, pooled=pooled, on_runtime=pooled)
+    return Part(code, record), build

@@ -66,6 +66,7 @@ def starting_model(name: str, device: Device) -> Iterator[None]:
 
 def uncapturable(name: str) -> ArgumentError:
     return ArgumentError(
-        f"{name} runs on TVM's runtime, which would free or reuse its memory while a CUDA graph "
-        "still used it. Call it outside the capture"
+        f"{name} may take memory from TVM's pools, which would free or reuse it while a CUDA graph "
+        "still did. Call it outside the capture, or have dlhub compile it from its source. A "
+        "library that takes none can be captured through dlhub.load"
     )

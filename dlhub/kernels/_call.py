@@ -69,8 +69,7 @@ class Call:
         omitted = [i for i, value in enumerate(self._values) if value is OMITTED]
         types = {i: bindings.predict(self._contract.parameter(i)) for i in omitted}
         build = self._build = core.build_for(self.device, self._scope)
-        uses_pools = build.generated and build.pooled and self.device != CPU
-        if uses_pools and self._scope.is_capturing(self.device):
+        if build.on_runtime and self.device != CPU and self._scope.is_capturing(self.device):
             raise uncapturable(core.name)
         self._outputs = {i: self._plan_output(i, type_) for i, type_ in types.items()}
         self._plan_operands()

@@ -63,6 +63,7 @@ def make_launcher(
         variadic=contract.signature is None,
         generated=build.generated,
         pooled=build.pooled,
+        on_runtime=build.on_runtime,
         takes_scratch=build.takes_scratch,
         stages=stages,
         is_default=is_default,

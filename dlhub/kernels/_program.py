@@ -27,6 +27,8 @@ class Build:
     generated: bool = False
     # It may use TVM's memory pools, which ignore CUDA streams.
     pooled: bool = True
+    # It is launched by TVM's runtime, or seen to use those pools, so no CUDA graph may hold it.
+    on_runtime: bool = False
     # On CUDA it takes one block of scratch memory from its caller, and can say how large.
     takes_scratch: bool = False
     # It refuses some sizes by itself, so it is called even when it has nothing to write.

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlhub import _native
+from dlhub._base.aliases import PackedFunction
 from dlhub._base.environment import require_linux
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
@@ -85,6 +86,12 @@ def _load_cuda_runtime() -> None:
             f"TVM's CUDA runtime can't be loaded ({error}). "
             "Update the NVIDIA driver to one for CUDA 13"
         ) from error
+
+
+def may_use_cuda_pools(function: PackedFunction) -> bool:
+    """Whether those exist, and it is one that TVM has compiled or loaded, whose code is unseen."""
+    has_pools = ffi().get_global_func("device_api.cuda", allow_missing=True) is not None
+    return has_pools and Path(_native.library_of(function)).name.startswith("libtvm_")
 
 
 def _tvm_library(name: str) -> Path:

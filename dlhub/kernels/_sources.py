@@ -15,7 +15,7 @@ from dlhub.kernels._generic._kernel import GenericKernel, unspecialised
 from dlhub.kernels._kernel import Kernel, core_of
 from dlhub.kernels._parser import parse_signature
 from dlhub.kernels._program import Build, Program
-from dlhub.kernels._runtime import keep_children_off_tvms_pool
+from dlhub.kernels._runtime import keep_children_off_tvms_pool, may_use_cuda_pools
 from dlhub.kernels._signature import Access, Kind, Signature
 
 
@@ -52,7 +52,7 @@ class _Function(Program):
 
     def build(self, device: Device) -> Build:
         keep_children_off_tvms_pool()
-        return Build(self._function)
+        return Build(self._function, on_runtime=may_use_cuda_pools(self._function))
 
     def __reduce__(self) -> Any:
         raise ArgumentError(

@@ -93,7 +93,7 @@ class Call {
       Route* route = object ? route_for_type(Py_TYPE(object)) : nullptr;
       if (route && !cuda_.include(route)) return false;
     }
-    return cuda_.begin(target_, launcher_.pooled, launcher_.generated);
+    return cuda_.begin(target_, launcher_.pooled, launcher_.on_runtime);
   }
 
   bool read_arguments() {

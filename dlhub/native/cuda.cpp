@@ -289,7 +289,7 @@ bool CudaCall::include(Route* route) {
   return true;
 }
 
-bool CudaCall::begin(Route* target, bool pooled, bool generated) {
+bool CudaCall::begin(Route* target, bool pooled, bool on_runtime) {
   if (!gpus.count(device_.device_id) || PyList_GET_SIZE(backlog)) return false;
   if (has_device_fault(device_.device_id)) return false;
   context_.emplace(device_.device_id);
@@ -305,7 +305,7 @@ bool CudaCall::begin(Route* target, bool pooled, bool generated) {
     if (last == pool_uses.end() || last->second.event || last->second.stream != stream_)
       return false;
   }
-  const bool can_be_captured = !exports_ && !(pooled && generated);
+  const bool can_be_captured = !exports_ && !on_runtime;
   return can_be_captured || capture_state(device_.device_id, stream_) == 0 || decline();
 }
 

@@ -40,7 +40,7 @@ class CudaCall {
   bool include(Route* route);
   // Settles the stream. Whether a launch needs no ordering or clean-up from dlhub/_cuda first.
   // `target` is the framework that `to=` named, or null.
-  bool begin(Route* target, bool pooled, bool generated);
+  bool begin(Route* target, bool pooled, bool on_runtime);
   // `read_array`, with the values ready on the stream.
   bool read(PyObject* array, Reading* reading, Route** route);
   // The framework whose pool is to give the call its scratch memory; null for the driver's.

@@ -148,6 +148,16 @@ PyObject* measure_scratch(PyObject*, PyObject* args) {
   return call.run(nullptr) ? PyLong_FromLongLong(arena.size()) : nullptr;
 }
 
+// The file whose code made a packed function, or "".
+PyObject* library_of(PyObject*, PyObject* callee) {
+  PlannedCall call;
+  const Ref none(PyTuple_New(0));
+  if (!none || !call.read(callee, none.get(), true)) return nullptr;
+  Dl_info found{};
+  dladdr(TVMFFIFunctionGetCellPtr(call.function.v_obj)->cpp_call, &found);
+  return PyUnicode_DecodeFSDefault(found.dli_fname ? found.dli_fname : "");
+}
+
 PyObject* get_env_stream(PyObject*, PyObject* index) {
   const int device = PyLong_AsLong(index);
   return PyErr_Occurred() ? nullptr : PyLong_FromVoidPtr(env_stream({kDLCUDA, device}));
@@ -166,6 +176,7 @@ PyMethodDef functions[] = {
     {"connect_ffi", connect_ffi, METH_VARARGS, nullptr},
     {"launch", launch, METH_VARARGS, nullptr},
     {"measure_scratch", measure_scratch, METH_VARARGS, nullptr},
+    {"library_of", library_of, METH_O, nullptr},
     {"get_env_stream", get_env_stream, METH_O, nullptr},
     {"set_env_stream", set_env_stream, METH_VARARGS, nullptr},
     {},

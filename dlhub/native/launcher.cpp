@@ -76,6 +76,7 @@ PyObject* make_launcher(PyObject*, PyObject*, PyObject* record) {
       !field(record, "parameters", "O&", parse_list<Parameter, parse_parameter>, &l->parameters) ||
       !flag(record, "variadic", &l->variadic) || !flag(record, "generated", &l->generated) ||
       !flag(record, "pooled", &l->pooled) || !flag(record, "stages", &l->stages) ||
+      !flag(record, "on_runtime", &l->on_runtime) ||
       !flag(record, "takes_scratch", &l->takes_scratch) ||
       !flag(record, "is_default", &l->is_default) ||
       !field(record, "variable_count", "i", &l->variable_count) ||

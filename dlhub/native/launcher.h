@@ -50,7 +50,7 @@ struct Launcher {
   DLDevice device;
   // With no signature these are by position, and the last one serves every further argument.
   std::vector<Parameter> parameters;
-  bool variadic, generated, pooled, takes_scratch, stages;
+  bool variadic, generated, pooled, on_runtime, takes_scratch, stages;
   bool is_default;  // a call with no array runs here
   int variable_count;
   int64_t max_span;  // in elements

@@ -58,6 +58,7 @@ class Archive:
         services = {text for text in elf.symbols if text.lstrip("_").startswith("TVMBackend")}
         # A barrier needs all of a loop's slices to run at once, which only TVM's pool promises.
         self._has_barriers = any("Barrier" in service for service in services)
+        self.has_workspaces = any("Workspace" in service for service in services)
         self._shares_pool = LAUNCHER_SYMBOL in defined and not self._has_barriers
         self._needs_runtime = bool(
             services - {LAUNCHER_SYMBOL} or set(self.kinds) - {_imports.LIBRARY}

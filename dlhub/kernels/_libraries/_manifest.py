@@ -52,6 +52,7 @@ def recorded_build(record: Record) -> Build:
         align=record["align"],
         generated=True,
         pooled=record["pooled"],
+        on_runtime=record["pooled"],
         takes_scratch=record.get("scratch", False),
         checks_sizes="weights" in record,
         index_bits=record["index_bits"],

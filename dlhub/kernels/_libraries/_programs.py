@@ -78,7 +78,7 @@ class ForeignProgram(Program):
         module = self._archive.module()
         if is_executable(self._archive):
             return Build(vm_function(self.name, module, self.name, device, ()))
-        return Build(module[self.name])
+        return Build(module[self.name], on_runtime=self._archive.has_workspaces)
 
 
 def is_executable(archive: Archive) -> bool:

@@ -1,5 +1,7 @@
 """Calls inside a CUDA graph capture are replayed, or refused before they can break it."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tvm
@@ -12,6 +14,12 @@ from stand_in.kernels import add
 import dlhub
 
 X = np.arange(8, dtype=np.float32)
+REVERSED = """
+@T.prim_func(s_tir=True)
+def two_passes(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
+    for i in T.thread_binding(8, "threadIdx.x"):
+        y[i] = 2 * x[7 - i]
+"""
 
 
 @pytest.fixture
@@ -105,7 +113,8 @@ REFUSED = {
     "stream must be part of the CUDA graph": lambda a: add(a.torch, a.torch, stream=gpu.Stream()),
     "must be part of the CUDA graph": lambda a: add(a.torch, a.torch, stream=0),
     "be part of the CUDA graph": lambda a: dlhub.view(a.torch).__dlpack__(),
-    "calling_back runs on TVM's runtime": lambda a: kernels.calling_back(a.torch),
+    "calling_back may take memory from TVM's pools": lambda a: kernels.calling_back(a.torch),
+    "kernel may take memory from TVM's pools": lambda a: kernels.pooled(a.torch),
     "Call it once before the capture": lambda a: dlhub.kernel(kernels.kernels.add())(
         a.torch, a.torch
     ),
@@ -125,6 +134,20 @@ def test_what_cannot_be_captured_is_refused(message, stream):
         z = add(arrays.torch, arrays.torch)
     replay()
     equal(z.get(), 2 * X)
+
+
+@pytest.mark.parametrize("has_workspace", [False, True])
+def test_a_foreign_library_is_captured_unless_it_has_a_workspace(tmp_path, stream, has_workspace):
+    function = kernels.two_passes() if has_workspace else kernels.kernels.script(REVERSED)
+    kernels.built_by_tvm(function).export_library(str(tmp_path / "foreign.so"))
+    kernel = dlhub.load(tmp_path / "foreign.so").two_passes
+    x, y = torchlike.array(X), torchlike.array(X)
+    kernel(x, y)
+    refusal = pytest.raises(dlhub.ArgumentError, match="from TVM's pools")
+    with stream.capture() as replay, refusal if has_workspace else contextlib.nullcontext():
+        kernel(y, x)
+    replay()
+    equal(x.get(), X if has_workspace else 4 * X)
 
 
 def test_the_legacy_stream_is_refused_while_a_blocking_one_captures():

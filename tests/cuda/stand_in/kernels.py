@@ -62,16 +62,15 @@ def compiled_add(device=0):
     return core_of(add).build_for(dlhub.Device("cuda", device)).function
 
 
-def _by_tvm_alone():
-    """`two_passes` as TVM compiles it, with scratch memory from a pool that ignores streams."""
+def built_by_tvm(function):
     target = parse_target("cuda").for_gpu("sm_90")
     load_cuda_runtime()
     with compiling_for_tvm(target):
-        module = keep_loaded(tvm.tirx.build(two_passes(), target))
-    return dlhub.kernel(module["two_passes"], "x: f32[n], out y: f32[n]")
+        return keep_loaded(tvm.tirx.build(function, target))
 
 
-pooled = _by_tvm_alone()
+# Its scratch memory comes from TVM's pool, which ignores streams.
+pooled = dlhub.kernel(built_by_tvm(two_passes())["two_passes"], "x: f32[n], out y: f32[n]")
 tvm_ffi.register_global_func("stand_in.nothing", lambda: None, override=True)
 calling_back = dlhub.kernel(
     kernels.script("""
