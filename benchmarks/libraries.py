@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-import tvm
-from tvm import relax, te
+from tvm import te
 
 import dlhub
 from benchmarks.workloads import WORKLOADS
+from dlhub.kernels._kernel import core_of
+from dlhub.kernels._models._model import model_parts
 
 Case = tuple[str, Callable[[], object], Callable[[], object], float]
 EXAMPLE = Path(__file__).parents[1] / "examples" / "pretrained_model.py"
@@ -53,7 +54,7 @@ def whole_model(path: Path) -> Case:
     example = runpy.run_path(str(EXAMPLE))
     dlhub.save(path, {"embed": dlhub.model(example["load_program"]())}, target="native")
     embed = dlhub.load(path).embed
-    raw = relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())["main"]
+    raw = core_of(model_parts(embed)[0]).build_for(dlhub.Device("cpu")).function
     arrays = example["tokenize"](example["SENTENCES"][:1])
-    tensors = [tvm.runtime.tensor(array) for array in arrays]
-    return "MiniLM / raw Relax VM", lambda: embed(*arrays), lambda: raw(*tensors), 1.05
+    tensors = dlhub.convert([*arrays, embed(*arrays)], "tvm", copy=True)
+    return "MiniLM / its bare function", lambda: embed(*arrays), lambda: raw(*tensors), 1.05
