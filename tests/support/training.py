@@ -1,5 +1,7 @@
 """Trains a kernel through its derived gradient, with arrays that have no autograd of their own."""
 
+import operator
+
 import numpy as np
 from numpy.testing import assert_allclose
 from tvm import topi
@@ -8,7 +10,7 @@ import dlhub
 from dlhub.kernels._kernel import core_of
 
 
-def check_training(to_gpu):
+def check_training(to_gpu, run=operator.call):
     """Plain descent on the squared distance between a softmax and its target."""
 
     @dlhub.kernel(signature="x: T[n, m], target: T[n, m]")
@@ -22,7 +24,7 @@ def check_training(to_gpu):
     for _ in range(3):
         given = {"value": [x, target], "seed": {2: np.ones((), np.float32)}}
         arrays = [given[kind][position] for kind, position, _ in derived.wiring.sources]
-        gradient = backward(*map(to_gpu, arrays))[0].get()
+        gradient = run(backward, *map(to_gpu, arrays))[0].get()
         p = np.exp(x) / np.exp(x).sum(1, keepdims=True)
         assert_allclose(
             gradient, 2 * p * (p - target - (p * (p - target)).sum(1)[:, None]), atol=1e-6

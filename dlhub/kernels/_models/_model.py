@@ -32,7 +32,8 @@ class Model:
     def explain(self, /, *args: Any, **named: Any) -> Plan:
         """What the same call would share and copy. The model is compiled but not run."""
         flat, options = self._flatten(args, named)
-        return self._kernel.explain(*flat, **options)
+        steps, count = self._kernel.explain(*flat, **options).steps, len(flat)
+        return Plan((*steps[:count], *(result for result in steps[count:] if result.copies)))
 
     def _flatten(
         self, args: tuple[Any, ...], named: dict[str, Any]

@@ -1,5 +1,6 @@
 """CuPy's build for CUDA 12 and pip's 12.8 compiler, on a stand-in that reports 12.8."""
 
+import operator
 import pickle
 from pathlib import Path
 
@@ -23,6 +24,21 @@ X = np.arange(8, dtype=np.float32)
 def _verdict():
     yield
     assert gpu.take_violations() == []
+
+
+def replayed(function, *arrays):
+    """What a graph gives that was captured while the arrays held zeros."""
+    gpu.synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        function(*(held := [cupy.zeros_like(array) for array in arrays]))
+        stream.begin_capture()
+        result = function(*held)
+        graph = stream.end_capture()
+        for place, array in zip(held, arrays, strict=True):
+            place[...] = array
+        graph.launch()
+        stream.synchronize()
+    return result
 
 
 def test_everything_is_for_cuda_12():
@@ -66,18 +82,13 @@ def test_a_model_runs_and_is_replayed(tmp_path, is_saved):
     if is_saved:
         dlhub.save(tmp_path / "saved.so", {"net": model}, target="cuda:sm_90")
         model = dlhub.load(tmp_path / "saved.so").net
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        model(x := cupy.asarray(0 * X[None]))
-        stream.begin_capture()
-        y = model(x)
-        graph = stream.end_capture()
-        x.set(X[None])
-        graph.launch()
-        assert_allclose(y.get()[0], np.tanh(np.tanh(X @ weights) @ weights), atol=1e-6)
+    y = replayed(model, cupy.asarray(X[None]))
+    assert_allclose(y.get()[0], np.tanh(np.tanh(X @ weights) @ weights), atol=1e-6)
 
 
-def test_a_kernel_trains_through_its_derived_gradient():
-    check_training(cupy.asarray)
+@pytest.mark.parametrize("run", [operator.call, replayed])
+def test_a_kernel_trains_through_its_derived_gradient(run):
+    check_training(cupy.asarray, run)
 
 
 def test_what_needs_tvms_runtime_is_refused_before_any_launch():

@@ -53,6 +53,7 @@ OPERATORS = [
     "pow",
     "sin",
     "sub",
+    "sub_",
     "sum",
     "where",
     "zero_",

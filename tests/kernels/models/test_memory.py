@@ -86,7 +86,7 @@ def test_memory_is_taken_for_the_sizes_of_the_call(select):
     ("last", "message"),
     [
         (lambda cube: cube, r"fewer than 2\*\*63 elements"),
-        (lambda cube: cube.softmax(0).sum(1), "not fit in memory"),
+        (lambda cube: cube.softmax(0).sum((1, 2)), "not fit in memory"),
         (lambda cube: cube[cube > 0], "not fit in memory"),
     ],
     ids=["result", "intermediate", "on the VM"],
