@@ -113,7 +113,7 @@ def _word(value: Expr | int) -> Expr:
 
 
 def _code_definition(code: DeviceCode) -> str:
-    images = ["@dlhub.binary" if code.binary else "null", "@dlhub.ptx" if code.ptx else "null"]
+    images = "@dlhub.binary" if code.binary else "null", "@dlhub.ptx" if code.ptx else "null"
     return "\n".join(
         [
             _constant("dlhub.binary", code.binary),
