@@ -3,6 +3,7 @@
 Importing this only declares them. Each is imported when its framework is first met.
 """
 
+from dlhub import _native
 from dlhub._arrays import quirks
 from dlhub._arrays.registry import BuiltIn, declare
 from dlhub._base import tracers
@@ -32,6 +33,9 @@ declare(
 )
 tracers.install(call_untraced, call_in_python)
 quirks.BY_PACKAGE.update(QUIRKS)
+# Their arrays are immutable, which the legacy capsules that they export can't say.
+_native.add_immutable_library("libjax")
+_native.add_immutable_library("libtensorflow")
 add_registry(open_jax_node)
 add_registry(open_torch_node)
 # `torch.export.load` must find dlhub's operator, even if no kernel has been called yet.

@@ -1,6 +1,11 @@
 #include "capsule.h"
 
+#include <dlfcn.h>
+
 #include <cstring>
+#include <string>
+#include <unordered_map>
+#include <vector>
 
 #include "loan.h"
 
@@ -25,6 +30,20 @@ PyObject* owner_of(Managed* managed) {
   });
   if (!owner) call_deleter(managed);
   return owner;
+}
+
+auto& immutable_libraries = *new std::vector<std::string>;  // how their file names begin
+
+// A legacy tensor has no read-only flag, but its deleter tells which library made it.
+bool is_immutable(const DLManagedTensor& managed) {
+  static auto& known = *new std::unordered_map<void*, bool>;
+  const auto [entry, is_new] = known.try_emplace(reinterpret_cast<void*>(managed.deleter), false);
+  Dl_info library;
+  if (is_new && dladdr(entry->first, &library) && library.dli_fname) {
+    const std::string path = library.dli_fname, file = path.substr(path.rfind('/') + 1);
+    for (const std::string& start : immutable_libraries) entry->second |= file.find(start) == 0;
+  }
+  return entry->second;
 }
 
 // The managed tensor of an unused DLPack capsule.
@@ -83,7 +102,16 @@ bool peek_capsule(PyObject* capsule, LocalTensor* tensor) {
   void* managed = open(capsule, &is_versioned);
   if (!managed) return false;
   if (is_versioned) return peek(static_cast<DLManagedTensorVersioned*>(managed), tensor);
-  return describe_or_raise(static_cast<DLManagedTensor*>(managed)->dl_tensor, kLooseBools, tensor);
+  const auto& legacy = *static_cast<DLManagedTensor*>(managed);
+  const uint32_t flags = is_immutable(legacy) ? kLooseBools | kReadOnly : kLooseBools;
+  return describe_or_raise(legacy.dl_tensor, flags, tensor);
+}
+
+PyObject* add_immutable_library(PyObject*, PyObject* name) {
+  const char* text = PyUnicode_AsUTF8(name);
+  if (!text) return nullptr;
+  immutable_libraries.push_back(text);
+  Py_RETURN_NONE;
 }
 
 PyObject* claim(DLManagedTensorVersioned* managed) { return owner_of(managed); }

@@ -12,6 +12,10 @@ bool describe_or_raise(const DLTensor& source, uint32_t flags, LocalTensor* tens
 bool peek(const DLManagedTensorVersioned* managed, LocalTensor* tensor);
 bool peek_capsule(PyObject* capsule, LocalTensor* tensor);
 
+// Python's function. A legacy capsule is read-only if it comes from a shared library whose file
+// name begins with `name`.
+PyObject* add_immutable_library(PyObject*, PyObject* name);
+
 // An owner that calls the producer's deleter. If it can't be made, the deleter has been called.
 PyObject* claim(DLManagedTensorVersioned* managed);
 PyObject* claim_capsule(PyObject* capsule);

@@ -158,6 +158,7 @@ PyMethodDef functions[] = {
     {"from_address", from_address, METH_VARARGS, nullptr},
     {"from_capsule", from_capsule, METH_O, nullptr},
     {"from_table", from_table, METH_O, nullptr},
+    {"add_immutable_library", add_immutable_library, METH_O, nullptr},
     {"has_table", has_table, METH_O, nullptr},
     {"allocate", allocate, METH_VARARGS, nullptr},
     {"copy", copy, METH_VARARGS, nullptr},

@@ -6,6 +6,7 @@ import mmap
 from types import SimpleNamespace
 
 import array_api_strict
+import jax.numpy as jnp
 import mlx.core as mx
 import numpy as np
 import pyarrow as pa
@@ -148,6 +149,19 @@ def test_a_host_with_no_index_and_no_versioned_capsule_converts():
 
 def test_a_legacy_capsule_stays_writable():
     assert dlhub.convert(LegacyOnly(), "numpy").flags.writeable
+
+
+def test_jaxs_legacy_capsule_is_read_only_whoever_passes_it_on():
+    x = jnp.arange(64.0)
+
+    class Wrapper:
+        def __dlpack__(self):
+            return x.__dlpack__()
+
+    for source in (x.__dlpack__(), Wrapper(), Wrapper()):  # the last goes the native way
+        dlhub.convert(source, "torch").add_(1)
+    assert x.tolist() == list(range(64))
+    assert dlhub.view(x.__dlpack__()).data_ptr == x.unsafe_buffer_pointer()
 
 
 def test_true_bytes_other_than_one_are_true_everywhere():
