@@ -85,6 +85,17 @@ class CupyStreams(Streams):
         return 0 if handle == 1 else handle
 
 
+_MARK_DIFFERENCE = cupy.ElementwiseKernel(
+    "T a, T b", "raw bool differs", "if (a != b) differs[0] = true", "dlhub_differs"
+)
+
+
+def _are_equal(first: Array, second: Array) -> bool:
+    """Unlike `cupy.array_equal`, it makes no array of the answers."""
+    with first.device:
+        return not _MARK_DIFFERENCE(first, second, cupy.zeros(1, bool)).get()[0]
+
+
 def _report() -> str:
     try:
         count = cupy.cuda.runtime.getDeviceCount()
@@ -102,5 +113,6 @@ FRAMEWORK = Framework(
     receiver=CupyReceiver(_ADAPTER),
     streams=CupyStreams(_ADAPTER),
     route=NativeRoute(_ROUTE),
+    are_equal=_are_equal,
     report=_report,
 )

@@ -64,6 +64,7 @@ class NativeKernel:
     @classmethod
     def _restore_native_call(cls) -> None: ...
     def _call_natively(self, /, *args: Any, **named: Any) -> Any: ...
+    def _try_unwatched(self, /, *args: Any, **named: Any) -> Any: ...
 
 # module.cpp
 def connect(
@@ -164,6 +165,7 @@ def try_enter(
         tuple[tuple[Array, tuple[View, View]], ...],  # each copied array, its memory and its copy's
         tuple[tuple[Any, Any], ...],  # each of the caller's containers, and the one made for it
         tuple[tuple[Array, Array], ...],  # the same of the arrays, if there are any containers
+        list[Array] | None,  # the shared arrays that autograd may have saved
     ]
     | None
 ): ...

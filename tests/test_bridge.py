@@ -1,9 +1,15 @@
 """`bridge`: plain calls, and gradients between torch and JAX."""
 
+import functools
+import importlib
 import itertools
+import pickle
+import signal
+import sys
 import types
 from collections import namedtuple
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -232,7 +238,7 @@ def test_a_module_in_training_draws_once_and_counts_once(wrap):
     dropout = torch.nn.Sequential(torch.nn.ReLU(inplace=True), torch.nn.Dropout(0.5))
 
     def loss(x):
-        y = dlhub.bridge(dropout, "torch")(x)
+        y = dlhub.bridge(dropout, "torch", copy=True)(x)
         return y.sum() + dlhub.bridge(norm, "torch")(x).sum() * 0, y
 
     step = wrap(jax.grad(loss, has_aux=True))
@@ -339,3 +345,96 @@ def test_a_branch_that_is_not_taken_gets_no_gradient_under_vmap(wrap):
     # This one would raise on the zeros that JAX gives such a branch.
     cholesky = dlhub.bridge(torch.linalg.cholesky, "torch")
     assert_same(gradients(lambda x: cholesky(x * 1)), gradients(jnp.sqrt))
+
+
+@both_ways
+def test_a_gradient_through_shard_map_under_a_mesh(wrap):
+    def gradient(layer):
+        mesh = jax.make_mesh((2,), ("i",))
+        x = jax.device_put(values(8, 4), jax.NamedSharding(mesh, P("i")))
+        w = jax.device_put(values(4, seed=1), jax.NamedSharding(mesh, P()))
+        sharded = jax.shard_map(layer, mesh=mesh, in_specs=(P("i"), P()), out_specs=P("i"))
+        with jax.set_mesh(mesh):
+            return wrap(jax.grad(lambda w, x: sharded(x, w).sum()))(w, x)
+
+    ours = gradient(dlhub.bridge(lambda x, w: (x * w).tanh(), "torch"))
+    assert_same(ours, gradient(lambda x, w: jnp.tanh(x * w)))
+
+
+@pytest.mark.parametrize("derivative", ["jacobian", "hessian"])
+def test_a_vectorized_derivative_of_a_jax_function(derivative):
+    def found(sin):
+        differentiate = getattr(torch.autograd.functional, derivative)
+        return differentiate(lambda x: (sin(x) * x.flip(0)).sum(), leaf(3), vectorize=True)
+
+    assert_close(found(dlhub.bridge(jnp.sin, "jax")), found(torch.sin))
+
+
+def test_an_output_may_be_changed_in_place():
+    x = leaf(4)
+    dlhub.bridge(jnp.exp, "jax")(x).mul_(2).sum().backward()
+    assert_close(x.grad, 2 * x.exp())
+
+
+@both_ways
+def test_int32_labels_get_the_remedy(wrap):
+    def gradient(loss):
+        return wrap(jax.grad(dlhub.bridge(loss, "torch")))(values(4, 2), jnp.arange(4) % 2)
+
+    cross_entropy, logits = torch.nn.functional.cross_entropy, leaf(4, 2)
+    with pytest.raises(RuntimeError, match=r"Call \.long\(\) on them inside the function"):
+        gradient(cross_entropy)
+    cross_entropy(logits, torch.arange(4) % 2).backward()
+    assert_same(gradient(lambda x, labels: cross_entropy(x, labels.long())), logits.grad.numpy())
+
+
+@pytest.mark.parametrize("calls_before", [0, 2])  # JAX's first call takes another way
+def test_ctrl_c_under_jit_is_a_keyboard_interrupt(calls_before):
+    def layer(x):
+        if x[0] < 0:
+            signal.raise_signal(signal.SIGINT)
+        return x + 1
+
+    compiled, tracer = jax.jit(dlhub.bridge(layer, "torch")), sys.gettrace()
+    for _ in range(calls_before):
+        compiled(jnp.ones(2))
+    with pytest.raises(KeyboardInterrupt):
+        compiled(-jnp.ones(2)).block_until_ready()
+    assert sys.gettrace() is tracer
+    assert compiled(jnp.ones(2)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("pickler", [pickle, cloudpickle])
+@pytest.mark.parametrize(
+    ("function", "home"),
+    [
+        (torch.sin, "torch"),
+        (np.sin, np),
+        (jnp.sin, "jax"),
+        (lambda x: jnp.sin(x), jnp),
+        (jax.jit(lambda x: jnp.sin(x)), "jax"),
+        (functools.partial(lambda x, by: np.sin(x * by), by=1), "numpy"),
+    ],
+)
+def test_it_pickles_with_its_options(pickler, function, home):
+    again = pickler.loads(pickler.dumps(dlhub.bridge(function, home, narrow=True)))
+    assert_same(again(np.float64([1, 2])), np.sin([1, 2]))
+
+
+def test_a_pickled_module_keeps_one_layer_for_its_bridge():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False))
+    model.from_numpy = dlhub.bridge(model[0], "torch")
+    again = pickle.loads(pickle.dumps(model))
+    torch.nn.init.constant_(again[0].weight, 3)
+    assert again.from_numpy(np.ones(2, np.float32)).tolist() == [6]
+
+
+def test_a_decorated_function_pickles_by_its_name(tmp_path, monkeypatch):
+    (tmp_path / "decorated.py").write_text(
+        "import functools, dlhub\n"
+        "@functools.partial(dlhub.bridge, framework='torch')\n"
+        "def negate(x): return x.neg()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    negate = importlib.import_module("decorated").negate
+    assert pickle.loads(pickle.dumps(negate)) is negate

@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import tvm_ffi
 
 import dlhub
 from dlhub import _native
@@ -142,3 +144,121 @@ def test_many_arguments_are_not_compared_in_pairs(monkeypatch):
     assert (rows == 1).all()
     assert (columns == 1).all()
     assert len(compared) <= len(arrays)
+
+
+def double_into(x, out):
+    out[...] = x * 2
+
+
+def test_a_write_beside_a_tracked_argument_arrives_and_is_tracked():
+    x, rows = torch.ones(2, requires_grad=True), torch.zeros(2, 2)
+    dlhub.bridge(double_into, "numpy")(x, rows[:, 1])
+    assert rows.tolist() == [[0, 2], [0, 2]]
+    with pytest.raises(dlhub.ArgumentError, match="numpy function, so no gradient"):
+        rows.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("call", "problem"),
+    [
+        (lambda f, x, out: f(out, x), r"args\[1\] is a leaf that requires grad"),
+        (lambda f, x, out: f(x, dlhub.view(out)), r"args\[1\] is no tensor"),
+        (lambda f, x, out: f(x, out, out[1:]), r"args\[1\] overlaps another argument"),
+        (lambda f, x, out: torch.vmap(f)(x[None], out[None]), "can't be updated under torch.func"),
+    ],
+)
+def test_a_write_that_torch_cannot_track_is_refused(call, problem):
+    x, out = torch.ones(2, requires_grad=True), torch.zeros(2)
+    function = dlhub.bridge(lambda x, out, *_: double_into(x, out) or x, "numpy")
+    with pytest.raises(dlhub.ExchangeError, match=problem):
+        call(function, x, out)
+    assert (x.tolist(), out.tolist()) == ([1, 1], [0, 0])
+
+
+TRANSFORMS = {"jit": jax.jit, "grad": jax.grad, "vmap": jax.vmap}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_write_under_jaxs_transforms_is_refused_unless_nothing_is_lost(transform):
+    def run(function, **options):
+        bridged = dlhub.bridge(function, "torch", **options)
+        return transform(lambda x: bridged(x).sum())(jnp.ones(2)).tolist()
+
+    with pytest.raises(dlhub.ExchangeError, match=r"args\[0\] is read-only.*copy=True"):
+        run(lambda x: x.mul_(2) + 0)
+    expected = transform(lambda x: (2 * x).sum())(jnp.ones(2)).tolist()
+    assert run(lambda x: x.mul_(2) + 0, copy=True) == expected
+    assert run(lambda x: x.mul_(2)) == expected
+
+
+def test_a_write_that_only_the_real_values_cause_is_refused():
+    clipped = jax.jit(dlhub.bridge(lambda x: x.clamp_(max=1) + 0, "torch"))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"args\[0\] is read-only"):
+        clipped(jnp.full(2, 5.0)).block_until_ready()
+
+
+def test_a_change_to_a_container_under_a_transform_is_refused():
+    def remember(cache):
+        cache["double"] = cache["x"] * 2
+        return cache["double"]
+
+    x = torch.ones(2, requires_grad=True)
+    with pytest.raises(dlhub.ArgumentError, match="remember changed a dict of arrays"):
+        dlhub.bridge(remember, "jax")({"x": x})
+    with pytest.raises(dlhub.ArgumentError, match="remember changed a dict of arrays"):
+        jax.jit(dlhub.bridge(remember, "torch"))({"x": jnp.ones(2)})
+    assert dlhub.bridge(remember, "jax", copy=True)({"x": x}).tolist() == [2, 2]
+
+
+def test_the_run_on_samples_leaves_the_functions_own_arrays_alone():
+    def tally(x, total):
+        total += x
+        return x
+
+    total = np.zeros(2, np.float32)
+    jax.jit(lambda x: dlhub.bridge(tally, "numpy")(x, total))(jnp.ones(2)).block_until_ready()
+    assert total.tolist() == [1, 1]
+
+
+def negate_second(x, y):
+    np.negative(y, out=y)
+
+
+def unsigned(function):
+    bridged = dlhub.bridge(function, "numpy", readonly=True)
+    return dlhub.kernel(tvm_ffi.convert(lambda *args: bridged(*args)))
+
+
+WRITERS = {"bridge": lambda function: dlhub.bridge(function, "numpy"), "kernel": unsigned}
+# Each gives a loss, and a way to the memory that autograd has saved for it.
+SAVED = {
+    "itself": lambda w, x: ((w * x).sum(), x),
+    "its base": lambda w, x: ((w * x).sum(), x[:1]),
+    "a view of it": lambda w, x: ((w * x[:]).sum(), x),
+    "an output": lambda w, x: ((y := w.exp()).sum(), y.detach()),
+    "a dlhub.View": lambda w, x: ((w * x).sum(), dlhub.view(x)),
+    "staged": lambda w, x: ((w * x).sum(), x[1:]),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("writer", WRITERS)
+def test_autograd_is_told_of_a_write_to_what_it_saved_and_not_of_a_read(writer, saved):
+    function, w = WRITERS[writer](negate_second), torch.zeros(2, requires_grad=True)
+    function(torch.ones(2), torch.ones(2))  # a kernel's first call is planned
+    loss, array = SAVED[saved](w, torch.ones(2))
+    function(array, torch.ones(2))
+    assert torch.autograd.grad(loss, w, retain_graph=True)[0].tolist() == [1, 1]
+    function(torch.ones(2), array)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_only_what_autograd_may_have_saved_is_copied_to_be_checked():
+    x, total = torch.ones(4), dlhub.bridge(lambda x: float(x.sum()), "numpy")
+    with dlhub.profile() as unsaved:
+        total(x), total(x[1:])
+    loss = (torch.ones(4, requires_grad=True) * x).sum()
+    with dlhub.profile() as saved:
+        assert total(x) == loss.item()
+    assert (unsaved.bytes_copied, saved.bytes_copied) == (0, 16)

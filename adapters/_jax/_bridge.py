@@ -1,7 +1,10 @@
 """JAX's two parts in a bridge: calling another framework's function, and being that function."""
 
+import contextlib
+import sys
 from collections.abc import Sequence
 from itertools import compress
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +26,14 @@ from dlhub._base.ffi import ffi
 from dlhub._exchange.plan import record
 from dlhub._exchange.report import Step
 from dlhub._exchange.targets import Target, resolve_target
-from dlhub._transforms.flat_function import FlatFunction, scatter
+from dlhub._transforms.flat_function import Entered, FlatFunction, scatter
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call
+from dlhub.adapters._jax._interrupts import raise_in
 from dlhub.adapters._jax._primitives import Operation, conjugated, is_differentiable, type_of
 from dlhub.adapters._tvm._convention import TvmConvention
 from dlhub.kernels._checks import ArrayType
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def call_bridged(flat: FlatFunction, arrays: Sequence[Array]) -> list[jax.Array]:
@@ -51,56 +57,63 @@ class _BridgedOperation(Operation):
     Its outputs are the function's results, then the state that lets it be run again.
     """
 
+    needs_zero_gradients = False
+
     def __init__(self, flat: FlatFunction, known: list[ArrayType] | None = None) -> None:
-        self.name, self._flat = flat.name, flat
-        self._known = known  # the results' types, where they need no trial
-        self._types: list[ArrayType] | None = None
+        """`known` has the results' types, where they need no trial."""
+        self.name, self._flat, self._types = flat.name, flat, known
+        make_reruns = None if flat.is_pullback else flat.home.reruns
+        self._reruns = make_reruns(flat.name) if make_reruns else None
         self._state_count = 0
-        self.is_repeatable = known is not None  # a pullback replays the state that it is given
+        self.is_repeatable = flat.is_pullback  # it replays the state that it is given
 
     def results(self, arrays: Sequence[Array]) -> list[jax.Array]:
         outputs = self.apply(arrays)
         return outputs[: len(outputs) - self._state_count]
 
-    def _run(self, entered: list[Array]) -> list[Array]:
-        with self._flat.recording(entered) as state:
-            self._state_count = len(state)
-            return [*self._flat.function(entered), *state]
+    def run(self, entered: Entered, *, is_trial: bool = False) -> list[Array]:
+        """The outputs, in the function's own framework."""
+        flat, reruns = self._flat, self._reruns
+        if reruns is None:
+            with flat.keeping_own_arrays() if is_trial else contextlib.nullcontext():
+                results, state = flat.function(entered.arrays), list[Array]()
+        else:
+            run = reruns.try_out if is_trial else reruns.record
+            results, state = run(flat.function, entered.arrays)
+        for index in entered.written(flat.home):
+            # An argument that is updated and then returned loses nothing.
+            if not any(result is entered.arrays[index] for result in results):
+                raise flat.lost_write(index, "is read-only under JAX's transforms")
+        self._state_count = len(state)
+        return [*results, *state]
 
     def __call__(self, arrays: Sequence[Array]) -> list[jax.Array]:
-        outputs = self._run(self._flat.enter(arrays))
-        outputs = self._flat.leave(outputs, resolve_target(arrays[0]))
+        outputs = self._flat.leave(self.run(self._flat.enter(arrays)), resolve_target(arrays[0]))
         self._types = [type_of(self.name, output) for output in outputs]
         return outputs
 
     def predict(self, inputs: list[ArrayType]) -> list[ArrayType]:
         """Only running the function tells, so it is run once on samples."""
+        for type_ in inputs:
+            check_carried(f"{self.name}: an argument", type_)
         if self._types is None:
-            flat = self._flat
-            for type_ in inputs:
-                check_carried(f"{self.name}: an argument", type_)
-            with jax.core.eval_context():  # JAX has no current trace while it asks for types
-                samples = flat.enter([jnp.asarray(_sample(type_)) for type_ in inputs])
-                with (
-                    flat.replaying(samples, []),
-                    flat.recording(samples) as state,
-                ):
-                    results = self._try(samples) if self._known is None else []
-                outputs = flat.leave([*results, *state], resolve_target("jax"))
-            self._state_count = len(state)
-            self._types = (self._known or []) + [type_of(self.name, each) for each in outputs]
+            # JAX has no current trace while it asks for types, and a mesh would shard the samples.
+            with jax.core.eval_context(), jax.sharding.use_abstract_mesh(_NO_MESH):
+                samples = self._flat.enter([jnp.asarray(_sample(type_)) for type_ in inputs])
+                outputs = self._flat.leave(self._try(samples), resolve_target("jax"))
+            self._types = [type_of(self.name, each) for each in outputs]
         return self._types
 
-    def _try(self, samples: list[Array]) -> list[Array]:
+    def _try(self, samples: Entered) -> list[Array]:
         try:
             with np.errstate(all="ignore"):
-                results = self._flat.function(samples)
+                outputs = self.run(samples, is_trial=True)
         except Exception as error:
             error.add_note(f"dlhub ran {self.name} on sample values, to learn its results' shapes")
             raise
         # A number would keep the value that the samples gave it.
         self._flat.returns.allow_only(str, "under jit or vmap")
-        return results
+        return outputs
 
     def pull_back(
         self,
@@ -111,9 +124,11 @@ class _BridgedOperation(Operation):
     ) -> list[Gradient]:
         count = len(outputs) - self._state_count
         given = [grad is not None for grad in grads[:count]]
-        pullback = self._flat.pullback(wanted, given, self._state_count)
+        pullback = self._flat.pullback(wanted, given, self._reruns)
         types = [type_of(self.name, array) for array in compress(inputs, wanted)]
-        arrays = [*inputs, *compress(grads, given), *outputs[count:]]
+        arrays = [*inputs, *compress(grads, given)]
+        if self._reruns:
+            arrays += [*map(jax.lax.stop_gradient, compress(outputs, given)), *outputs[count:]]
         return scatter(_BridgedOperation(pullback, types).results(arrays), wanted)
 
     def lower(self, context: Context, arrays: Sequence[Array], platform: str) -> list[jax.Array]:
@@ -131,7 +146,7 @@ class _BridgedOperation(Operation):
         slots = [Slot(Role.READ, *each) for each in zip(arrays, inputs, strict=True)]
         slots += [Slot(Role.WRITTEN, None, type_, type_) for type_ in outputs]
         gpus = jax.local_devices(backend="cuda") if platform == "cuda" else []
-        function = ffi().convert(_Callback(self._flat, len(inputs)))
+        function = ffi().convert(_Callback(self, self._flat, len(inputs)))
         functions = dict.fromkeys([gpu.local_hardware_id for gpu in gpus] or [0], function)
         return custom_call(context, self.name, functions, slots, platform=platform, borrows=True)
 
@@ -139,8 +154,8 @@ class _BridgedOperation(Operation):
 class _Callback:
     """What XLA calls, with borrowed tensors for the inputs and then the outputs."""
 
-    def __init__(self, flat: FlatFunction, input_count: int) -> None:
-        self._flat, self._input_count = flat, input_count
+    def __init__(self, operation: _BridgedOperation, flat: FlatFunction, input_count: int) -> None:
+        self._operation, self._flat, self._input_count = operation, flat, input_count
 
     def __call__(self, *tensors: Array) -> None:
         try:
@@ -148,13 +163,13 @@ class _Callback:
         except BaseException as error:
             del tensors  # a traceback must not keep them
             TvmConvention().send_error(error)
+            if not isinstance(error, Exception):
+                raise_in(sys._getframe().f_back, error)
             raise
 
     def _run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         flat, tvm = self._flat, framework_named("tvm")
-        entered = flat.enter(inputs, borrowed=True)
-        with flat.recording(entered) as state:
-            results = [*flat.function(entered), *state]
+        results = self._operation.run(flat.enter(inputs, borrowed=True))
         destinations = [view(output) for output in outputs]
         results = flat.leave(results, Target(tvm, str(destinations[0].device)))
         with (
@@ -205,11 +220,18 @@ def differentiate(
         results = function([array if new is None else new for array, new in pairs])
         return list(filter(is_differentiable, results)), results
 
-    inexact, vjp, results = jax.vjp(moved, *compress(arrays, wanted), has_aux=True)
-    mask, dtypes = list(map(is_differentiable, results)), [each.dtype for each in inexact]
+    _, vjp, results = jax.vjp(moved, *compress(arrays, wanted), has_aux=True)
+    mask = list(map(is_differentiable, results))
+    types = [(each.shape, each.dtype) for each in compress(results, mask)]
 
     def pull(grads: list[Gradient]) -> list[Gradient]:
-        given = zip(compress(grads, mask), dtypes, strict=True)
-        return list(map(conjugated, vjp([conjugated(g).astype(dtype) for g, dtype in given])))
+        given = zip(compress(grads, mask), types, strict=True)
+        return list(map(conjugated, vjp([_cotangent(grad, *type_) for grad, type_ in given])))
 
     return results, pull
+
+
+def _cotangent(grad: Gradient, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    if grad is None:
+        return np.zeros(shape, dtype)
+    return conjugated(grad if grad.dtype == dtype else grad.astype(dtype))

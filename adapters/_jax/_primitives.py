@@ -27,6 +27,8 @@ class Operation(ABC):
     name: str
     is_repeatable = True
     """Whether a second run gives the same outputs, and has no other effect."""
+    needs_zero_gradients = True
+    """Whether a `pull_back` that gets the outputs needs zeros, and not None, for an unused one."""
 
     @abstractmethod
     def __call__(self, arrays: Sequence[Array]) -> list[jax.Array]:
@@ -204,7 +206,7 @@ def _transpose(
     inputs, outputs = form.split(operands)
     given = (
         None
-        if isinstance(each, ad.Zero) and outputs[0] is None
+        if isinstance(each, ad.Zero) and (outputs[0] is None or not operation.needs_zero_gradients)
         else conjugated(jnp.asarray(ad.instantiate_zeros(each)))
         for each in cotangents
     )

@@ -3,10 +3,10 @@
 Tracing and bridging are imported when first needed, since they register operators with torch.
 """
 
+import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
-from dlhub._arrays.capabilities import ArrayFunction, NativeRoute
+from dlhub._arrays.capabilities import ArrayFunction, NativeRoute, Reruns
 from dlhub._arrays.framework import Framework
 from dlhub._base.aliases import Array, Result
 from dlhub._transforms.flat_function import FlatFunction
@@ -23,9 +23,11 @@ from dlhub.adapters._torch._probe import Probe, find_probe
 from dlhub.kernels._arguments import Invocation
 from dlhub.kernels._kernel import Kernel
 
+_WANTS_INT64 = re.compile(r"\b(Long|LongTensor|int64)\b")
+
 
 class TorchTransforms:
-    """torch's `Tracing`, `Differentiation` and `HiddenState`."""
+    """torch's `Tracing` and `Differentiation`."""
 
     is_traced, autocast = staticmethod(is_traced), staticmethod(autocast)
 
@@ -51,17 +53,24 @@ class TorchTransforms:
 
         return _bridge.differentiate(function, arrays, wanted)
 
-    def recording(self, arrays: list[Array]) -> AbstractContextManager[list[Array]]:
-        from dlhub.adapters._torch import _bridge
 
-        return _bridge.recording(arrays)
+def _reruns(name: str) -> Reruns:
+    from dlhub.adapters._torch._reruns import TorchReruns
 
-    def replaying(
-        self, function: object, arrays: list[Array], state: list[Array]
-    ) -> AbstractContextManager[None]:
-        from dlhub.adapters._torch import _bridge
+    return TorchReruns(name)
 
-        return _bridge.replaying(function, arrays, state)
+
+def _are_equal(first: Array, second: Array) -> bool:
+    return bool((first == second).all())
+
+
+def _advice(error: BaseException) -> str:
+    if not isinstance(error, RuntimeError | IndexError) or not _WANTS_INT64.search(str(error)):
+        return ""
+    return (
+        "torch wants int64 for labels and indices, and a bridge passes integers as they come: "
+        "JAX's are int32 while x64 is off. Call .long() on them inside the function"
+    )
 
 
 def torch_framework(probe: Probe | None, obstacle: str = "") -> Framework:
@@ -74,7 +83,9 @@ def torch_framework(probe: Probe | None, obstacle: str = "") -> Framework:
         route=NativeRoute(adapter.route, obstacle=obstacle),
         tracing=transforms,
         differentiation=transforms,
-        hidden_state=transforms,
+        reruns=_reruns,
+        are_equal=_are_equal,
+        advice=_advice,
         report=report,
     )
 

@@ -20,6 +20,7 @@ from dlhub._base.dtypes import DType, encode_dtype
 from dlhub._base.errors import ExchangeError, type_name
 from dlhub._cuda.streams import Stream
 from dlhub.adapters._torch._dtypes import FROM_TORCH, SHELLS, TO_TORCH
+from dlhub.adapters._torch._holders import awaited, may_be_freed, may_be_saved
 from dlhub.adapters._torch._probe import Probe
 
 _Key = torch._C.DispatchKey
@@ -87,6 +88,8 @@ class TorchReader(Reader):
             return view
         if (plain := torch._C._functorch.unwrap_if_dead(array)) is not array:
             return self.read(plain, stream)  # it outlived the transform that wrapped it
+        if (plain := awaited(array)) is not array:
+            return self.read(plain, stream)
         _refuse_the_unreadable(array)
         if array._is_zerotensor():
             reason = Reason("it is a zero tensor, which has no memory", "clone it once")
@@ -134,7 +137,14 @@ class TorchReader(Reader):
             footprint,
         )
 
+    def may_be_saved(self, array: Tensor) -> bool:
+        return may_be_saved(array)
+
+    def may_be_freed(self, array: Tensor) -> bool:
+        return may_be_freed(array)
+
     def pin(self, array: Tensor) -> None:
+        array = awaited(array)
         if self.adapter.is_probed:
             _native.pin(array, self.adapter.route)
         elif array.is_cpu:

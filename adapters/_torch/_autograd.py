@@ -93,6 +93,12 @@ def is_differentiable(tensor: Tensor) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
+def is_tracked_leaf(tensor: Tensor) -> bool:
+    """Whether autograd would refuse to have it updated in place."""
+    base = tensor if tensor._base is None else tensor._base
+    return bool(base.is_leaf and base.requires_grad and torch.is_grad_enabled())
+
+
 def packed(grad: Tensor) -> Tensor:
     return (grad if grad.layout is torch.strided else grad.to_dense()).contiguous()
 

@@ -1,63 +1,98 @@
 """torch's two parts in a bridge: calling another framework's function, and being that function."""
 
-import contextlib
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import compress
 
 import torch
 from torch import Tensor
 
 from dlhub._arrays.capabilities import ArrayFunction
-from dlhub._base.aliases import Gradient, Result
+from dlhub._arrays.overlaps import find_overlaps
+from dlhub._arrays.registry import framework_named
+from dlhub._base.aliases import Array, Gradient
 from dlhub._base.errors import ArgumentError
-from dlhub._exchange.targets import resolve_target
-from dlhub._transforms.flat_function import FlatFunction, scatter
-from dlhub.adapters._torch._autograd import (
-    Operation,
-    refuse_jit_trace,
-)
-from dlhub.adapters._torch._modes import are_transforms_active, is_recorded
+from dlhub._exchange.saved_writes import reporting_writes
+from dlhub._exchange.targets import Target, resolve_target
+from dlhub._transforms.flat_function import Entered, FlatFunction, scatter
+from dlhub.adapters._torch._autograd import Operation, is_tracked_leaf, refuse_jit_trace
+from dlhub.adapters._torch._batching import apply_vectorized
+from dlhub.adapters._torch._captures import stepping_out
+from dlhub.adapters._torch._modes import are_transforms_active, is_recorded, is_vectorized
 
-# torch's generators are global, and XLA calls back on several threads.
-_generators = threading.RLock()
+_ON_HOST = Target(framework_named("torch"), "cpu")
 
 
-def call_bridged(flat: FlatFunction, arrays: Sequence[Tensor]) -> list[Tensor]:
+def call_bridged(flat: FlatFunction, arrays: Sequence[Array]) -> list[Tensor]:
     refuse_jit_trace(flat.name)
-    if any(is_recorded(array) for array in arrays if isinstance(array, Tensor)):
-        raise ArgumentError(
-            f"{flat.name} is a {flat.home.name} function, which a torch graph can't hold. "
-            "Call it outside the exported or traced part, or make it a dlhub.kernel"
-        )
-    target = resolve_target("torch")
-    tensors = [a if isinstance(a, Tensor) else flat.leave([a], target)[0] for a in arrays]
-    return list(_BridgedOperation(flat, tensors).apply(tensors))
+    with stepping_out(arrays):
+        if any(is_recorded(array) for array in arrays if isinstance(array, Tensor)):
+            raise ArgumentError(
+                f"{flat.name} is a {flat.home.name} function, which a torch graph can't hold. "
+                "Call it outside the exported or traced part, or make it a dlhub.kernel"
+            )
+        tensors = [
+            array if isinstance(array, Tensor) else flat.leave([array], resolve_target("torch"))[0]
+            for array in arrays
+        ]
+        operation = _BridgedOperation(flat, tensors)
+        if any(map(is_vectorized, tensors)):
+            return apply_vectorized(operation, tensors)
+        outputs = list(operation.apply(tensors))
+    for index in operation.written:
+        if not isinstance(arrays[index], Tensor):
+            raise flat.lost_write(index, "is no tensor, while torch tracks the call")
+        if is_tracked_leaf(tensors[index]):
+            raise flat.lost_write(index, "is a leaf that requires grad")
+    # Autograd sees the update, so the new values are tied to the call's other inputs.
+    for index in reversed(operation.written):
+        tensors[index].copy_(outputs.pop())
+    return outputs
 
 
 class _BridgedOperation(Operation):
-    """A bridged call under torch's transforms."""
+    """A bridged call under torch's transforms.
+
+    Its outputs are the function's results, then the new values of the inputs that it has `written`.
+    """
 
     def __init__(self, flat: FlatFunction, tensors: Sequence[Tensor]) -> None:
         self.name, self._flat = flat.name, flat
-        self._target = resolve_target("torch", tensors[0].device)
+        self._target = _ON_HOST if tensors[0].is_cpu else resolve_target("torch", tensors[0].device)
         self._wanted = [tensor.requires_grad for tensor in tensors]
+        self._is_transformed = are_transforms_active() or any(map(is_vectorized, tensors))
         self._keeps_pullback = (
-            self.has_gradient and torch.is_grad_enabled() and not are_transforms_active()
+            self.has_gradient and torch.is_grad_enabled() and not self._is_transformed
         )
         self._pull: ArrayFunction | None = None
+        self.written: list[int] = []
 
     @property
     def has_gradient(self) -> bool:
         return self._flat.has_gradient
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        flat, arrays = self._flat, self._flat.enter(tensors)
+        flat, entered = self._flat, self._flat.enter(tensors)
         if self._keeps_pullback and any(self._wanted):
-            results, self._pull = flat.differentiate(arrays, self._wanted)
+            results, self._pull = flat.differentiate(entered.arrays, self._wanted)
         else:
-            results = flat.function(arrays)
-        return flat.leave(results, self._target)
+            is_shared = flat.minds_writes and not entered.watched
+            with reporting_writes(self.name, tensors if is_shared else ()):
+                results = flat.function(entered.arrays)
+        outputs = flat.leave(results, self._target)
+        return outputs + self._updates(entered) if entered.watched else outputs
+
+    def _updates(self, entered: Entered) -> list[Tensor]:
+        flat, written = self._flat, entered.written(self._flat.home)
+        if written and self._is_transformed:
+            raise flat.lost_write(written[0], "can't be updated under torch.func")
+        views = [argument.footprint for argument in entered.watched]
+        for index in find_overlaps(views, written, range(len(views))):
+            raise flat.lost_write(index, "overlaps another argument")
+        self.written = written
+        return flat.leave([entered.watched[index].copy for index in written], self._target)
+
+    def read_by_gradient(self, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Sequence[int]:
+        return range(len(wanted) if self.has_gradient else 0)
 
     def pull_back(
         self,
@@ -67,11 +102,15 @@ class _BridgedOperation(Operation):
         wanted: list[bool],
     ) -> list[Gradient]:
         flat, given = self._flat, [grad is not None for grad in grads]
-        present = list(compress(grads, given))
+        if not (present := list(compress(grads, given))):
+            return [None] * len(wanted)
         # The kept pullback serves once, so that its memory goes, and not for a higher derivative.
         pull, self._pull = self._pull, None
-        if pull is not None and not torch.is_grad_enabled() and not are_transforms_active():
-            gradients = flat.leave(pull(scatter(flat.enter(present), given)), self._target)
+        is_plain = not (
+            torch.is_grad_enabled() or are_transforms_active() or any(map(is_vectorized, present))
+        )
+        if pull is not None and is_plain:
+            gradients = flat.leave(pull(scatter(flat.enter(present).arrays, given)), self._target)
         else:
             gradients = call_bridged(flat.pullback(wanted, given), [*inputs, *present])
         return scatter(gradients, wanted)
@@ -108,36 +147,3 @@ def differentiate(
         )
 
     return results, pull
-
-
-@contextlib.contextmanager
-def recording(arrays: list[Tensor]) -> Iterator[list[Tensor]]:
-    with _generators:
-        yield _random_state(arrays)
-
-
-@contextlib.contextmanager
-def replaying(function: Result, arrays: list[Tensor], state: list[Tensor]) -> Iterator[None]:
-    """Dropout draws what it drew before, and batch norm's statistics count the batch only once."""
-    is_training = isinstance(function, torch.nn.Module) and function.training
-    with _generators:
-        buffers = [(each, each.clone()) for each in function.buffers()] if is_training else []
-        current = _random_state(arrays)
-        _set_random_state(arrays, state or current)
-        try:
-            yield
-        finally:
-            _set_random_state(arrays, current)
-            for buffer, values in buffers:
-                buffer.data.copy_(values)
-
-
-def _random_state(arrays: list[Tensor]) -> list[Tensor]:
-    gpu = [torch.cuda.get_rng_state(arrays[0].device)] if arrays[0].is_cuda else []
-    return [torch.get_rng_state(), *gpu]
-
-
-def _set_random_state(arrays: list[Tensor], state: list[Tensor]) -> None:
-    torch.set_rng_state(state[0].cpu())
-    if arrays[0].is_cuda:
-        torch.cuda.set_rng_state(state[1].cpu(), arrays[0].device)

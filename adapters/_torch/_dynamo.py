@@ -15,6 +15,7 @@ from dlhub.kernels._kernel import KERNELS, Kernel, core_of
 # Between two graphs, Dynamo would go on to compile the Python that the native call hands over to.
 _HANDOVERS = (
     (Kernel, "_call_planned"),
+    (Kernel, "_call_watched"),
     (Kernel, "_convert_result"),
     (GenericKernel, "_call_planned"),
 )

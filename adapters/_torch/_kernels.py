@@ -16,19 +16,38 @@ from dlhub._transforms.gradients import check_outputs_are_constant
 from dlhub._transforms.templates import ResultTemplate
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._torch import _operators
-from dlhub.adapters._torch._autograd import Operation, no_forward_mode, refuse_jit_trace
+from dlhub.adapters._torch._autograd import (
+    Operation,
+    is_tracked_leaf,
+    no_forward_mode,
+    refuse_jit_trace,
+)
 from dlhub.adapters._torch._batching import apply_transformed, apply_vectorized
+from dlhub.adapters._torch._captures import is_capturing, stepping_out
 from dlhub.adapters._torch._dtypes import TO_TORCH
 from dlhub.adapters._torch._gradients import pull_back, read_by_gradient, with_clones
 from dlhub.adapters._torch._modes import are_transforms_active, is_recorded, is_vectorized
 from dlhub.adapters._torch._numbers import with_tensors_for_numbers
 from dlhub.adapters._torch._shortcut import Shortcut
-from dlhub.kernels._arguments import Invocation
+from dlhub.kernels._arguments import Invocation, arrays_in
+from dlhub.kernels._call import Call
+from dlhub.kernels._contract import Use
 from dlhub.kernels._derivations import NotDerivableError
 from dlhub.kernels._kernel import Kernel
 
 
 def call_traced(kernel: Kernel, invocation: Invocation) -> Result:
+    if not is_capturing():
+        return _call_traced(kernel, invocation)
+    values, contract = invocation.values, invocation.core.contract
+    written = [value for i, value in enumerate(values) if contract.use(i) is not Use.READ]
+    with stepping_out(values, written):
+        if any(is_traced(array) for array, _ in arrays_in(invocation)):
+            return call_traced(kernel, invocation)
+        return Call(invocation).run()
+
+
+def _call_traced(kernel: Kernel, invocation: Invocation) -> Result:
     refuse_jit_trace(invocation.core.name)
     invocation = with_tensors_for_numbers(invocation)
     traced, arrays = TracedCall.of(kernel, invocation, symbolic=(torch.SymInt,))
@@ -161,16 +180,11 @@ def _check_writes(traced: TracedCall, arrays: Sequence[Tensor]) -> None:
                 "parameter in outputs=, or make the call under torch.no_grad()"
             )
         array = arrays[traced.positions.index(position)]
-        if isinstance(array, Tensor) and _is_tracked_leaf(array):
+        if isinstance(array, Tensor) and is_tracked_leaf(array):
             raise ArgumentError(
                 f"{traced.subject(position)} is updated in place, got a leaf that requires grad. "
                 "Pass its clone(), or make the call under torch.no_grad()"
             )
-
-
-def _is_tracked_leaf(tensor: Tensor) -> bool:
-    base = tensor if tensor._base is None else tensor._base
-    return bool(base.is_leaf and base.requires_grad and torch.is_grad_enabled())
 
 
 def _as_tensor(traced: TracedCall, position: int, array: Tensor, recorded: bool) -> Tensor:

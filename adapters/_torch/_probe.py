@@ -39,6 +39,8 @@ class Probe(NamedTuple):
     resizable: int
     context: int
     deleter: int
+    counter: int  # in the TensorImpl: the version counter
+    references: int  # in both of those
     plain_keys: int
     versioned_keys: int
     tracing_keys: tuple[int, ...]
@@ -82,6 +84,8 @@ def _search() -> Probe:
         resizable=_resizable_offset(),
         context=context,
         deleter=deleter,
+        counter=_counter_offset(),
+        references=_WORD,  # after the virtual table
         plain_keys=_key_bits(*_PLAIN_KEYS) | versioned_keys,
         versioned_keys=versioned_keys,
         tracing_keys=tuple(int(_key(name)) for name in _TRACING_KEYS),  # type: ignore[call-overload]
@@ -90,6 +94,17 @@ def _search() -> Probe:
         bump_version=_address_of(library[_BUMP_VERSION]),
         is_key_included=_address_of(library[_IS_KEY_INCLUDED]),
     )
+
+
+def _counter_offset() -> int:
+    """The word that a tensor shares with its `detach()`, and not with its `data`."""
+    tensor = _sample(8)
+    aliases = tensor, tensor.detach(), tensor.data
+    for at in range(0, _MAX_IMPL_BYTES, _WORD):
+        own, shared, other = (_word(_impl(each) + at) for each in aliases)
+        if own == shared != other:
+            return at
+    raise LookupError("a tensor's counter can't be found")
 
 
 def _resizable_offset() -> int:
@@ -113,6 +128,7 @@ def tried(probe: Probe) -> Probe:
     _try_fields(probe)
     _try_keys(probe)
     _try_functions(probe)
+    _try_references(probe)
     _try_pinning(probe)
     _try_releasing(probe)
     return probe
@@ -162,6 +178,21 @@ def _try_functions(probe: Probe) -> None:
         with torch._C._IncludeDispatchKeyGuard(_key(name)):
             found = [is_included(key) for key in probe.tracing_keys]
         _expect("is_key_included", found == [each == name for each in _TRACING_KEYS])
+
+
+def _try_references(probe: Probe) -> None:
+    """Autograd's hold on a tensor must show in its own count, or in its version counter's."""
+
+    def counts(tensor: Tensor) -> list[int]:
+        holders = _impl(tensor), _word(_impl(tensor) + probe.counter)
+        return [ctypes.c_uint32.from_address(each + probe.references).value for each in holders]
+
+    tensor, leaf = _sample(2), _sample(2).requires_grad_()
+    _expect("counter", _counter_offset() == probe.counter)
+    _expect("references", counts(tensor) == [1, 1])
+    saves_input, saves_itself = leaf * tensor, leaf.exp()
+    _expect("references", (counts(tensor), counts(saves_itself)) == ([2, 1], [1, 2]))
+    del saves_input
 
 
 def _try_pinning(probe: Probe) -> None:

@@ -12,6 +12,7 @@ namespace {
 // The Probe of _probe.py.
 struct Probe {
   Py_ssize_t impl, keys, storage, data, nbytes, resizable, context, deleter;  // byte offsets
+  Py_ssize_t counter, references;
   unsigned long long plain_keys, versioned_keys;
   bool (*requires_grad)(const void* impl);
   bool (*is_grad_enabled)();
@@ -58,6 +59,18 @@ class TorchRoute : public Route {
   // As `Tensor.numpy()` does.
   void pin(PyObject* array) override {
     if (probed && storage_of(array)) field<bool>(storage_of(array), probe.resizable) = false;
+  }
+
+  // So FSDP may go on freeing and refilling a parameter's storage.
+  void pin_for_call(PyObject* array) override {
+    if (!probed || !storage_of(array) || !allocations.can_hold(pointer_of(array))) pin(array);
+  }
+
+  // Autograd keeps either the tensor itself, or an alias that shares its version counter.
+  bool may_be_saved(PyObject* array) override {
+    const void* counter = probed ? field<void*>(impl_of(array), probe.counter) : nullptr;
+    return counter && (field<uint32_t>(impl_of(array), probe.references) > 1 ||
+                       field<uint32_t>(counter, probe.references) > 1);
   }
 
   bool is_tracing() override {
@@ -140,17 +153,31 @@ class TorchRoute : public Route {
 };
 
 bool parse_probe(PyObject* fields, Probe* p) {
-  static const char* names[] = {
-      "impl",         "keys",          "storage",         "data",         "nbytes",
-      "resizable",    "context",       "deleter",         "plain_keys",   "versioned_keys",
-      "tracing_keys", "requires_grad", "is_grad_enabled", "bump_version", "is_key_included",
-      nullptr};
+  static const char* names[] = {"impl",
+                                "keys",
+                                "storage",
+                                "data",
+                                "nbytes",
+                                "resizable",
+                                "context",
+                                "deleter",
+                                "counter",
+                                "references",
+                                "plain_keys",
+                                "versioned_keys",
+                                "tracing_keys",
+                                "requires_grad",
+                                "is_grad_enabled",
+                                "bump_version",
+                                "is_key_included",
+                                nullptr};
   Ref none(PyTuple_New(0));
   return PyArg_ParseTupleAndKeywords(
-      none.get(), fields, "nnnnnnnnKK(HHH)KKKK", const_cast<char**>(names), &p->impl, &p->keys,
-      &p->storage, &p->data, &p->nbytes, &p->resizable, &p->context, &p->deleter, &p->plain_keys,
-      &p->versioned_keys, &p->tracing_keys[0], &p->tracing_keys[1], &p->tracing_keys[2],
-      &p->requires_grad, &p->is_grad_enabled, &p->bump_version, &p->is_key_included);
+      none.get(), fields, "nnnnnnnnnnKK(HHH)KKKK", const_cast<char**>(names), &p->impl, &p->keys,
+      &p->storage, &p->data, &p->nbytes, &p->resizable, &p->context, &p->deleter, &p->counter,
+      &p->references, &p->plain_keys, &p->versioned_keys, &p->tracing_keys[0], &p->tracing_keys[1],
+      &p->tracing_keys[2], &p->requires_grad, &p->is_grad_enabled, &p->bump_version,
+      &p->is_key_included);
 }
 
 PyObject* torch_route(PyObject*, PyObject* args) {

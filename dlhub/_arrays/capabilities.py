@@ -49,6 +49,14 @@ class Reader:
         """Whether the array's memory goes when the callback that received it returns."""
         return False
 
+    def may_be_saved(self, array: Array) -> bool:
+        """Whether the framework's autograd may be keeping the array's present values."""
+        return False
+
+    def may_be_freed(self, array: Array) -> bool:
+        """Whether the framework is likely to free the array's memory and allocate it again."""
+        return False
+
     def pin(self, array: Array) -> None:
         """Forbid the framework to move memory that is being shared."""
 
@@ -211,16 +219,29 @@ class Differentiation(Protocol):
         """
 
 
-class HiddenState(Protocol):
-    """What a framework's functions read and change besides their arguments, such as a seed."""
+class Reruns(Protocol):
+    """The runs of one traced call of a function that has hidden state, such as a seed or a buffer.
 
-    def recording(self, arrays: list[Array]) -> AbstractContextManager[list[Array]]:
-        """Around a function of `arrays`: gives its starting state, as arrays that aren't all 0."""
+    A state is a list of arrays, of which the first isn't all 0.
+    """
+
+    def try_out(
+        self, function: ArrayFunction, arrays: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        """`record`, for sample values. It leaves no trace."""
+
+    def record(
+        self, function: ArrayFunction, arrays: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        """The function's results, and the state that it started from."""
 
     def replaying(
-        self, function: object, arrays: list[Array], state: list[Array]
-    ) -> AbstractContextManager[None]:
-        """Around an extra run of `function`, from a recorded state if any, that leaves no trace."""
+        self, function: ArrayFunction, state: list[Array], expected: list[Array]
+    ) -> AbstractContextManager[ArrayFunction]:
+        """Gives a function that repeats a recorded run, and leaves no trace after the block.
+
+        It raises if it can't, or if its results aren't those `expected` that are not None.
+        """
 
 
 class CallingConvention(Protocol):

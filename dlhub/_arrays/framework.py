@@ -6,10 +6,10 @@ from dlhub._arrays.adapter import Adapter
 from dlhub._arrays.capabilities import (
     CallingConvention,
     Differentiation,
-    HiddenState,
     NativeRoute,
     Reader,
     Receiver,
+    Reruns,
     Streams,
     Tracing,
 )
@@ -30,7 +30,9 @@ class Framework:
         route: NativeRoute | None = None,
         tracing: Tracing | None = None,
         differentiation: Differentiation | None = None,
-        hidden_state: HiddenState | None = None,
+        reruns: Callable[[str], Reruns] | None = None,
+        are_equal: Callable[[Array, Array], bool] | None = None,
+        advice: Callable[[BaseException], str] | None = None,
         convention: CallingConvention | None = None,
         precedence: int = 2,
         has_arrays: bool = True,
@@ -42,7 +44,12 @@ class Framework:
         self.streams = streams or Streams(adapter)
         self.route, self.convention = route, convention
         self.tracing, self.differentiation = tracing, differentiation
-        self.hidden_state = hidden_state
+        # Makes the `Reruns` of one call, given the function's name.
+        self.reruns = reruns
+        # Compares two of its vectors of integers on their GPU.
+        self.are_equal = are_equal
+        # What to add to an error from one of its functions that was bridged, or "".
+        self.advice = advice
         # Outputs go to the framework of the first argument with the highest.
         self.precedence = precedence
         # False for bare DLPack, which stands for capsules and for producers with no adapter.

@@ -143,7 +143,8 @@ class Tree:
                     f"around converted arrays ({type_name(error)}: {error}). Pass a dict of them"
                 ) from error
             if log is not None and node.assemble:
-                _, made = log.setdefault(id(node.container), (node.container, made))
+                key = id(node if node.container is None else node.container)  # once released
+                _, made = log.setdefault(key, (node.container, made))
             done[first:] = [made]
         return done[0]
 

@@ -1,7 +1,10 @@
 """`bridge`: a function of one framework, called with another's arrays."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterable
+from types import MethodType, ModuleType
+from typing import Any
 
 from dlhub import _native
 from dlhub._arrays.capabilities import CallingConvention
@@ -12,17 +15,19 @@ from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View
 from dlhub._base import tracers
 from dlhub._base.aliases import Argument, Array, FrameworkLike, Result
-from dlhub._base.errors import ArgumentError, naming_errors, type_name
+from dlhub._base.errors import ArgumentError, Error, naming_errors, type_name
 from dlhub._base.options import Options, checked_options
 from dlhub._exchange.containers import PLAIN_VALUES, Parts, open_container
 from dlhub._exchange.convert import convert_tree
 from dlhub._exchange.recipes import open_natively
+from dlhub._exchange.saved_writes import reporting_writes
 from dlhub._exchange.targets import Target, resolve_target
 from dlhub._exchange.trees import Rebuilt, Tree, is_array
 from dlhub._transforms.bridged_arguments import BridgedArguments, is_borrowed, keeps_writes
 from dlhub._transforms.bridged_containers import BridgedContainers
 from dlhub._transforms.bridged_writes import CopiedArgument, write_back
 from dlhub._transforms.flat_function import FlatFunction
+from dlhub._transforms.pickling import is_importable, pickled_function
 from dlhub._transforms.templates import ResultTemplate
 
 
@@ -53,22 +58,57 @@ def bridge(
         raise ArgumentError(
             f"fn must be callable, got {type_name(fn)}. Pass a function or a module"
         )
-    name = getattr(fn, "__name__", type_name(fn))
     options = checked_options(copy, readonly, None, None, narrow)
-    crossing = _Bridge(name, fn, resolve_target(framework).framework, options)
+    return Bridged(fn, framework, options)
 
-    @functools.wraps(fn, updated=())
-    def bridged(*args: Argument, **kwargs: Argument) -> Result:
+
+class Bridged:
+    """What `bridge` gives. It passes for its function: by name, as a method, and in a pickle."""
+
+    __qualname__: str
+    __wrapped__: Callable[..., Result]
+
+    def __init__(
+        self, fn: Callable[..., Result], framework: FrameworkLike, options: Options
+    ) -> None:
+        name = getattr(fn, "__name__", type_name(fn))
+        self._crossing = _Bridge(name, fn, resolve_target(framework).framework, options)
+        self._module = framework.__name__ if isinstance(framework, ModuleType) else None
+        self.__name__ = self.__qualname__ = name
+        functools.update_wrapper(self, fn, updated=())
+
+    def __call__(self, /, *args: Argument, **kwargs: Argument) -> Result:
         try:
-            return tracers.call_untraced(crossing.call, args, kwargs)
+            return tracers.call_untraced(self._crossing.call, args, kwargs)
         except BaseException as error:
+            self._crossing.advise(error)
             if not kwargs and (callers := _possible_callers(args)):
                 del args  # a traceback must not keep borrowed tensors
                 for caller in callers:
                     caller.send_error(error)
             raise
 
-    return bridged
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Result]:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if is_importable(self):  # it decorates its function, whose name is now its own
+            return self.__qualname__
+        crossing = self._crossing
+        home = crossing.home.name, self._module
+        return _unpickle, (pickled_function(crossing.fn), *home, crossing.options.spelled())
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Bridged":
+        return self  # as for a function
+
+    def __repr__(self) -> str:
+        return f"<dlhub.bridge of {self.__name__}, a {self._crossing.home.name} function>"
+
+
+def _unpickle(
+    fn: Callable[..., Result], framework: str, module: str | None, options: dict[str, Any]
+) -> Callable[..., Result]:
+    return bridge(fn, importlib.import_module(module) if module else framework, **options)
 
 
 def _possible_callers(args: tuple[Argument, ...]) -> list[CallingConvention]:
@@ -115,16 +155,17 @@ class _Bridge:
         )
         if entry is None:
             return self._call_planned(args, kwargs)
-        given, caller, to, copies, rebuilt, arrays = entry
+        given, caller, to, copies, rebuilt, arrays, saved = entry
         if caller.convention:
             caller.convention.forget_error()
         containers = BridgedContainers(rebuilt, arrays) if rebuilt else None
+        fn = functools.partial(self._call_watched, saved) if saved else self.fn
         try:
             if kwargs:
                 named = dict(zip(kwargs, given[len(args) :], strict=True))
-                result = self.fn(*given[: len(args)], **named)
+                result = fn(*given[: len(args)], **named)
             else:
-                result = self.fn(*given)
+                result = fn(*given)
             for _, views in copies:
                 if not _native.same(*views):
                     self._write_back(copies, self._tree(args, kwargs))
@@ -139,6 +180,15 @@ class _Bridge:
         return (
             self._leave(result, self._host_target(caller, to)) if converted is None else converted
         )
+
+    def _call_watched(self, saved: list[Array], /, *args: Argument, **kwargs: Argument) -> Result:
+        with reporting_writes(self.name, saved):
+            return self.fn(*args, **kwargs)
+
+    def advise(self, error: BaseException) -> None:
+        """Add to an error of the function's what its framework knows about the cause."""
+        if self.home.advice and not isinstance(error, Error) and (note := self.home.advice(error)):
+            error.add_note(note)
 
     def _write_back(self, copies: Iterable[tuple[Array, tuple[View, View]]], tree: Tree) -> None:
         names = dict(zip((id(tree.leaves[i]) for i in tree.arrays), self._names(tree), strict=True))
@@ -171,8 +221,9 @@ class _Bridge:
         given = tree.with_arrays(bridged.arrays, rebuilt)
         containers = BridgedContainers(rebuilt.values(), zip(arrays, bridged.arrays, strict=True))
         try:
-            result = self.fn(*given["args"], **given["kwargs"])
-            bridged.leave()
+            with reporting_writes(self.name, bridged.uncopied if self._keeps_writes else ()):
+                result = self.fn(*given["args"], **given["kwargs"])
+                bridged.leave()
         finally:
             containers.leave(lambda value: self._leave(value, target))
         return self._leave(result, target)
@@ -194,13 +245,22 @@ class _Bridge:
         returns = ResultTemplate(self.name)
 
         def function(entered: list[Array]) -> list[Array]:
-            given = tree.with_arrays(entered)
+            rebuilt: Rebuilt = {}
+            given = tree.with_arrays(entered, rebuilt)
+            containers = None if self.options.copy else BridgedContainers(rebuilt.values(), ())
             results = returns.flatten(self.fn(*given["args"], **given["kwargs"]))
+            if containers and (changed := containers.first_changed()) is not None:
+                raise ArgumentError(
+                    f"{self.name} changed a {type_name(changed)} of arrays among its arguments, "
+                    "which under a transform is a copy. Return what is new, or give the function "
+                    "copies of its own with bridge(..., copy=True)"
+                )
             # Any other object may hide arrays, which the transform would lose.
             returns.allow_only(int | float | complex | str, "under a transform")
             return results
 
-        flat = FlatFunction(self.name, function, self.home, self.options, labels, self.fn, returns)
+        own = list(filter(is_array, tree.leaves))
+        flat = FlatFunction(self.name, function, self.home, self.options, labels, returns, own)
         assert caller.tracing is not None
         return returns.rebuild(caller.tracing.call_bridged(flat, arrays))
 

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from dlhub._arrays.copy_only import Reason
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.layouts import identity
 from dlhub._arrays.needs import Flag
@@ -12,7 +13,6 @@ from dlhub._arrays.reading import checked_framework, read
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, has_flag, redescribe
 from dlhub._base.aliases import Argument, Array
-from dlhub._base.devices import CPU
 from dlhub._base.errors import ExchangeError, naming_errors
 from dlhub._base.options import Options
 from dlhub._exchange.conversion import Conversion
@@ -20,6 +20,8 @@ from dlhub._exchange.staging import CallerArray
 from dlhub._exchange.targets import Target
 from dlhub._exchange.trees import is_array
 from dlhub._transforms.bridged_writes import CopiedArgument, write_back
+
+_MAY_BE_FREED = Reason("FSDP may free its memory", "pass copy=False if it isn't sharded")
 
 
 class BridgedArgument:
@@ -40,10 +42,10 @@ class BridgedArgument:
             )
         asked = replace(options, copy=True) if self._is_borrowed else options
         self.conversion = Conversion(array, origin, Target(home), asked, scope)
+        if options.copy is not False and origin.reader.may_be_freed(array):
+            self.conversion.plan.copy_because(_MAY_BE_FREED)
         self.given, self.is_copied = self.conversion.given, self.conversion.plan.copies
-        # Comparing on CUDA goes through the host, which is too slow to spend on an error.
-        is_checked = self.given.source.device == CPU or not self.given.source.readonly
-        self.is_watched = self.is_copied and is_checked and keeps_writes(home, options)
+        self.is_watched = self.is_copied and keeps_writes(home, options)
 
     @property
     def elements(self) -> object:
@@ -88,6 +90,7 @@ class BridgedArguments:
             for argument in arguments:
                 with naming_errors(argument.name):
                     self.arrays.append(self._enter(argument, copies, scope))
+            self.uncopied = [a.given.array for a in arguments if not a.is_copied]
             self._shared = [a.given.footprint for a in arguments if not a.is_copied]
             if self._copied:
                 self._guard_overlaps([*self._shared, *_footprints(others, scope)], scope)

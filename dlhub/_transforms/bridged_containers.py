@@ -55,6 +55,10 @@ class BridgedContainers:
         ]
         self._pairs = containers, arrays
 
+    def first_changed(self) -> Nested:
+        """One of the function's containers to which it has added or done something, or None."""
+        return next((made for _, made, before in self._watched if not before.describes(made)), None)
+
     def leave(self, convert: Callable[[Argument], Argument]) -> None:
         """Repeat the function's changes on the caller's. `convert` takes a new value there."""
         changed = [

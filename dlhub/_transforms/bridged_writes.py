@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dlhub import _native
+from dlhub._arrays.comparing import are_same
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.memory import duplicate
 from dlhub._arrays.needs import Needs
@@ -35,9 +35,13 @@ class CopiedArgument(CallerArray):
         """Keep its values, so that a write through another argument isn't taken for its own."""
         self.before = _snapshot(self.copy, scope)
 
+    def differs(self, scope: StreamScope) -> bool:
+        """Whether the function has changed the copy."""
+        return not are_same(self.copy, self.before or self.values(scope), scope)
+
     def is_changed(self, scope: StreamScope) -> bool:
-        before = self.before or self.values(scope)
-        if _native.same(_on_host(self.copy, scope), _on_host(before, scope)):
+        """`differs`, with a refusal if the change can't be written back."""
+        if not self.differs(scope):
             return False
         if problem := self.unwritable():
             raise ExchangeError(
@@ -136,7 +140,3 @@ def _is_write_protected(view: View) -> bool:
         os.close(reader)
         os.close(writer)
     return False
-
-
-def _on_host(view: View, scope: StreamScope) -> View:
-    return view if view.device == CPU else duplicate(view, CPU, Needs(), scope)

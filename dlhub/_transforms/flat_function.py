@@ -1,57 +1,121 @@
 """A bridged function in the form that a transform takes: from a list of arrays to a list."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from dlhub._arrays.capabilities import ArrayFunction
+from dlhub import _native
+from dlhub._arrays.capabilities import ArrayFunction, Reruns
 from dlhub._arrays.framework import Framework
-from dlhub._arrays.reading import checked_framework
+from dlhub._arrays.memory import duplicate
+from dlhub._arrays.needs import Needs
+from dlhub._arrays.reading import checked_framework, read
 from dlhub._arrays.stream_scope import StreamScope
-from dlhub._base.aliases import Array, Gradient, Result
-from dlhub._base.errors import ArgumentError, naming_errors
+from dlhub._base.aliases import Array, Gradient
+from dlhub._base.errors import ArgumentError, ExchangeError, naming_errors
 from dlhub._base.options import Options
 from dlhub._exchange.conversion import Conversion
+from dlhub._exchange.recipes import open_natively
+from dlhub._exchange.staging import CallerArray
 from dlhub._exchange.targets import Target
+from dlhub._transforms.bridged_arguments import BridgedArgument, keeps_writes
+from dlhub._transforms.bridged_writes import CopiedArgument
 from dlhub._transforms.templates import ResultTemplate
+
+
+class Entered(NamedTuple):
+    """A call's arrays in the function's framework, and those copies whose changes matter."""
+
+    arrays: list[Array]
+    watched: Sequence[CopiedArgument] = ()  # one for each array, or none
+
+    def written(self, home: Framework) -> list[int]:
+        """The indices of the arrays that the function has changed."""
+        if not self.watched:
+            return []
+        with StreamScope(None, [home]) as scope:
+            return [i for i, argument in enumerate(self.watched) if argument.differs(scope)]
 
 
 @dataclass(frozen=True)
 class FlatFunction:
-    """A function from a list of `home`'s arrays to a list, taken to have no other effect."""
+    """A function from a list of `home`'s arrays to a list."""
 
     name: str
     function: ArrayFunction
     home: Framework
     options: Options
     labels: Sequence[str]  # of its first arguments; gradients follow them
-    origin: Callable[..., Result]  # the user's callable
-    returns: ResultTemplate  # the structure of what that returns
+    returns: ResultTemplate  # the structure of what the user's callable returns
+    own_arrays: Sequence[Array] = ()  # the arguments that are `home`'s, and so don't cross
+    is_pullback: bool = False  # it repeats a call whose effects have been dealt with
 
-    def enter(self, arrays: Sequence[Array], *, borrowed: bool = False) -> list[Array]:
-        """The caller's arrays in `home`, where the function's writes can't reach the caller."""
+    @property
+    def minds_writes(self) -> bool:
+        """Whether a write to an argument has to reach the caller, or else be refused."""
+        return not self.is_pullback and keeps_writes(self.home, self.options)
+
+    def enter(self, arrays: Sequence[Array], *, borrowed: bool = False) -> Entered:
+        """The caller's arrays in `home`. The function gets copies of those that it might write."""
         options = self.options
         shares = options.readonly or options.copy is False or self.home.reader.immutable
         options = replace(options, copy=True) if borrowed or not shares else options
+        is_watched = self.minds_writes and bool(options.copy)
+        if not is_watched:
+            given, spelled = tuple(arrays), options.spelled()
+            if entry := _native.try_enter(given, False, open_natively, self.home, **spelled):
+                return Entered(list(entry[0]))
+        entered, watched = [], []
         labels = itertools.chain(self.labels, itertools.repeat("a gradient"))
-        return self._convert(arrays, labels, Target(self.home), options)
+        with StreamScope(None, [self.home]) as scope:
+            for array, label in zip(arrays, labels, strict=False):
+                with naming_errors(name := f"{self.name}: {label}"):
+                    argument = BridgedArgument(name, array, self.home, options, scope)
+                    entered.append(argument.conversion.run(name))
+                    if is_watched:
+                        watched.append(argument.watch(entered[-1], scope))
+        return Entered(entered, watched)
 
     def leave(self, results: Sequence[Array], target: Target) -> list[Array]:
-        return self._convert(results, itertools.repeat("the result"), target, self.options)
-
-    def _convert(
-        self, arrays: Sequence[Array], labels: Iterable[str], target: Target, options: Options
-    ) -> list[Array]:
-        converted = []
+        is_plain, spelled = target.device_name == "cpu" and not target.place, self.options.spelled()
+        if is_plain and (made := _native.try_convert(results, target.framework, **spelled)):
+            return list(made)
+        converted, subject = [], f"{self.name}: the result"
         with StreamScope(None, [target.framework]) as scope:
-            for array, label in zip(arrays, labels, strict=False):
-                subject = f"{self.name}: {label}"
+            for array in results:
                 origin = checked_framework(subject, array)
                 with naming_errors(subject):
-                    conversion = Conversion(array, origin, target, options, scope)
+                    conversion = Conversion(array, origin, target, self.options, scope)
                     converted.append(conversion.run(subject))
         return converted
+
+    @contextlib.contextmanager
+    def keeping_own_arrays(self) -> Iterator[None]:
+        """Surround an extra run, to undo its writes to the arguments that don't cross."""
+        saved, home = [], self.home
+        with StreamScope(None, [home]) as scope:
+            for array in self.own_arrays:
+                with contextlib.suppress(ExchangeError):  # one of strings, say, stays as it is
+                    own = CallerArray(array, home, read(array, home, scope))
+                    if not own.unwritable():
+                        values = own.values(scope)
+                        saved.append((own, duplicate(values, values.device, Needs(), scope)))
+        try:
+            yield
+        finally:
+            with StreamScope(None, [home]) as scope:
+                for own, values in saved:
+                    own.write_back(values, own.values(scope), scope)
+
+    def lost_write(self, index: int, problem: str) -> ExchangeError:
+        """The refusal of a write to an argument that can't be given to the caller."""
+        return ExchangeError(
+            f"{self.name}: {self.labels[index]} {problem}, and the function wrote to its copy. It "
+            "is unchanged. Return the new values, or give the function copies of its own with "
+            "bridge(..., copy=True)"
+        )
 
     @property
     def has_gradient(self) -> bool:
@@ -64,21 +128,13 @@ class FlatFunction:
         assert self.home.differentiation is not None
         return self.home.differentiation.differentiate(self.function, arrays, wanted)
 
-    def recording(self, arrays: list[Array]) -> AbstractContextManager[list[Array]]:
-        """Around a run: gives the hidden state that it starts from, as arrays."""
-        hidden = self.home.hidden_state
-        return nullcontext([]) if hidden is None else hidden.recording(arrays)
-
-    def replaying(self, arrays: list[Array], state: list[Array]) -> AbstractContextManager[None]:
-        """Around an extra run, from a recorded state if any, that leaves no trace."""
-        hidden = self.home.hidden_state
-        return nullcontext() if hidden is None else hidden.replaying(self.origin, arrays, state)
-
-    def pullback(self, wanted: list[bool], given: list[bool], state: int = 0) -> "FlatFunction":
+    def pullback(
+        self, wanted: list[bool], given: list[bool], reruns: Reruns | None = None
+    ) -> "FlatFunction":
         """The gradients of the inputs that are `wanted`, which can be differentiated in turn.
 
-        It takes the inputs, the gradients of the results for which one is `given`, and `state`
-        arrays from `recording`. It runs the function again.
+        It runs the function again. It takes the inputs, and the gradients of the results for which
+        one is `given`. With `reruns` it also takes those results, and then the recorded state.
         """
         if not self.has_gradient:
             raise ArgumentError(
@@ -86,19 +142,22 @@ class FlatFunction:
                 "Write it in torch or JAX, or stop the gradient before the call"
             )
 
-        def gradients(arrays: list[Array]) -> list[Array]:
-            inputs, grads = arrays[: len(wanted)], arrays[len(wanted) : len(arrays) - state]
-            recorded = arrays[len(arrays) - state :]
-            if recorded and not recorded[0].any():
-                # vmap runs the branches that `cond` didn't take on zeros, and drops their results.
-                return list(
-                    replace(self, function=lambda _: []).differentiate(inputs, wanted)[1]([])
-                )
-            with self.replaying(inputs, recorded):
-                _, pull = self.differentiate(inputs, wanted)
-                return list(pull(scatter(grads, given)))
+        def pulled(function: ArrayFunction, inputs: list[Array], grads: list[Array]) -> list[Array]:
+            return replace(self, function=function).differentiate(inputs, wanted)[1](grads)
 
-        return replace(self, function=gradients)
+        def gradients(arrays: list[Array]) -> list[Array]:
+            inputs, rest, count = arrays[: len(wanted)], arrays[len(wanted) :], sum(given)
+            grads = scatter(rest[:count], given)
+            if reruns is None:
+                return pulled(self.function, inputs, grads)
+            results, state = scatter(rest[count : 2 * count], given), rest[2 * count :]
+            if not state[0].any():
+                # vmap runs the branches that `cond` didn't take on zeros, and drops their results.
+                return pulled(lambda _: [], inputs, [])
+            with reruns.replaying(self.function, state, results) as function:
+                return pulled(function, inputs, grads)
+
+        return replace(self, function=gradients, is_pullback=True)
 
 
 def scatter(values: Sequence[Array], mask: Sequence[bool]) -> list[Gradient]:

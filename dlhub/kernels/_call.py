@@ -25,6 +25,7 @@ from dlhub._base.text import byte_size
 from dlhub._cuda.launch import launching, uncapturable
 from dlhub._exchange.plan import record
 from dlhub._exchange.report import Plan
+from dlhub._exchange.saved_writes import reporting_writes
 from dlhub._exchange.targets import Target, resolve_target
 from dlhub._exchange.trees import Tree
 from dlhub.kernels._arguments import OMITTED, Invocation, arrays_in, is_loose_array
@@ -242,7 +243,8 @@ class Call:
 
     def run(self) -> Result:
         self._warn_of_large_copies()
-        with self._scope as scope:
+        unknown = [operand.array for operand in self._operands if operand.use is Use.UNKNOWN]
+        with reporting_writes(self._core.name, unknown), self._scope as scope:
             made = {}
             for position, output in self._outputs.items():
                 with self._naming_errors(output.name):

@@ -82,7 +82,7 @@ class _Reader:
 def _is_setting(value: object) -> bool:
     """An object's lists, dicts and other objects are left out: they are its caches and its ties."""
     kinds = (enum.Enum, int, float, str, tuple, FunctionType, functools.partial, Kernel)
-    return isinstance(value, kinds) or is_array(value)
+    return isinstance(value, kinds) or is_array(value) or "__wrapped__" in dir(value)
 
 
 def _held_by(function: FunctionType) -> Iterator[object]:

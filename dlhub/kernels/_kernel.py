@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 from dlhub import _native
 from dlhub._arrays.framework import Framework
+from dlhub._arrays.reading import is_traced
 from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View
@@ -15,6 +16,7 @@ from dlhub._base.errors import ArgumentError, type_name
 from dlhub._base.ffi import ffi
 from dlhub._base.options import check_flag
 from dlhub._exchange.report import Plan
+from dlhub._exchange.saved_writes import reporting_writes
 from dlhub._exchange.targets import Target
 from dlhub.kernels._arguments import Invocation, arrays_in, assign
 from dlhub.kernels._call import Call
@@ -143,6 +145,15 @@ class Kernel(_native.NativeKernel):
             if tracing and not isinstance(array, View) and tracing.is_traced(array):
                 return tracing.call_kernel(self, invocation)
         return Call(invocation).run()
+
+    def _call_watched(self, /, *args: Argument, **named: Argument) -> Result:
+        """Where the native call goes if it might write a tensor that autograd has saved."""
+        if not any(map(is_traced, args)):
+            with reporting_writes(self._core.name, args):
+                result = self._try_unwatched(*args, **named)
+            if result is not NotImplemented:
+                return result
+        return self._call_planned(*args, **named)
 
     def _convert_result(self, result: Result, framework: Framework | None, like: Array) -> Result:
         """Where the native call goes with a result that it can't hand over as it lies."""

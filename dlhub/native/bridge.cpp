@@ -22,9 +22,9 @@ class Entry : public Converter {
     const Ref copies = listed(copies_), containers = listed(containers_),
               arrays = listed(containers_.empty() ? containers_ : crossed_);
     if (!copies || !containers || !arrays) return nullptr;
-    return PyTuple_Pack(6, entered.get(), caller_->framework,
+    return PyTuple_Pack(7, entered.get(), caller_->framework,
                         is_placed ? first_.get() : caller_->framework, copies.get(),
-                        containers.get(), arrays.get());
+                        containers.get(), arrays.get(), saved_ ? saved_.get() : Py_None);
   }
 
  private:
@@ -45,10 +45,16 @@ class Entry : public Converter {
     const bool is_watched = keeps_writes_ && decision.copies && !decision.at_home;
     if (keeps_writes_) spans_.push_back({reading.low, reading.high, is_watched});
     if (decision.at_home) return Py_NewRef(array);
+    if (keeps_writes_ && !decision.copies && route->may_be_saved(array)) {
+      if (!saved_) saved_ = Ref(PyList_New(0));
+      if (!saved_ || PyList_Append(saved_.get(), array) != 0) return nullptr;
+    }
     Ref made(is_watched ? watched_copy(array, decision) : Converter::take(array, decision));
     if (made) crossed_.emplace_back(Ref::borrow(array), Ref::borrow(made.get()));
     return made.release();
   }
+
+  void pin(Route* route, PyObject* array) const override { route->pin_for_call(array); }
 
   PyObject* watched_copy(PyObject* array, const Decision& decision) {
     ++arrays_;
@@ -81,7 +87,7 @@ class Entry : public Converter {
 
   const bool keeps_writes_;
   Route* caller_ = nullptr;
-  Ref first_;
+  Ref first_, saved_;
   std::vector<Span> spans_;
   Pairs copies_, containers_, crossed_;
   std::set<PyObject*> seen_;

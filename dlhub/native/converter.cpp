@@ -102,7 +102,7 @@ bool Converter::decide(PyObject* array, bool in_container, Decision* decision) c
 PyObject* Converter::share(PyObject* array, const Decision& decision) const {
   if (decision.at_home) return Py_NewRef(array);
   const Reading& reading = decision.reading;
-  if (!as_descriptor(array)) decision.source->pin(array);
+  if (!as_descriptor(array)) pin(decision.source, array);
   Ref owner(reading.owner ? Py_NewRef(reading.owner.get()) : decision.source->hold(array, reading));
   PyObject* shared = owner ? target()->wrap(reading, owner.get(), like_) : nullptr;
   return shared ? shared : (decline(), nullptr);

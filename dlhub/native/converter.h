@@ -36,6 +36,7 @@ class Converter {
   virtual PyObject* take(PyObject* array, const Decision& decision);
   // Learns of a container, other than the outermost, that was made anew. False declines.
   virtual bool note(PyObject* /*original*/, PyObject* /*made*/) { return true; }
+  virtual void pin(Route* route, PyObject* array) const { route->pin(array); }
 
   PyObject* share(PyObject* array, const Decision& decision) const;
   // `copy` comes to describe the new memory.

@@ -3,10 +3,19 @@
 
 #include <cstddef>
 
+#include "descriptor.h"
+#include "route.h"
+
 namespace dlhub {
 namespace {
 
 Kernel* self_of(PyObject* self) { return reinterpret_cast<Kernel*>(self); }
+
+PyObject* hand_over(PyObject* self, PyObject* name, PyObject* const* args, size_t flagged_count,
+                    PyObject* keywords) {
+  Ref bound(PyObject_GetAttr(self, name));
+  return bound ? PyObject_Vectorcall(bound.get(), args, flagged_count, keywords) : nullptr;
+}
 
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keywords) {
   const size_t count = PyVectorcall_NARGS(flagged_count);
@@ -14,8 +23,13 @@ PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyOb
                                            : try_launchers(self_of(self), args, count, keywords);
   if (result || PyErr_Occurred()) return result;
   static PyObject* name = PyUnicode_InternFromString("_call_planned");
-  Ref planned(PyObject_GetAttr(self, name));
-  return planned ? PyObject_Vectorcall(planned.get(), args, flagged_count, keywords) : nullptr;
+  return hand_over(self, name, args, flagged_count, keywords);
+}
+
+// For `_call_watched`. NotImplemented leaves the call to the plan.
+PyObject* try_unwatched(PyObject* self, PyObject* const* args, size_t count, PyObject* keywords) {
+  PyObject* result = try_launchers(self_of(self), args, count, keywords, false, true);
+  return result || PyErr_Occurred() ? result : Py_NewRef(Py_NotImplemented);
 }
 
 PyObject* create(PyTypeObject* type, PyObject*, PyObject*) {
@@ -45,6 +59,7 @@ void dealloc(PyObject* self) {
 PyMethodDef methods[] = {
     {"_restore_native_call", restore_native_call, METH_CLASS | METH_NOARGS, nullptr},
     {"_call_natively", method(call), METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {"_try_unwatched", method(try_unwatched), METH_FASTCALL | METH_KEYWORDS, nullptr},
     {},
 };
 
@@ -72,6 +87,22 @@ PyType_Spec spec = {
     slots};
 
 }  // namespace
+
+bool needs_watching(const Launcher& launcher, PyObject* const* args, size_t count) {
+  if (launcher.parameters.back().access != Parameter::kUnknown) return false;
+  for (size_t i = 0; i < count; ++i) {
+    const Descriptor* view = as_descriptor(args[i]);
+    PyObject* array = view ? view->write_alias : args[i];
+    Route* route = route_for_type(Py_TYPE(array));
+    if (route && route->traces && route->may_be_saved(array)) return true;
+  }
+  return false;
+}
+
+PyObject* call_watched(Kernel* kernel, PyObject* const* args, size_t count, PyObject* keywords) {
+  static PyObject* name = PyUnicode_InternFromString("_call_watched");
+  return hand_over(&kernel->head, name, args, count, keywords);
+}
 
 bool add_kernel_type(PyObject* module) {
   Ref type(PyType_FromSpec(&spec));

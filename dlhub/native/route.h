@@ -25,6 +25,10 @@ class Route {
   virtual void recall(PyObject*, Reading*) {}
   // Forbids the framework to move memory that has been shared.
   virtual void pin(PyObject*) {}
+  // The same for memory that one call borrows, where it is enough that `hold` keeps it alive.
+  virtual void pin_for_call(PyObject* array) { pin(array); }
+  // Whether the framework's autograd may have saved this array, and so must be told of a write.
+  virtual bool may_be_saved(PyObject*) { return false; }
   // Whether the framework is tracing this thread, and whether it wants this array's gradient.
   virtual bool is_tracing() { return false; }
   virtual bool is_tracked(PyObject*) { return false; }

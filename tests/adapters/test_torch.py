@@ -55,6 +55,8 @@ def swapped(other):
 CHANGES = {
     **dict.fromkeys(["impl", "keys", "storage", "data", "nbytes"], moved(-8)),
     "resizable": moved(-1),
+    "counter": swapped("storage"),
+    "references": moved(-8),
     "context": swapped("deleter"),
     "deleter": swapped("nbytes"),
     "plain_keys": lambda probe, name: 2**64 - 1,

@@ -1,0 +1,173 @@
+"""Running a torch function more than once as if it ran once.
+
+JAX runs a bridged function on samples to learn its results' types, then in earnest, and then again
+for its gradient. Only the run in earnest may leave a trace, and the last must repeat it exactly.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dlhub._arrays.capabilities import ArrayFunction
+from dlhub._base.aliases import Array, Gradient
+from dlhub._base.errors import ArgumentError
+from dlhub.adapters._torch._captures import Captures, address_of, bytes_of
+
+GENERATORS = threading.RLock()
+"""Held while torch's random generators are in use: they are global, and XLA has many threads."""
+
+_VERSION_BYTES, _CUDA_GENERATOR_BYTES = 8, 16
+
+
+class TorchReruns:
+    """The `Reruns` of one traced call.
+
+    Its state is a list of byte tensors. The first has a count of the changes to the captured
+    tensors that are only read, and then the random generators. Each of the others has the starting
+    values of a captured tensor that is written.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._read: list[Tensor] = []
+        self._written: list[tuple[Tensor, int]] = []  # each with its size in bytes
+        self._was_tried = False
+
+    def try_out(
+        self, function: ArrayFunction, arrays: list[Tensor]
+    ) -> tuple[list[Array], list[Tensor]]:
+        captures, self._was_tried = Captures(arrays), True
+        with keeping_generators(arrays[0].device):
+            try:
+                return self._discover(function, arrays, captures)
+            finally:
+                captures.undo()
+
+    def record(
+        self, function: ArrayFunction, arrays: list[Tensor]
+    ) -> tuple[list[Array], list[Tensor]]:
+        with GENERATORS:
+            if not self._was_tried:
+                return self._discover(function, arrays, Captures(arrays))
+            generators = generator_states(arrays[0].device)
+            starts = [bytes_of(tensor)[:size].clone() for tensor, size in self._written]
+            return function(arrays), [torch.cat([self._versions(), generators]), *starts]
+
+    def _discover(
+        self, function: ArrayFunction, arrays: list[Tensor], captures: Captures
+    ) -> tuple[list[Array], list[Tensor]]:
+        generators = generator_states(arrays[0].device)
+        with _uncompiled(), captures.watching():
+            results = function(arrays)
+        self._written = [(tensor, len(before)) for tensor, before in captures.written.values()]
+        self._read = [
+            tensor
+            for tensor in captures.read.values()
+            if address_of(tensor) not in captures.written and not tensor.is_inference()
+        ]
+        starts = [each.before for each in captures.written.values()]
+        return results, [torch.cat([self._versions(), generators]), *starts]
+
+    @contextlib.contextmanager
+    def replaying(
+        self, function: ArrayFunction, state: list[Tensor], expected: list[Gradient]
+    ) -> Iterator[ArrayFunction]:
+        header, device = state[0].cpu(), state[0].device
+        with keeping_generators(device), contextlib.ExitStack() as undo:
+            if not torch.equal(header[:_VERSION_BYTES], self._versions()):
+                raise ArgumentError(
+                    f"{self._name}: a tensor that it reads besides its arguments, such as a "
+                    "module's weight, was changed in place between the call and its gradient. "
+                    "Take the gradient first, or use dlhub.jax_function, which passes the weights"
+                )
+            set_generator_states(header[_VERSION_BYTES:], device)
+            for (tensor, size), start in zip(self._written, state[1:], strict=True):
+                storage = bytes_of(tensor)[:size]
+                undo.callback(storage.copy_, storage.clone())
+                storage.copy_(start)
+            yield functools.partial(self._run_again, function, expected, undo)
+
+    def _run_again(
+        self,
+        function: ArrayFunction,
+        expected: list[Gradient],
+        undo: contextlib.ExitStack,
+        arrays: list[Tensor],
+    ) -> list[Array]:
+        with contextlib.ExitStack() as stack:
+            if not self._was_tried:  # as the recorded run was: compiled code draws other numbers
+                stack.enter_context(_uncompiled())
+            if self._read or self._written:  # it may write more now, as after `module.train()`
+                captures = Captures(arrays)
+                undo.callback(captures.undo)
+                stack.enter_context(captures.watching())
+            results = function(arrays)
+        if not all(map(_agrees, results, expected)):
+            raise ArgumentError(
+                f"{self._name} gave other results when it ran again for its gradient, which would "
+                "then be wrong. Between the two, keep its modules' weights and modes as they are. "
+                "Draw its random numbers from torch's default generator, or pass them in"
+            )
+        return results
+
+    def _versions(self) -> Tensor:
+        total = sum(tensor._version for tensor in self._read)
+        return torch.frombuffer(bytearray(total.to_bytes(_VERSION_BYTES)), dtype=torch.uint8)
+
+
+def generator_states(device: torch.device) -> Tensor:
+    """The states of the device's generator and the CPU's. Their length is the same anywhere."""
+    if device.type == "cuda":
+        of_device = torch.cuda.get_rng_state(device)
+    else:
+        of_device = torch.zeros(_CUDA_GENERATOR_BYTES, dtype=torch.uint8, device="cpu")
+    return torch.cat([of_device, torch.get_rng_state()])
+
+
+def set_generator_states(states: Tensor, device: torch.device) -> None:
+    # torch reads a state from the start of its storage, so each gets one of its own.
+    torch.set_rng_state(states[_CUDA_GENERATOR_BYTES:].clone())
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(states[:_CUDA_GENERATOR_BYTES].clone(), device)
+
+
+@contextlib.contextmanager
+def keeping_generators(device: torch.device) -> Iterator[Tensor]:
+    """Give the generators' states, and put them back afterwards."""
+    with GENERATORS:
+        states = generator_states(device)
+        try:
+            yield states
+        finally:
+            set_generator_states(states, device)
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[object]:
+    """Compiled code hides its operators from a `Captures`."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+    return stance
+
+
+def _agrees(result: Array, expected: Gradient) -> bool:
+    """Whether they are equal, but for the rounding that atomics and other kernels bring."""
+    if expected is None or not isinstance(result, Tensor):
+        return True
+    found = result.detach().to(expected)
+    if torch.equal(found, expected):
+        return True
+    finfo, wide = torch.finfo(expected.dtype), _widened(expected)
+    scale = max(wide.nan_to_num(0, 0, 0).abs().max().item(), 1)
+    return found.shape == expected.shape and torch.allclose(
+        _widened(found), wide, rtol=0, atol=finfo.eps**0.5 * scale, equal_nan=True
+    )
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.element_size() < 4 else tensor

@@ -1,0 +1,223 @@
+"""A bridged torch function with state of its own, under JAX's transforms.
+
+The oracle is a twin of the module that torch alone runs.
+"""
+
+import copy
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from torch import nn
+from torch.testing import assert_close
+from transforms import zoo
+
+import dlhub
+
+both_ways = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+# JAX has two ways to run a compiled function, and each has its own class of error.
+REFUSED = (dlhub.ArgumentError, jax.errors.JaxRuntimeError, ValueError)
+
+
+def batch(seed=0):
+    return np.random.default_rng(seed).standard_normal((8, 4)).astype(np.float32)
+
+
+class Average(nn.Module):
+    """Keeps a running mean of its inputs, in one of the ways that people write that."""
+
+    def __init__(self, update):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+        self.update = update
+
+    def forward(self, x):
+        self.update(self, 0.9 * self.mean + 0.1 * x.detach().mean(0))
+        return x * x
+
+
+class Queue(nn.Module):
+    """Reads what it has stored, and then stores a row at a place that moves."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.ones(5, 4))
+        self.register_buffer("next", torch.tensor(0))
+
+    def forward(self, x):
+        y = x @ self.rows.clone().T
+        self.rows[int(self.next)] = x.detach()[0]
+        self.next += 1
+        return y
+
+
+def normalised():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.25))
+
+
+MODULES = {
+    "batch norm": normalised,
+    "instance norm": lambda: nn.Sequential(
+        nn.Unflatten(0, (2, 4)), nn.InstanceNorm1d(4, track_running_stats=True), nn.Softplus()
+    ),
+    "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    "queue": Queue,
+    "in place": lambda: Average(lambda self, new: self.mean.copy_(new)),
+    "through data": lambda: Average(lambda self, new: self.mean.data.copy_(new)),
+    "new data": lambda: Average(lambda self, new: setattr(self.mean, "data", new)),
+    "new buffer": lambda: Average(lambda self, new: setattr(self, "mean", new)),
+}
+
+
+def gradient_in_torch(function, x):
+    x = torch.tensor(x, requires_grad=True)
+    return torch.autograd.grad(function(x).sin().sum(), x)[0]
+
+
+def gradient_in_jax(function):
+    bridged = dlhub.bridge(function, "torch")
+    return jax.grad(lambda x: jnp.sin(bridged(x)).sum())
+
+
+def assert_same_steps(step, module, twin, seeds=range(3)):
+    for seed in seeds:
+        torch.manual_seed(seed)
+        found = np.asarray(step(jnp.asarray(batch(seed))))
+        torch.manual_seed(seed)
+        assert_allclose(found, gradient_in_torch(twin, batch(seed)), rtol=1e-4, atol=1e-5)
+        assert_close(module.state_dict(), twin.state_dict())
+
+
+@both_ways
+@pytest.mark.parametrize("kind", MODULES)
+def test_a_closure_over_a_module_has_torchs_gradients_and_buffers(wrap, kind):
+    module = MODULES[kind]()
+    twin = copy.deepcopy(module)
+    assert_same_steps(wrap(gradient_in_jax(lambda x: module(x))), module, twin)
+
+
+@both_ways
+def test_functional_call_counts_each_batch_once(wrap):
+    module = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    twin = copy.deepcopy(module)
+    apply = dlhub.bridge(functools.partial(torch.func.functional_call, module), "torch")
+    weights = dlhub.convert(dict(module.named_parameters()), "jax", copy=True)
+    step = wrap(jax.grad(lambda weights, x: jnp.sin(apply(weights, x)).sum()))
+    for seed in range(4):
+        found = jax.block_until_ready(step(weights, jnp.asarray(batch(seed))))
+        twin.zero_grad()
+        twin(torch.tensor(batch(seed))).sin().sum().backward()
+        assert_allclose(found["1.weight"], twin[1].weight.grad, rtol=1e-4)
+    assert_close(module.state_dict(), twin.state_dict())
+
+
+@both_ways
+def test_a_module_that_is_called_twice_in_a_step(wrap):
+    module = nn.Sequential(Queue(), nn.Linear(5, 4), nn.BatchNorm1d(4))
+    twin, bridged = copy.deepcopy(module), dlhub.bridge(module, "torch")
+    step = wrap(jax.grad(lambda x: jnp.sin(bridged(bridged(x))).sum()))
+    expected = gradient_in_torch(lambda x: twin(twin(x)), batch())
+    assert_allclose(step(jnp.asarray(batch())), expected, rtol=1e-3, atol=1e-5)
+    assert_close(module.state_dict(), twin.state_dict())
+
+
+def test_a_module_that_starts_training_after_it_was_traced():
+    module = normalised().eval()
+    twin, step = copy.deepcopy(module), jax.jit(gradient_in_jax(lambda x: module(x)))
+    assert_same_steps(step, module, twin, [0])
+    assert_same_steps(step, module.train(), twin.train(), [1, 2])
+
+
+@pytest.mark.slow
+@both_ways
+def test_a_compiled_module_counts_once_and_stays_compiled(wrap):
+    module, runs = normalised(), []
+
+    def backend(graph, _):
+        return lambda *args: runs.append(1) or graph(*args)
+
+    twin, compiled = copy.deepcopy(module), torch.compile(module, backend=backend, fullgraph=True)
+    assert_same_steps(wrap(gradient_in_jax(lambda x: compiled(x))), module, twin)
+    runs.clear()
+    compiled(torch.ones(2, 4))
+    assert runs == [1]
+
+
+@both_ways
+def test_kernels_and_bridges_run_inside_it(wrap):
+    weight, count = torch.full((32,), 3.0), torch.zeros(1)
+    tally = zoo.in_numpy(lambda total: np.add(total, 1, out=total) is None or None)
+
+    def function(x):
+        tally(count)
+        return dlhub.bridge(jnp.sin, "jax")(zoo.product()(x.flatten(), weight))
+
+    found = wrap(gradient_in_jax(function))(jnp.asarray(batch()))
+    assert_allclose(found, gradient_in_torch(lambda x: (3 * x).sin(), batch()), atol=1e-5)
+    assert count.item() == 1
+
+
+CHANGES = {
+    "a small step": (lambda layer: layer[0].weight.add_(1e-6), "changed in place"),
+    "through data": (lambda layer: layer[0].weight.data.mul_(2), "other results"),
+    "a new weight": (
+        lambda layer: setattr(layer[0], "weight", nn.Parameter(torch.ones(4, 4))),
+        "other results",
+    ),
+    "the mode": (lambda layer: layer.eval(), "other results"),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_before_the_pullback_is_refused(wrap, change):
+    layer, (apply, message) = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), CHANGES[change]
+    y, pull = jax.vjp(wrap(dlhub.bridge(lambda x: layer(x), "torch")), jnp.asarray(batch()))
+    jax.block_until_ready(pull(y))
+    with torch.no_grad():
+        apply(layer)
+    with pytest.raises(REFUSED, match=message):
+        jax.block_until_ready(pull(y))
+
+
+def test_weights_may_change_between_steps():
+    layer = nn.Linear(4, 4)
+    step = jax.jit(gradient_in_jax(layer))
+    for _ in range(2):
+        assert_allclose(step(batch()), gradient_in_torch(layer, batch()), atol=1e-5)
+        nn.init.normal_(layer.weight)
+
+
+@both_ways
+def test_numbers_that_cannot_be_drawn_again_are_refused(wrap):
+    chance = random.Random(0)
+    with pytest.raises(REFUSED, match="Draw its random numbers from torch's default generator"):
+        jax.block_until_ready(wrap(gradient_in_jax(lambda x: x * chance.random()))(batch()))
+
+
+def test_a_cache_that_the_first_run_fills_stays_whole():
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.zeros(0))
+            self.length = 0
+
+        def forward(self, x):
+            if self.length < x.shape[-1]:
+                self.length, self.table = x.shape[-1], torch.arange(4.0)
+            return x * self.table
+
+    expected = gradient_in_torch(Cached(), batch())
+    for wrap in (jax.jit, lambda f: f):
+        assert_allclose(wrap(gradient_in_jax(Cached()))(batch()), expected, atol=1e-5)
+
+
+@both_ways
+def test_an_unused_result_gives_no_gradient(wrap):
+    both = dlhub.bridge(lambda x: (2 * x, x.sqrt()), "torch")
+    assert wrap(jax.grad(lambda x: both(x)[0]))(0.0) == 2
