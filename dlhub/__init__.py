@@ -24,6 +24,7 @@ from dlhub._base.threads import get_num_threads, set_num_threads
 from dlhub._exchange.convert import convert, explain
 from dlhub._exchange.profile import profile
 from dlhub._exchange.report import Plan
+from dlhub._modules import jax_function, torch_module
 from dlhub._transforms.bridge import bridge
 from dlhub.kernels._kernel import Kernel
 from dlhub.kernels._libraries._library import Library, load
@@ -47,6 +48,7 @@ __all__ = [
     "convert",
     "explain",
     "get_num_threads",
+    "jax_function",
     "kernel",
     "load",
     "model",
@@ -54,5 +56,6 @@ __all__ = [
     "register_adapter",
     "save",
     "set_num_threads",
+    "torch_module",
     "view",
 ]

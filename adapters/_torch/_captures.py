@@ -113,8 +113,7 @@ def stepping_out(read: Sequence[Argument], written: Sequence[Argument] = ()) -> 
 
     Their operands are noted in place of what the mode can't see.
     """
-    captures = _get_current_dispatch_mode()
-    if not isinstance(captures, Captures):
+    if (captures := current_captures()) is None:
         yield
         return
     captures.__exit__(None, None, None)  # type: ignore[no-untyped-call]
@@ -126,8 +125,10 @@ def stepping_out(read: Sequence[Argument], written: Sequence[Argument] = ()) -> 
         captures.__enter__()  # type: ignore[no-untyped-call]
 
 
-def is_capturing() -> bool:
-    return isinstance(_get_current_dispatch_mode(), Captures)
+def current_captures() -> Captures | None:
+    """The one that is watching this thread, if any."""
+    mode = _get_current_dispatch_mode()
+    return mode if isinstance(mode, Captures) else None
 
 
 def address_of(value: Argument) -> int:

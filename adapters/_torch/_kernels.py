@@ -23,7 +23,7 @@ from dlhub.adapters._torch._autograd import (
     refuse_jit_trace,
 )
 from dlhub.adapters._torch._batching import apply_transformed, apply_vectorized
-from dlhub.adapters._torch._captures import is_capturing, stepping_out
+from dlhub.adapters._torch._captures import current_captures, stepping_out
 from dlhub.adapters._torch._dtypes import TO_TORCH
 from dlhub.adapters._torch._gradients import pull_back, read_by_gradient, with_clones
 from dlhub.adapters._torch._modes import are_transforms_active, is_recorded, is_vectorized
@@ -37,7 +37,7 @@ from dlhub.kernels._kernel import Kernel
 
 
 def call_traced(kernel: Kernel, invocation: Invocation) -> Result:
-    if not is_capturing():
+    if current_captures() is None:
         return _call_traced(kernel, invocation)
     values, contract = invocation.values, invocation.core.contract
     written = [value for i, value in enumerate(values) if contract.use(i) is not Use.READ]
