@@ -24,6 +24,7 @@ SUITES = {
     "write-back": ("Write-back, against NumPy and torch", "repacking", "write_back", 0.6),
     "libraries": ("Libraries and models", "libraries", "cases", None),
     "transforms": ("Transforms, against hand-written wrappers", "transforms", "cases", None),
+    "bridges": ("Bridged training, against hand-written wrappers", "bridges", "cases", None),
     "gpu": ("Host time on a GPU", "gpu", "cases", None),
 }
 

@@ -1,12 +1,14 @@
 """`bridge`: plain calls, and gradients between torch and JAX."""
 
 import functools
+import gc
 import importlib
 import itertools
 import pickle
 import signal
 import sys
 import types
+import weakref
 from collections import namedtuple
 
 import cloudpickle
@@ -157,6 +159,35 @@ def test_a_jax_function_inside_torch():
         return result, grads
 
     assert_close(results(dlhub.bridge(layer(jnp), "jax")), results(layer(torch)))
+
+
+def test_a_jitted_function_is_traced_once_for_each_form_of_call():
+    traces = []
+
+    @functools.partial(jax.jit, static_argnames="swap")
+    def function(pair, key, swap, scale):
+        traces.append(swap)
+        z, a = (pair["a"], pair["z"]) if swap else (pair["z"], pair["a"])
+        return {"y": jnp.sin(z) * a * scale + jax.random.uniform(key), "count": jnp.int32(3)}
+
+    bridged = dlhub.bridge(function, "jax")
+    calls = [(2, False, torch.tensor(2.0)), (3, True, torch.tensor(2.0)), (3, True, 2.0)]
+    for seed, (size, swap, scale) in enumerate(calls * 2):
+        z, a, key = leaf(size, seed=seed), leaf(size, seed=9), jax.random.key(seed)
+        result = bridged({"z": z, "a": a}, key, swap=swap, scale=scale)
+        expected = (a.sin() * z if swap else z.sin() * a) * 2 + float(jax.random.uniform(key))
+        assert_close(result, {"y": expected, "count": torch.tensor(3, dtype=torch.int32)})
+        assert_close(*(torch.autograd.grad(y.sum(), (z, a)) for y in (result["y"], expected)))
+    assert traces == [False, True, True]
+
+
+def test_a_bridge_that_has_compiled_its_passes_is_freed():
+    weight = np.ones(2, np.float32)
+    alive = weakref.ref(function := jax.jit(lambda x: x * weight))
+    dlhub.bridge(function, "jax")(leaf(2)).sum().backward()
+    del function
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_jax_function_has_higher_derivatives_in_torch():

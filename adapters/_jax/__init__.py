@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import jax
 
-from dlhub._arrays.capabilities import ArrayFunction, NativeRoute
+from dlhub._arrays.capabilities import ArrayFunction, NativeRoute, Precompiled
 from dlhub._arrays.framework import Framework
 from dlhub._base.aliases import Array, Result
 from dlhub._transforms.flat_function import FlatFunction
@@ -53,9 +53,14 @@ class JaxTransforms:
     def differentiate(
         self, function: ArrayFunction, arrays: list[Array], wanted: list[bool]
     ) -> tuple[list[Array], ArrayFunction]:
-        from dlhub.adapters._jax import _bridge
+        from dlhub.adapters._jax import _pullbacks
 
-        return _bridge.differentiate(function, arrays, wanted)
+        return _pullbacks.differentiate(function, arrays, wanted)
+
+    def precompiled(self, name: str, function: Callable[..., Result]) -> Precompiled | None:
+        from dlhub.adapters._jax._pullbacks import CompiledPullbacks, is_jitted
+
+        return CompiledPullbacks(name, function) if is_jitted(function) else None
 
 
 def jax_framework(quick: QuickDLPack | None, obstacle: str = "") -> Framework:

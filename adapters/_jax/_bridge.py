@@ -3,18 +3,18 @@
 import contextlib
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dlhub._arrays.capabilities import ArrayFunction
 from dlhub._arrays.casts import NARROWING_FAILS, cast_copy
 from dlhub._arrays.memory import copy_into
 from dlhub._arrays.needs import Needs
-from dlhub._arrays.reading import is_traced, view
+from dlhub._arrays.reading import is_traced, read
 from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View
@@ -29,7 +29,7 @@ from dlhub._exchange.targets import Target, resolve_target
 from dlhub._transforms.flat_function import Entered, FlatFunction, scatter
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call
 from dlhub.adapters._jax._interrupts import raise_in
-from dlhub.adapters._jax._primitives import Operation, conjugated, is_differentiable, type_of
+from dlhub.adapters._jax._primitives import Operation, is_differentiable, type_of
 from dlhub.adapters._tvm._convention import TvmConvention
 from dlhub.kernels._checks import ArrayType
 
@@ -156,10 +156,12 @@ class _Callback:
 
     def __init__(self, operation: _BridgedOperation, flat: FlatFunction, input_count: int) -> None:
         self._operation, self._flat, self._input_count = operation, flat, input_count
+        # The results are copied into XLA's buffers in any case.
+        self._leave = replace(flat, options=replace(flat.options, copy=None)).leave
 
     def __call__(self, *tensors: Array) -> None:
         try:
-            self._run(tensors[: self._input_count], tensors[self._input_count :])
+            self._run(tensors)
         except BaseException as error:
             del tensors  # a traceback must not keep them
             TvmConvention().send_error(error)
@@ -167,16 +169,19 @@ class _Callback:
                 raise_in(sys._getframe().f_back, error)
             raise
 
-    def _run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def _run(self, tensors: Sequence[Array]) -> None:
         flat, tvm = self._flat, framework_named("tvm")
+        inputs, destinations = (
+            _views(tensors[: self._input_count]),
+            _views(tensors[self._input_count :]),
+        )
         results = self._operation.run(flat.enter(inputs, borrowed=True))
-        destinations = [view(output) for output in outputs]
-        results = flat.leave(results, Target(tvm, str(destinations[0].device)))
+        results = self._leave(results, Target(tvm, str(destinations[0].device)))
         with (
             naming_errors(f"{flat.name}: the result"),
             StreamScope(None, [tvm], launches=True) as scope,
         ):
-            for destination, result in zip(destinations, map(view, results), strict=True):
+            for destination, result in zip(destinations, _views(results), strict=True):
                 if flat.options.narrow and _is_narrower(destination, result):
                     result = cast_copy(
                         result, destination.dtype, CPU, Needs(), scope, None, NARROWING_FAILS
@@ -190,6 +195,13 @@ class _Callback:
                 copy_into(destination, result, scope)
                 if copy_log.listeners:
                     record(_into_xla(flat.name, result))
+
+
+def _views(tensors: Sequence[Array]) -> list[View]:
+    """Of TVM's tensors. The native path takes a borrowed one only in this form."""
+    tvm = framework_named("tvm")
+    with StreamScope() as scope:
+        return [cast(View, read(tensor, tvm, scope)) for tensor in tensors]
 
 
 def _into_xla(name: str, result: View) -> Step:
@@ -210,28 +222,3 @@ def _sample(type_: ArrayType) -> Array:
         diagonal = np.eye(*type_.shape[-2:]) if sample.ndim > 1 else 1
         sample[...] = 0.25 + 0.25 * diagonal
     return sample
-
-
-def differentiate(
-    function: ArrayFunction, arrays: list[Array], wanted: list[bool]
-) -> tuple[list[Array], ArrayFunction]:
-    def moved(*moving: Array) -> tuple[list[Array], list[Array]]:
-        pairs = zip(arrays, scatter(moving, wanted), strict=True)
-        results = function([array if new is None else new for array, new in pairs])
-        return list(filter(is_differentiable, results)), results
-
-    _, vjp, results = jax.vjp(moved, *compress(arrays, wanted), has_aux=True)
-    mask = list(map(is_differentiable, results))
-    types = [(each.shape, each.dtype) for each in compress(results, mask)]
-
-    def pull(grads: list[Gradient]) -> list[Gradient]:
-        given = zip(compress(grads, mask), types, strict=True)
-        return list(map(conjugated, vjp([_cotangent(grad, *type_) for grad, type_ in given])))
-
-    return results, pull
-
-
-def _cotangent(grad: Gradient, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    if grad is None:
-        return np.zeros(shape, dtype)
-    return conjugated(grad if grad.dtype == dtype else grad.astype(dtype))

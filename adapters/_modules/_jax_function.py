@@ -18,7 +18,12 @@ from dlhub._exchange.convert import convert
 from dlhub._exchange.trees import Tree
 from dlhub._transforms.bridge import bridge
 from dlhub.adapters._torch._captures import current_captures
-from dlhub.adapters._torch._reruns import generator_states, keeping_generators
+from dlhub.adapters._torch._generators import (
+    generator_states,
+    keeping_generators,
+    seed_generators,
+    to_bytes,
+)
 
 Arrays = dict[str, jax.Array]
 _CPU = torch.device("cpu")
@@ -123,9 +128,9 @@ class TorchApply:
         # The generators' lock also keeps two threads from binding their tensors at once.
         with keeping_generators(device) as generators:
             if seed is not None:
-                _seed_generators(int.from_bytes(bytes(seed.tolist())), device)
+                seed_generators(int.from_bytes(to_bytes(seed)), device)
             result = torch.func.functional_call(self._skeleton, tensors, args, kwargs)
-            if seed is None and not torch.equal(generators, generator_states(device)):
+            if seed is None and generators != generator_states(device):
                 raise ArgumentError(
                     f"{self.__name__} draws random numbers, as dropout does, and got no key. Pass "
                     "key=jax.random.key(...), or call module.eval() before jax_function"
@@ -180,10 +185,3 @@ def _widened(tensor: Tensor, buffer: Tensor | None) -> Tensor:
 
 def _versions(params: dict[str, Tensor]) -> dict[str, int]:
     return {name: each._version for name, each in params.items() if not each.is_inference()}
-
-
-def _seed_generators(seed: int, device: torch.device) -> None:
-    """`torch.manual_seed` would seed every other GPU too."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -18,6 +18,7 @@ from dlhub._exchange.convert import convert
 from dlhub._exchange.trees import Tree, is_array
 from dlhub._transforms.bridge import bridge
 from dlhub._transforms.pickling import pickled_function
+from dlhub.adapters._jax._pullbacks import Rearranging
 
 _DOUBLES = (torch.float64, torch.complex128)
 
@@ -160,14 +161,14 @@ def _unpickle_layout(outline: Nested, leaves: list[Argument], slots: list[_Slot]
     return _Layout(jax.tree.structure(outline), leaves, slots)
 
 
-class _FlatApply:
+class _FlatApply(Rearranging):
     """The user's function over lists of arrays. It never changes, so a module's copies share it."""
 
     def __init__(
         self, apply: Callable[..., Result], params: _Layout, state: _Layout | None
     ) -> None:
         self.name = self.__name__ = getattr(apply, "__name__", type_name(apply))
-        self._apply, self.params, self.state = apply, params, state
+        self.applies, self.params, self.state = apply, params, state
         # torch's labels and indices are int64. Each is checked as it is narrowed.
         self.bridged = bridge(self, "jax", narrow=True)
 
@@ -179,8 +180,8 @@ class _FlatApply:
         kwargs: dict[str, Argument],
     ) -> tuple[Result, list[Array]]:
         if self.state is None:
-            return self._apply(self.params.filled(params), *args, **kwargs), []
-        found = self._apply(self.params.filled(params), self.state.filled(state), *args, **kwargs)
+            return self.applies(self.params.filled(params), *args, **kwargs), []
+        found = self.applies(self.params.filled(params), self.state.filled(state), *args, **kwargs)
         if not isinstance(found, tuple | list) or len(found) != 2:
             raise ArgumentError(
                 f"{self.name} was given a state, so it must return (result, new_state), got "
@@ -201,7 +202,7 @@ class _FlatApply:
         return found[0], jax.lax.stop_gradient(updates)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _FlatApply, (pickled_function(self._apply), self.params, self.state)
+        return _FlatApply, (pickled_function(self.applies), self.params, self.state)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "_FlatApply":
         return self

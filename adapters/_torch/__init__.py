@@ -53,6 +53,9 @@ class TorchTransforms:
 
         return _bridge.differentiate(function, arrays, wanted)
 
+    def precompiled(self, name: str, function: Callable[..., Result]) -> None:
+        return None
+
 
 def _reruns(name: str) -> Reruns:
     from dlhub.adapters._torch._reruns import TorchReruns

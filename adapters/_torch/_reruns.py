@@ -7,7 +7,6 @@ for its gradient. Only the run in earnest may leave a trace, and the last must r
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Iterator
 
 import torch
@@ -17,11 +16,16 @@ from dlhub._arrays.capabilities import ArrayFunction
 from dlhub._base.aliases import Array, Gradient
 from dlhub._base.errors import ArgumentError
 from dlhub.adapters._torch._captures import Captures, address_of, bytes_of
+from dlhub.adapters._torch._generators import (
+    GENERATORS,
+    from_bytes,
+    generator_states,
+    keeping_generators,
+    set_generator_states,
+    to_bytes,
+)
 
-GENERATORS = threading.RLock()
-"""Held while torch's random generators are in use: they are global, and XLA has many threads."""
-
-_VERSION_BYTES, _CUDA_GENERATOR_BYTES = 8, 16
+_VERSION_BYTES = 8
 
 
 class TorchReruns:
@@ -56,7 +60,7 @@ class TorchReruns:
                 return self._discover(function, arrays, Captures(arrays))
             generators = generator_states(arrays[0].device)
             starts = [bytes_of(tensor)[:size].clone() for tensor, size in self._written]
-            return function(arrays), [torch.cat([self._versions(), generators]), *starts]
+            return function(arrays), [self._header(generators), *starts]
 
     def _discover(
         self, function: ArrayFunction, arrays: list[Tensor], captures: Captures
@@ -71,15 +75,15 @@ class TorchReruns:
             if address_of(tensor) not in captures.written and not tensor.is_inference()
         ]
         starts = [each.before for each in captures.written.values()]
-        return results, [torch.cat([self._versions(), generators]), *starts]
+        return results, [self._header(generators), *starts]
 
     @contextlib.contextmanager
     def replaying(
         self, function: ArrayFunction, state: list[Tensor], expected: list[Gradient]
     ) -> Iterator[ArrayFunction]:
-        header, device = state[0].cpu(), state[0].device
+        header, device = to_bytes(state[0]), state[0].device
         with keeping_generators(device), contextlib.ExitStack() as undo:
-            if not torch.equal(header[:_VERSION_BYTES], self._versions()):
+            if header[:_VERSION_BYTES] != self._versions():
                 raise ArgumentError(
                     f"{self._name}: a tensor that it reads besides its arguments, such as a "
                     "module's weight, was changed in place between the call and its gradient. "
@@ -115,36 +119,12 @@ class TorchReruns:
             )
         return results
 
-    def _versions(self) -> Tensor:
-        total = sum(tensor._version for tensor in self._read)
-        return torch.frombuffer(bytearray(total.to_bytes(_VERSION_BYTES)), dtype=torch.uint8)
+    def _header(self, generators: bytes) -> Tensor:
+        return from_bytes(self._versions() + generators)
 
-
-def generator_states(device: torch.device) -> Tensor:
-    """The states of the device's generator and the CPU's. Their length is the same anywhere."""
-    if device.type == "cuda":
-        of_device = torch.cuda.get_rng_state(device)
-    else:
-        of_device = torch.zeros(_CUDA_GENERATOR_BYTES, dtype=torch.uint8, device="cpu")
-    return torch.cat([of_device, torch.get_rng_state()])
-
-
-def set_generator_states(states: Tensor, device: torch.device) -> None:
-    # torch reads a state from the start of its storage, so each gets one of its own.
-    torch.set_rng_state(states[_CUDA_GENERATOR_BYTES:].clone())
-    if device.type == "cuda":
-        torch.cuda.set_rng_state(states[:_CUDA_GENERATOR_BYTES].clone(), device)
-
-
-@contextlib.contextmanager
-def keeping_generators(device: torch.device) -> Iterator[Tensor]:
-    """Give the generators' states, and put them back afterwards."""
-    with GENERATORS:
-        states = generator_states(device)
-        try:
-            yield states
-        finally:
-            set_generator_states(states, device)
+    def _versions(self) -> bytes:
+        total: int = sum(tensor._version for tensor in self._read)
+        return total.to_bytes(_VERSION_BYTES)
 
 
 def _uncompiled() -> contextlib.AbstractContextManager[object]:

@@ -14,7 +14,7 @@ from dlhub._arrays.adapter import Adapter, StreamSource, minds_writes
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
 from dlhub._arrays.needs import Flag, Layout, Needs
 from dlhub._arrays.view import View, without_flag
-from dlhub._base.aliases import Argument, Array, Place, Result
+from dlhub._base.aliases import Argument, Array, Nested, Place, Result
 from dlhub._base.devices import CUDA, Device, decode_device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ExchangeError
@@ -207,6 +207,18 @@ class Tracing(Protocol):
         """Arrays that must share a dtype, cast to one if the framework's mixed precision is on."""
 
 
+class Precompiled(Protocol):
+    """A quick way to differentiate one function, which keeps code from call to call."""
+
+    def __call__(
+        self, arguments: Nested, moving: list[Array]
+    ) -> tuple[Opaque, list[Array], ArrayFunction] | None:
+        """The `ResultTemplate`, the results, and the pullback to the `moving` arrays.
+
+        `arguments` is `(args, kwargs)`, which hold those arrays. None declines the call.
+        """
+
+
 class Differentiation(Protocol):
     """How a framework differentiates one of its own functions for another."""
 
@@ -217,6 +229,9 @@ class Differentiation(Protocol):
 
         That takes a gradient or None for each result, and gives those of the `wanted` arrays.
         """
+
+    def precompiled(self, name: str, function: Callable[..., Result]) -> Precompiled | None:
+        """A quicker way, if the user has had the framework compile `function`."""
 
 
 class Reruns(Protocol):

@@ -7,7 +7,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from dlhub import _native
-from dlhub._arrays.capabilities import CallingConvention
+from dlhub._arrays.capabilities import CallingConvention, Precompiled
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.reading import checked_framework, is_traced, read
 from dlhub._arrays.registry import framework_named, framework_of, frameworks_offering
@@ -28,7 +28,7 @@ from dlhub._transforms.bridged_containers import BridgedContainers
 from dlhub._transforms.bridged_writes import CopiedArgument, write_back
 from dlhub._transforms.flat_function import FlatFunction
 from dlhub._transforms.pickling import is_importable, pickled_function
-from dlhub._transforms.templates import ResultTemplate
+from dlhub._transforms.traced_function import TracedFunction
 
 
 def bridge(
@@ -242,27 +242,18 @@ class _Bridge:
 
     def _call_traced(self, caller: Framework, tree: Tree) -> Result:
         labels, arrays = _labels(tree), tree.release_arrays()
-        returns = ResultTemplate(self.name)
-
-        def function(entered: list[Array]) -> list[Array]:
-            rebuilt: Rebuilt = {}
-            given = tree.with_arrays(entered, rebuilt)
-            containers = None if self.options.copy else BridgedContainers(rebuilt.values(), ())
-            results = returns.flatten(self.fn(*given["args"], **given["kwargs"]))
-            if containers and (changed := containers.first_changed()) is not None:
-                raise ArgumentError(
-                    f"{self.name} changed a {type_name(changed)} of arrays among its arguments, "
-                    "which under a transform is a copy. Return what is new, or give the function "
-                    "copies of its own with bridge(..., copy=True)"
-                )
-            # Any other object may hide arrays, which the transform would lose.
-            returns.allow_only(int | float | complex | str, "under a transform")
-            return results
-
+        call = TracedFunction(self.name, self.fn, tree, self.options, self._precompiled)
         own = list(filter(is_array, tree.leaves))
-        flat = FlatFunction(self.name, function, self.home, self.options, labels, returns, own)
+        flat = FlatFunction(
+            self.name, call, self.home, self.options, labels, call.returns, own, call.differentiate
+        )
         assert caller.tracing is not None
-        return returns.rebuild(caller.tracing.call_bridged(flat, arrays))
+        return call.returns.rebuild(caller.tracing.call_bridged(flat, arrays))
+
+    @functools.cached_property
+    def _precompiled(self) -> Precompiled | None:
+        differentiation = self.home.differentiation
+        return differentiation.precompiled(self.name, self.fn) if differentiation else None
 
     def _crosses(self, leaf: Argument) -> bool:
         if not is_array(leaf):

@@ -11,7 +11,7 @@ from dlhub._arrays.needs import Flag
 from dlhub._arrays.overlaps import find_overlaps
 from dlhub._arrays.reading import checked_framework, read
 from dlhub._arrays.stream_scope import StreamScope
-from dlhub._arrays.view import View, has_flag, redescribe
+from dlhub._arrays.view import View, has_flag
 from dlhub._base.aliases import Argument, Array
 from dlhub._base.errors import ExchangeError, naming_errors
 from dlhub._base.options import Options
@@ -58,13 +58,8 @@ class BridgedArgument:
         )
 
     def watch(self, entered: Array, scope: StreamScope) -> CopiedArgument:
-        given, copy = self.given, read(entered, self._home, scope)
-        assert isinstance(copy, View)
-        if copy.dtype != given.source.dtype:  # the same bytes, in other lanes
-            copy = redescribe(copy, shape=given.source.shape, dtype=given.source.dtype)
-        return CopiedArgument(
-            given.array, given.framework, given.source, self.name, copy, self._is_borrowed
-        )
+        copy = read(entered, self._home, scope)
+        return CopiedArgument.of(self.name, self.given, copy, self._is_borrowed)
 
 
 class BridgedArguments:

@@ -11,6 +11,7 @@ from dlhub._arrays.comparing import are_same
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.memory import duplicate
 from dlhub._arrays.needs import Needs
+from dlhub._arrays.reading import Source
 from dlhub._arrays.registry import framework_named
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, item_bits, redescribe
@@ -30,6 +31,15 @@ class CopiedArgument(CallerArray):
     copy: View
     is_borrowed: bool = False
     before: View | None = None  # its first values, if another argument overlaps it
+
+    @classmethod
+    def of(
+        cls, name: str, given: CallerArray, copy: Source, is_borrowed: bool = False
+    ) -> "CopiedArgument":
+        assert isinstance(copy, View)
+        if copy.dtype != given.source.dtype:  # the same bytes, in other lanes
+            copy = redescribe(copy, shape=given.source.shape, dtype=given.source.dtype)
+        return cls(given.array, given.framework, given.source, name, copy, is_borrowed)
 
     def remember(self, scope: StreamScope) -> None:
         """Keep its values, so that a write through another argument isn't taken for its own."""

@@ -2,9 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from dlhub import _native
 from dlhub._arrays.capabilities import ArrayFunction, Reruns
@@ -23,6 +23,9 @@ from dlhub._exchange.targets import Target
 from dlhub._transforms.bridged_arguments import BridgedArgument, keeps_writes
 from dlhub._transforms.bridged_writes import CopiedArgument
 from dlhub._transforms.templates import ResultTemplate
+
+Differentiated: TypeAlias = tuple[list[Array], ArrayFunction]
+"""A function's results, and its pullback."""
 
 
 class Entered(NamedTuple):
@@ -50,6 +53,8 @@ class FlatFunction:
     labels: Sequence[str]  # of its first arguments; gradients follow them
     returns: ResultTemplate  # the structure of what the user's callable returns
     own_arrays: Sequence[Array] = ()  # the arguments that are `home`'s, and so don't cross
+    # A quicker `differentiate`, which gives None if it declines.
+    shortcut: Callable[[list[Array], list[bool]], Differentiated | None] | None = None
     is_pullback: bool = False  # it repeats a call whose effects have been dealt with
 
     @property
@@ -62,21 +67,31 @@ class FlatFunction:
         options = self.options
         shares = options.readonly or options.copy is False or self.home.reader.immutable
         options = replace(options, copy=True) if borrowed or not shares else options
-        is_watched = self.minds_writes and bool(options.copy)
-        if not is_watched:
-            given, spelled = tuple(arrays), options.spelled()
-            if entry := _native.try_enter(given, False, open_natively, self.home, **spelled):
-                return Entered(list(entry[0]))
-        entered, watched = [], []
-        labels = itertools.chain(self.labels, itertools.repeat("a gradient"))
+        given, spelled = tuple(arrays), options.spelled()
+        if options.copy:
+            entered = _native.try_convert(given, self.home, **spelled)
+        else:  # unlike `convert`, this leaves what it shares free to be resized after the call
+            entry = _native.try_enter(given, False, open_natively, self.home, **spelled)
+            entered = entry and entry[0]
+        entered = list(entered or self._enter_planned(arrays, options))
+        if not (options.copy and self.minds_writes):
+            return Entered(entered)
+        with StreamScope(None, [self.home]) as scope:
+            watched = []
+            for array, copy in zip(arrays, entered, strict=True):
+                origin = checked_framework(self.name, array)
+                caller = CallerArray(array, origin, read(array, origin, scope))
+                watched.append(CopiedArgument.of(self.name, caller, read(copy, self.home, scope)))
+        return Entered(entered, watched)
+
+    def _enter_planned(self, arrays: Sequence[Array], options: Options) -> list[Array]:
+        entered, labels = [], itertools.chain(self.labels, itertools.repeat("a gradient"))
         with StreamScope(None, [self.home]) as scope:
             for array, label in zip(arrays, labels, strict=False):
                 with naming_errors(name := f"{self.name}: {label}"):
                     argument = BridgedArgument(name, array, self.home, options, scope)
                     entered.append(argument.conversion.run(name))
-                    if is_watched:
-                        watched.append(argument.watch(entered[-1], scope))
-        return Entered(entered, watched)
+        return entered
 
     def leave(self, results: Sequence[Array], target: Target) -> list[Array]:
         is_plain, spelled = target.device_name == "cpu" and not target.place, self.options.spelled()
@@ -121,10 +136,10 @@ class FlatFunction:
     def has_gradient(self) -> bool:
         return self.home.differentiation is not None
 
-    def differentiate(
-        self, arrays: list[Array], wanted: list[bool]
-    ) -> tuple[list[Array], ArrayFunction]:
+    def differentiate(self, arrays: list[Array], wanted: list[bool]) -> Differentiated:
         """Its results and its pullback, for arrays that have entered. It must have a gradient."""
+        if self.shortcut and (found := self.shortcut(arrays, wanted)):
+            return found
         assert self.home.differentiation is not None
         return self.home.differentiation.differentiate(self.function, arrays, wanted)
 
@@ -143,7 +158,9 @@ class FlatFunction:
             )
 
         def pulled(function: ArrayFunction, inputs: list[Array], grads: list[Array]) -> list[Array]:
-            return replace(self, function=function).differentiate(inputs, wanted)[1](grads)
+            return replace(self, function=function, shortcut=None).differentiate(inputs, wanted)[1](
+                grads
+            )
 
         def gradients(arrays: list[Array]) -> list[Array]:
             inputs, rest, count = arrays[: len(wanted)], arrays[len(wanted) :], sum(given)
@@ -157,7 +174,7 @@ class FlatFunction:
             with reruns.replaying(self.function, state, results) as function:
                 return pulled(function, inputs, grads)
 
-        return replace(self, function=gradients, is_pullback=True)
+        return replace(self, function=gradients, shortcut=None, is_pullback=True)
 
 
 def scatter(values: Sequence[Array], mask: Sequence[bool]) -> list[Gradient]:

@@ -1,6 +1,7 @@
 """Pickling the user's function, which pickle can do only if it can import it by name."""
 
 import functools
+import inspect
 import sys
 from types import FunctionType
 
@@ -24,4 +25,5 @@ def pickled_function(function: object) -> object:
     if isinstance(inner, FunctionType):
         return function if is_importable(inner) else ByValue(function)
     # A wrapper, such as `jax.jit` makes, may have taken the name of the function that it pickles.
-    return ByValue(function) if hasattr(inner, "__wrapped__") else function
+    is_wrapper = hasattr(inner, "__wrapped__") or inspect.ismethoddescriptor(inner)
+    return ByValue(function) if is_wrapper else function
