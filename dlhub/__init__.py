@@ -1,6 +1,7 @@
 """The DLPack hub between NumPy, PyTorch, CuPy, JAX and Apache TVM."""
 
 import importlib as _importlib
+import typing as _typing
 
 try:
     _importlib.import_module("dlhub._native")
@@ -21,7 +22,7 @@ from dlhub._base.devices import Device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, CopyWarning, Error, ExchangeError
 from dlhub._base.threads import get_num_threads, set_num_threads
-from dlhub._exchange.convert import convert, explain
+from dlhub._exchange.convert import explain
 from dlhub._exchange.profile import profile
 from dlhub._exchange.report import Plan
 from dlhub._modules import jax_function, torch_module
@@ -29,6 +30,11 @@ from dlhub._transforms.bridge import bridge
 from dlhub.kernels._kernel import Kernel
 from dlhub.kernels._libraries._library import Library, load
 from dlhub.kernels._models._model import Model
+
+if _typing.TYPE_CHECKING:
+    from dlhub._typed import convert
+else:
+    from dlhub._exchange.convert import convert
 
 __version__ = "0.1.0"
 __all__ = [

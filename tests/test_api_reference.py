@@ -1,5 +1,7 @@
 """docs/api.md says what the docstrings say."""
 
+import ast
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -21,3 +23,10 @@ def test_every_public_name_and_member_is_on_it():
         if isinstance(thing, type) and not issubclass(thing, BaseException):
             for member in [*dir(thing), *getattr(thing, "__annotations__", ())]:
                 assert member.startswith("_") or re.search(rf"### `{name}\.{member}\b", page)
+
+
+def test_type_checkers_know_every_option_of_convert():
+    stub = ast.parse(Path(dlhub.__file__).with_name("_typed.pyi").read_text())
+    options = next(node for node in stub.body if getattr(node, "name", "") == "_Options")
+    typed = ["x", "to", *(field.target.id for field in options.body), "out"]
+    assert typed == list(inspect.signature(dlhub.convert).parameters)
