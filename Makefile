@@ -6,7 +6,7 @@ NOTEBOOK := build/venv-notebook/bin
 NATIVE := $(shell find dlhub/native adapters -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test test-quick test-values test-schedules test-gradients test-math test-operators test-libraries
-.PHONY: lint api bench sanitize soak notebook test-gpu test-cuda-frameworks gpu-bundle clean
+.PHONY: test-shards lint api bench sanitize soak notebook test-gpu test-cuda-frameworks gpu-bundle clean
 .SECONDARY:
 
 demo: build/venv-demo/ready
@@ -29,6 +29,9 @@ test-quick: build/venv-test/ready
 
 test-values: build/venv-test/ready
 	DLHUB_TEST_KERNELS=800 DLHUB_TEST_PROGRAMS=1000 $(TEST)/pytest -q --numprocesses logical tests/oracle
+
+test-shards: build/venv-test/ready
+	DLHUB_TEST_SHARDED=600 $(TEST)/pytest -q --numprocesses logical tests/mixing/test_random_shards.py
 
 test-schedules: build/venv-test/ready
 	DLHUB_TEST_NESTS=2000 $(TEST)/pytest -q --numprocesses logical tests/kernels/schedule

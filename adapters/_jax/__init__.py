@@ -9,7 +9,7 @@ import jax
 
 from dlhub._arrays.capabilities import ArrayFunction, NativeRoute, Precompiled
 from dlhub._arrays.framework import Framework
-from dlhub._base.aliases import Array, Result
+from dlhub._base.aliases import Array, Nested, Result
 from dlhub._transforms.flat_function import FlatFunction
 from dlhub.adapters._jax._adapter import (
     JaxAdapter,
@@ -23,6 +23,7 @@ from dlhub.adapters._jax._adapter import (
     is_made_natively,
     report,
 )
+from dlhub.adapters._jax._meshes import mesh_of, replicated
 from dlhub.adapters._private_apis import attempt
 from dlhub.kernels._arguments import Invocation
 from dlhub.kernels._kernel import Kernel
@@ -63,6 +64,21 @@ class JaxTransforms:
         return CompiledPullbacks(name, function) if is_jitted(function) else None
 
 
+class JaxSharding:
+    """JAX's `Sharding`."""
+
+    def is_sharded(self, array: Array) -> bool:
+        return mesh_of(array) is not None
+
+    def plan_call(self, kernel: Kernel, invocation: Invocation) -> object:
+        from dlhub.adapters._jax._shards import ShardedCall
+
+        return ShardedCall(kernel, invocation)
+
+    def beside(self, results: Nested, array: Array) -> Nested:
+        return replicated(results, array.sharding.mesh)
+
+
 def jax_framework(quick: QuickDLPack | None, obstacle: str = "") -> Framework:
     adapter = JaxAdapter(quick.to_array if quick else import_publicly)
     transforms = JaxTransforms()
@@ -81,6 +97,7 @@ def jax_framework(quick: QuickDLPack | None, obstacle: str = "") -> Framework:
         ),
         tracing=transforms,
         differentiation=transforms,
+        sharding=JaxSharding(),
         report=report,
     )
 

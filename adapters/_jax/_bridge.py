@@ -29,6 +29,7 @@ from dlhub._exchange.targets import Target, resolve_target
 from dlhub._transforms.flat_function import Entered, FlatFunction, scatter
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call
 from dlhub.adapters._jax._interrupts import raise_in
+from dlhub.adapters._jax._meshes import mesh_of, replicated
 from dlhub.adapters._jax._primitives import Operation, is_differentiable, type_of
 from dlhub.adapters._tvm._convention import TvmConvention
 from dlhub.kernels._checks import ArrayType
@@ -90,7 +91,8 @@ class _BridgedOperation(Operation):
     def __call__(self, arrays: Sequence[Array]) -> list[jax.Array]:
         outputs = self._flat.leave(self.run(self._flat.enter(arrays)), resolve_target(arrays[0]))
         self._types = [type_of(self.name, output) for output in outputs]
-        return outputs
+        mesh = next(filter(None, map(mesh_of, arrays)), None)
+        return outputs if mesh is None else list(replicated(outputs, mesh))
 
     def predict(self, inputs: list[ArrayType]) -> list[ArrayType]:
         """Only running the function tells, so it is run once on samples."""

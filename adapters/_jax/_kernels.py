@@ -19,6 +19,7 @@ from dlhub._transforms.gradients import check_outputs_are_constant, pull_back
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._jax._adapter import stands_for
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call, scratch_slot
+from dlhub.adapters._jax._partitioning import Partitioner
 from dlhub.adapters._jax._primitives import Operation, no_forward_mode, type_of
 from dlhub.kernels._arguments import OMITTED, Invocation
 from dlhub.kernels._checks import ArrayType
@@ -31,6 +32,14 @@ from dlhub.kernels._values import as_packed, number_as_array, stands_for_array
 
 
 def call_traced(kernel: Kernel, invocation: Invocation) -> Result:
+    traced, operation, arrays = prepare(kernel, invocation)
+    return traced.rebuild(operation.apply(arrays))
+
+
+def prepare(
+    kernel: Kernel, invocation: Invocation
+) -> tuple[TracedCall, "_KernelOperation", list[Array]]:
+    """The call as a function of JAX's arrays, and those arrays. It refuses one that can't be."""
     traced, _ = TracedCall.of(kernel, invocation)
     traced.check_recordable("JAX")
     traced.check_target(invocation.to, framework_named("jax"))
@@ -47,7 +56,7 @@ def call_traced(kernel: Kernel, invocation: Invocation) -> Result:
                 )
             )
     arrays = [_as_jax(traced, position, invocation.values) for position in traced.positions]
-    return traced.rebuild(_KernelOperation(traced, arrays).apply(arrays))
+    return traced, _KernelOperation(traced, arrays), arrays
 
 
 def _as_jax(traced: TracedCall, position: int, values: Sequence[Argument]) -> Array:
@@ -82,6 +91,7 @@ class _KernelOperation(Operation):
             i: traced.as_held(self._types[i], framework) for i in traced.output_positions
         }
         self._shapes = [self._types[i].shape for i in traced.positions + traced.output_positions]
+        self.partitioner: Partitioner = Partitioner(traced, self._types | self._outputs)
 
     def _type_as_read(self, position: int, array: Array) -> ArrayType:
         contract, type_ = self._traced.core.contract, type_of(self._traced.subject(position), array)

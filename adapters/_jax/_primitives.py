@@ -15,6 +15,8 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from dlhub._base.aliases import Array, Context, Gradient, Result
 from dlhub._base.dtypes import DType, parse_dtype
 from dlhub._base.errors import ArgumentError, ExchangeError
+from dlhub.adapters._jax._meshes import layout_of_spec, mesh_of, spec_of
+from dlhub.adapters._jax._partitioning import Partitioner, ask_for_devices, explicit_mesh
 from dlhub.kernels._checks import ArrayType
 
 JaxValue: TypeAlias = Any
@@ -27,6 +29,8 @@ class Operation(ABC):
     name: str
     is_repeatable = True
     """Whether a second run gives the same outputs, and has no other effect."""
+    partitioner: Partitioner | None = None
+    """How it runs on shards. Without one, its operands are gathered."""
     needs_zero_gradients = True
     """Whether a `pull_back` that gets the outputs needs zeros, and not None, for an unused one."""
 
@@ -69,7 +73,13 @@ class Operation(ABC):
 
     def apply(self, arrays: Sequence[Array]) -> list[jax.Array]:
         axes = frozenset().union(*map(_varying_axes, arrays))
-        return list(_call.bind(*(_varied(_whole(each), axes) for each in arrays), operation=self))
+        avals = list(map(jax.typeof, arrays))
+        if (mesh := explicit_mesh(avals)) is not None:
+            # Where a mesh's axes are explicit, the types must say what is gathered.
+            partition = self.partitioner and self.partitioner.by_types(avals)
+            specs = map(spec_of, partition.inputs if partition else [()] * len(avals))
+            arrays = [_resharded(a, jax.NamedSharding(mesh, next(specs))) for a in arrays]
+        return list(_call.bind(*(_varied(each, axes) for each in arrays), operation=self))
 
     def __repr__(self) -> str:
         return self.name
@@ -105,12 +115,19 @@ def conjugated(grad: Gradient) -> Gradient:
     return jnp.conj(grad) if grad is not None and jnp.iscomplexobj(grad) else grad
 
 
-def _whole(array: JaxValue) -> JaxValue:
-    """XLA gathers a custom call's operands, which an explicit mesh's types must say."""
-    sharding = jax.typeof(array).sharding
-    if not any(sharding.spec):
+def _resharded(array: JaxValue, sharding: JaxValue) -> JaxValue:
+    """`array`, with a type that has this sharding along a mesh's explicit axes."""
+    aval = jax.typeof(array)
+    now, wanted = (layout_of_spec(each.spec, aval.ndim) for each in (aval.sharding, sharding))
+    if now == wanted:
         return array
-    return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec()))
+    mesh = mesh_of(array) or (sharding.mesh if any(wanted) else aval.sharding.mesh)
+    return jax.sharding.reshard(array, jax.NamedSharding(mesh, spec_of(wanted)))
+
+
+def _like(array: JaxValue, type_: JaxValue) -> JaxValue:
+    """A derivative, spread over the mesh as its primal value's type says."""
+    return _varied(_resharded(array, type_.sharding), frozenset(type_.manual_axis_type.varying))
 
 
 def _varying_axes(array: JaxValue) -> frozenset[Hashable]:
@@ -124,17 +141,27 @@ def _varied(array: JaxValue, axes: frozenset[Hashable]) -> JaxValue:
 
 
 def _predict(*inputs: JaxValue, operation: Operation) -> list[JaxValue]:
-    whole = inputs[0].sharding.update(spec=jax.sharding.PartitionSpec())
+    types = operation.predict([type_of(operation.name, each) for each in inputs])
+    partition = operation.partitioner and operation.partitioner.by_types(inputs)
+    mesh = explicit_mesh(inputs) or inputs[0].sharding.mesh
     return [
-        inputs[0].update(shape=type_.shape, dtype=str(type_.dtype), weak_type=False, sharding=whole)
-        for type_ in operation.predict([type_of(operation.name, each) for each in inputs])
+        inputs[0].update(
+            shape=type_.shape,
+            dtype=str(type_.dtype),
+            weak_type=False,
+            sharding=jax.NamedSharding(mesh, spec_of(layout)),
+        )
+        for type_, layout in zip(
+            types, partition.outputs if partition else [()] * len(types), strict=True
+        )
     ]
 
 
 def _lower(context: Context, *operands: JaxValue, operation: Operation, platform: str) -> Result:
-    def lowered(*arrays: Array) -> list[jax.Array]:
+    def whole(*arrays: Array) -> list[jax.Array]:
         return operation.lower(context, arrays, platform)
 
+    lowered = operation.partitioner.lowering(context, whole) if operation.partitioner else whole
     return mlir.lower_fun(lowered, multiple_results=True)(context, *operands)
 
 
@@ -214,8 +241,7 @@ def _transpose(
     gradients = operation.pull_back(inputs, outputs, grads, list(form.wanted))
     for place, i in enumerate(itertools.compress(itertools.count(), form.wanted), len(form.saved)):
         if gradients[i] is not None and ad.is_undefined_primal(operands[place]):
-            axes = frozenset(form.types[i].manual_axis_type.varying)
-            found[place] = _varied(conjugated(gradients[i]), axes)
+            found[place] = _like(conjugated(gradients[i]), form.types[i])
     return found
 
 
@@ -227,7 +253,7 @@ def _push_forward(*operands: JaxValue, operation: Operation, form: _Linearizatio
     tangents = [next(moving) if is_wanted else None for is_wanted in form.wanted]
     found = operation.push_forward(form.split(operands)[0], tangents)
     return [
-        zeros(type_) if tangent is None else _varied(tangent, type_.manual_axis_type.varying)
+        zeros(type_) if tangent is None else _like(tangent, type_)
         for tangent, type_ in zip(found, form.types[len(tangents) :], strict=True)
         if is_differentiable(type_)
     ]
@@ -275,6 +301,7 @@ _call.def_impl(lambda *arrays, operation: operation([jnp.asarray(each) for each 
 _call.def_abstract_eval(_predict)
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(_call, functools.partial(_lower, platform=_platform), platform=_platform)
+ask_for_devices(_call)
 batching.primitive_batchers[_call] = _batch
 ad.primitive_jvps[_call] = _differentiate
 partial_eval.partial_eval_jaxpr_custom_rules[_call] = _split_for_checkpoint

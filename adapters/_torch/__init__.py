@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from dlhub._arrays.capabilities import ArrayFunction, NativeRoute, Reruns
 from dlhub._arrays.framework import Framework
-from dlhub._base.aliases import Array, Result
+from dlhub._base.aliases import Array, Nested, Result
 from dlhub._transforms.flat_function import FlatFunction
 from dlhub.adapters._private_apis import attempt
 from dlhub.adapters._torch._adapter import (
@@ -18,6 +18,7 @@ from dlhub.adapters._torch._adapter import (
     TorchStreams,
     report,
 )
+from dlhub.adapters._torch._holders import is_dtensor
 from dlhub.adapters._torch._modes import autocast, is_traced
 from dlhub.adapters._torch._probe import Probe, find_probe
 from dlhub.kernels._arguments import Invocation
@@ -57,6 +58,21 @@ class TorchTransforms:
         return None
 
 
+class TorchSharding:
+    """torch's `Sharding`."""
+
+    def is_sharded(self, array: Array) -> bool:
+        return is_dtensor(array)
+
+    def plan_call(self, kernel: Kernel, invocation: Invocation) -> object:
+        from dlhub.adapters._torch._dtensors import ShardedCall
+
+        return ShardedCall(kernel, invocation)
+
+    def beside(self, results: Nested, array: Array) -> Nested:
+        return results  # a bridge refuses a DTensor
+
+
 def _reruns(name: str) -> Reruns:
     from dlhub.adapters._torch._reruns import TorchReruns
 
@@ -86,6 +102,7 @@ def torch_framework(probe: Probe | None, obstacle: str = "") -> Framework:
         route=NativeRoute(adapter.route, obstacle=obstacle),
         tracing=transforms,
         differentiation=transforms,
+        sharding=TorchSharding(),
         reruns=_reruns,
         are_equal=_are_equal,
         advice=_advice,

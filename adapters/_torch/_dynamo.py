@@ -9,6 +9,7 @@ from dlhub._base.aliases import Argument, Result
 from dlhub._base.errors import ArgumentError
 from dlhub._transforms.traced_call import is_recordable
 from dlhub.adapters._private_apis import attempt
+from dlhub.adapters._torch._holders import is_dtensor
 from dlhub.kernels._generic._kernel import GenericKernel
 from dlhub.kernels._kernel import KERNELS, Kernel, core_of
 
@@ -64,6 +65,8 @@ def _kernel_for(key: str, name: str) -> Kernel:
 def _fits_a_graph(value: Argument) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim > 0  # Dynamo takes a NumPy scalar for an array
+    if is_dtensor(value):
+        return False
     return value is None or isinstance(value, (torch.Tensor, int, float, str))
 
 

@@ -1,4 +1,4 @@
-"""What else in torch has a claim on a tensor: autograd, FSDP, or a collective that is under way."""
+"""What else in torch has a claim on a tensor: autograd, FSDP, a collective, or a mesh."""
 
 import sys
 
@@ -39,3 +39,9 @@ def awaited(tensor: Tensor) -> Tensor:
         plain: Tensor = tensor.trigger_wait()
         return plain
     return tensor
+
+
+def is_dtensor(value: object) -> bool:
+    """torch's module for them is slow to import, and has been if there is one."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)

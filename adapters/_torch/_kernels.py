@@ -26,14 +26,14 @@ from dlhub.adapters._torch._batching import apply_transformed, apply_vectorized
 from dlhub.adapters._torch._captures import current_captures, stepping_out
 from dlhub.adapters._torch._dtypes import TO_TORCH
 from dlhub.adapters._torch._gradients import pull_back, read_by_gradient, with_clones
+from dlhub.adapters._torch._holders import is_dtensor
 from dlhub.adapters._torch._modes import are_transforms_active, is_recorded, is_vectorized
 from dlhub.adapters._torch._numbers import with_tensors_for_numbers
 from dlhub.adapters._torch._shortcut import Shortcut
 from dlhub.kernels._arguments import Invocation, arrays_in
-from dlhub.kernels._call import Call
 from dlhub.kernels._contract import Use
 from dlhub.kernels._derivations import NotDerivableError
-from dlhub.kernels._kernel import Kernel
+from dlhub.kernels._kernel import Kernel, planned
 
 
 def call_traced(kernel: Kernel, invocation: Invocation) -> Result:
@@ -44,7 +44,7 @@ def call_traced(kernel: Kernel, invocation: Invocation) -> Result:
     with stepping_out(values, written):
         if any(is_traced(array) for array, _ in arrays_in(invocation)):
             return call_traced(kernel, invocation)
-        return Call(invocation).run()
+        return planned(kernel, invocation).run()
 
 
 def _call_traced(kernel: Kernel, invocation: Invocation) -> Result:
@@ -56,12 +56,16 @@ def _call_traced(kernel: Kernel, invocation: Invocation) -> Result:
     given = tensors + nested
     if invocation.to is not None:
         traced.check_target(invocation.to, framework_named("torch"), str(given[0].device))
-    recorded = any(map(is_recorded, given))
+    # A mode that records operators sees the call on each shard, and not the one on DTensors.
+    is_sharded = any(map(is_dtensor, given))
+    recorded = not is_sharded and any(map(is_recorded, given))
     if recorded or (nested and are_transforms_active()):
         traced.check_recordable("a torch graph" if recorded else "torch.func")
     vectorized = any(map(is_vectorized, tensors))
     is_transformed = vectorized or are_transforms_active() or _has_tangents(given)
     is_tracked = is_transformed or (torch.is_grad_enabled() and any(t.requires_grad for t in given))
+    if is_sharded and not is_tracked:
+        return planned(kernel, invocation).run()
     written = traced.written
     if is_tracked and (written or traced.kernel.signature is None):
         _check_writes(traced, arrays)

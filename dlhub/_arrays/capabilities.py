@@ -207,6 +207,19 @@ class Tracing(Protocol):
         """Arrays that must share a dtype, cast to one if the framework's mixed precision is on."""
 
 
+class Sharding(Protocol):
+    """How a framework whose arrays may be spread over devices takes over a call with them."""
+
+    def is_sharded(self, array: Array) -> bool:
+        """Whether one of its arrays, which nothing traces, is on a mesh of devices."""
+
+    def plan_call(self, kernel: Opaque, invocation: Opaque) -> Opaque:
+        """A `Kernel`'s `Invocation`, ready to `run` or to `explain`."""
+
+    def beside(self, results: Nested, array: Array) -> Nested:
+        """Results that were computed in one place, put where they combine with `array`."""
+
+
 class Precompiled(Protocol):
     """A quick way to differentiate one function, which keeps code from call to call."""
 

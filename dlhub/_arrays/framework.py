@@ -10,6 +10,7 @@ from dlhub._arrays.capabilities import (
     Reader,
     Receiver,
     Reruns,
+    Sharding,
     Streams,
     Tracing,
 )
@@ -30,6 +31,7 @@ class Framework:
         route: NativeRoute | None = None,
         tracing: Tracing | None = None,
         differentiation: Differentiation | None = None,
+        sharding: Sharding | None = None,
         reruns: Callable[[str], Reruns] | None = None,
         are_equal: Callable[[Array, Array], bool] | None = None,
         advice: Callable[[BaseException], str] | None = None,
@@ -43,7 +45,7 @@ class Framework:
         self.receiver = receiver or Receiver(adapter)
         self.streams = streams or Streams(adapter)
         self.route, self.convention = route, convention
-        self.tracing, self.differentiation = tracing, differentiation
+        self.tracing, self.differentiation, self.sharding = tracing, differentiation, sharding
         # Makes the `Reruns` of one call, given the function's name.
         self.reruns = reruns
         # Compares two of its vectors of integers on their GPU.

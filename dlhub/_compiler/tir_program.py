@@ -27,11 +27,11 @@ from dlhub._compiler.arithmetic.narrow_floats import with_wide_scalars
 from dlhub._compiler.arithmetic.sealing import protected, readable
 from dlhub._compiler.code import generate
 from dlhub._compiler.compilable import Compilable
-from dlhub._compiler.gradients.derivatives import derive
+from dlhub._compiler.gradients.derivatives import derive, find_splits
 from dlhub._compiler.linking import Part
 from dlhub._compiler.schedule import cpu, gpu
 from dlhub._compiler.targets import CompileTarget, compiling
-from dlhub.kernels._derivations import Request
+from dlhub.kernels._derivations import Request, Split
 from dlhub.kernels._libraries._manifest import Record, build_record
 from dlhub.kernels._program import ELEMENT_ALIGNMENT, TVM_ALIGNMENT, Build, Derivation
 from dlhub.kernels._signature import Access, Signature, Strides
@@ -119,6 +119,11 @@ class TirProgram(Compilable):
             for i, each in enumerate(declared_parameters(name, function, Effects(function)))
         )
         return Derivation(program, Signature(tuple(declared)), wiring)
+
+    def splits(self, signature: Signature) -> tuple[Split, ...]:
+        outputs = [i for i, each in enumerate(signature) if each.access is Access.OUT]
+        # A split that isn't free takes derived code, which would lack the author's own schedule.
+        return tuple(s for s in find_splits(self.function, outputs) if s.is_free or self.schedule)
 
     def script(self, device: Device) -> str:
         target = self.target_for(device)

@@ -226,7 +226,9 @@ class _Bridge:
                 bridged.leave()
         finally:
             containers.leave(lambda value: self._leave(value, target))
-        return self._leave(result, target)
+        result, sharding = self._leave(result, target), target.framework.sharding
+        sharded = next(filter(sharding.is_sharded, arrays), None) if sharding else None
+        return sharding.beside(result, sharded) if sharding and sharded is not None else result
 
     def _tree(self, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Tree:
         return Tree("", {"args": args, "kwargs": kwargs}, open_container, self._crosses)

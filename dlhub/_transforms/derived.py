@@ -69,7 +69,8 @@ class DerivedCall:
     def __init__(
         self, traced: TracedCall, mode: Mode, inputs: Sequence[bool], outputs: Sequence[bool]
     ) -> None:
-        arrays, results = traced.positions, traced.output_positions
+        arrays = traced.positions
+        results = traced.result_positions if mode is Mode.PIECE else traced.output_positions
         taking_part = tuple(compress(arrays, inputs)), tuple(compress(results, outputs))
         self.kernel, wiring = relative(traced.core, Request(mode, *taking_part))
         seeds, targets = (results, arrays) if mode is Mode.REVERSE else (arrays, results)

@@ -169,7 +169,10 @@ class TracedCall:
 
     def run(self, arrays: Sequence[Array]) -> Result:
         """The plain call, for arrays that nothing traces any more."""
-        values = self.plain_values(arrays)
+        return self.call(self.plain_values(arrays))
+
+    def call(self, values: list[Argument]) -> Result:
+        """Call the kernel with a value for each parameter."""
         inputs = [value for value in values if value is not OMITTED]
         if len(inputs) == len(self.input_positions):
             values = inputs  # the form that the native call takes

@@ -10,6 +10,7 @@ class Mode(enum.StrEnum):
     REVERSE = "vjp"  # the inputs' gradients, from the outputs'
     FORWARD = "jvp"  # the outputs' tangents, from the inputs'
     BATCHED = "vmap"  # the outputs, for inputs with a new first axis
+    PIECE = "piece"  # all that it writes, for one piece of arrays that are cut along its splits
 
 
 class Request(NamedTuple):
@@ -34,6 +35,17 @@ class Wiring(NamedTuple):
     sources: tuple[Source, ...]
     results: tuple[int, ...]
     broadcast: tuple[int, ...] = ()  # the results with one element along the axes that only repeat
+
+
+class Split(NamedTuple):
+    """Axes along which a call can be cut into pieces, each of which is computed alone."""
+
+    inputs: tuple[tuple[int, int], ...]  # the position and the axis of each input that is cut
+    outputs: tuple[tuple[int, int], ...]  # the same of what is written
+    summed: tuple[int, ...]  # the positions of the outputs whose pieces have to be added up
+    rescales: bool  # such a sum is multiplied or divided by data, which each piece would then do
+    is_free: bool  # its size is a variable that means nothing else, so the same code takes a piece
+    stages: frozenset[int]  # the numbers of the stages of which a piece computes only its share
 
 
 class NotDerivableError(Exception):

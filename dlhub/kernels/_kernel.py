@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from dlhub import _native
 from dlhub._arrays.framework import Framework
@@ -74,7 +74,7 @@ class Kernel(_native.NativeKernel):
 
     def explain(self, /, *args: Argument, **named: Argument) -> Plan:
         """What the same call would share and copy. The kernel is compiled but not run."""
-        return Call(self._invocation(*args, **named)).explain()
+        return planned(self, self._invocation(*args, **named)).explain()
 
     def script(self, /, *args: Argument, gradient: bool = False, **named: Argument) -> str:
         """The TVMScript that the same call would run. With no arguments, on the default device.
@@ -144,7 +144,7 @@ class Kernel(_native.NativeKernel):
             tracing = framework.tracing
             if tracing and not isinstance(array, View) and tracing.is_traced(array):
                 return tracing.call_kernel(self, invocation)
-        return Call(invocation).run()
+        return planned(self, invocation).run()
 
     def _call_watched(self, /, *args: Argument, **named: Argument) -> Result:
         """Where the native call goes if it might write a tensor that autograd has saved."""
@@ -197,6 +197,14 @@ Kernel._restore_native_call()
 def core_of(kernel: Kernel) -> KernelCore:
     """What lies behind a kernel's public face."""
     return kernel._core
+
+
+def planned(kernel: Kernel, invocation: Invocation) -> Call:
+    """The plan of a call that nothing traces. That of a sharded one is its framework's own."""
+    for array, framework in arrays_in(invocation):
+        if framework.sharding and framework.sharding.is_sharded(array):
+            return cast(Call, framework.sharding.plan_call(kernel, invocation))
+    return Call(invocation)
 
 
 def stand_in_for(kernel: Kernel) -> Kernel:

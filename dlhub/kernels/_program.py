@@ -9,7 +9,7 @@ from typing import TypeAlias
 from dlhub._base.aliases import PackedFunction
 from dlhub._base.devices import Device
 from dlhub._base.errors import ArgumentError
-from dlhub.kernels._derivations import NotDerivableError, Request, Wiring
+from dlhub.kernels._derivations import NotDerivableError, Request, Split, Wiring
 from dlhub.kernels._signature import Parameter, Signature
 
 ELEMENT_ALIGNMENT = 0
@@ -70,6 +70,10 @@ class Program(ABC):
             f"{self.name} was compiled already, so dlhub has no script of it. "
             "Make the kernel from its PrimFunc"
         )
+
+    def splits(self, signature: Signature) -> tuple[Split, ...]:
+        """The ways in which a call can be cut into independent pieces. Raises NotDerivableError."""
+        raise NotDerivableError("dlhub doesn't have the kernel's source")
 
     def derive(self, request: Request, signature: Signature) -> "Derivation":
         """The program that `request` asks for. It may answer for more inputs and outputs."""

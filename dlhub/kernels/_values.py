@@ -72,9 +72,9 @@ def number_as_array(core: KernelCore, values: Sequence[Argument], position: int)
 
 
 def array_type(subject: str, array: Array, expected: str = "an array") -> ArrayType:
-    """The dtype and shape of any array, traced or not."""
+    """The dtype and shape of any array, also one that is traced or sharded."""
     framework = checked_framework(subject, array, expected)
-    if not is_traced(array):
+    if not is_traced(array) and not (framework.sharding and framework.sharding.is_sharded(array)):
         with naming_errors(subject), StreamScope() as scope:
             source = read(array, framework, scope)
         return ArrayType(source.dtype, source.shape)

@@ -83,12 +83,12 @@ class Program:
     arithmetic is exact on small whole numbers, in whatever order it is done.
     """
 
-    def __init__(self, seed, *, is_smooth):
+    def __init__(self, seed, *, is_smooth, sizes=_SIZES):
         self._random = chance = random.Random(f"{seed} {is_smooth}")
         self._is_smooth, self._irregular = is_smooth, 0
         self.dtype = torch.float64 if is_smooth else chance.choice(FLOATS * 2 + INTEGERS)
         self.schedule = chance.random() < 0.85
-        self._sizes = {name: chance.choice(_SIZES) for name in "nm"}
+        self._sizes = {name: chance.choice(sizes) for name in "nm"}
         self._static = {name for name in "nm" if chance.random() < 0.45}
         self._shapes = {"x": ("n", "m"), "y": ("m",)}
         lines = [self._stage(f"t{i}") for i in range(chance.randint(1, 3))]

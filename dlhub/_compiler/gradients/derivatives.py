@@ -13,8 +13,9 @@ from dlhub._compiler.gradients.dataflow import Dataflow, Reduction, has_shape, s
 from dlhub._compiler.gradients.expressions import INDEX, index, is_constant, variables
 from dlhub._compiler.gradients.modes import forward, reverse
 from dlhub._compiler.gradients.reading import read_dataflow
+from dlhub._compiler.gradients.splitting import for_pieces, splits_of
 from dlhub._compiler.gradients.writing import final_stages, mentioned, write_function
-from dlhub.kernels._derivations import Mode, NotDerivableError, Request, Source, Wiring
+from dlhub.kernels._derivations import Mode, NotDerivableError, Request, Source, Split, Wiring
 
 
 class Derived(NamedTuple):
@@ -39,6 +40,8 @@ def derive(
         if exact is None:
             return found
         return found._replace(exact=lambda: _batched(name, exact(), outputs, request).function)
+    if request.mode is Mode.PIECE:
+        return _for_a_piece(name, function, outputs, request)
     flow = read_dataflow(exact() if exact else function, outputs, only_floats=True)
     found = _derivative(name, flow, request, exact=False)
     if all(stage.reduction is not Reduction.PRODUCT for stage in flow.stages):
@@ -99,14 +102,38 @@ def _batched(
     name: str, function: tirx.PrimFunc, outputs: Collection[int], request: Request
 ) -> Derived:
     """It takes every input, in order, and gives the new value of one that is updated."""
-    flow, size = read_dataflow(function, outputs), ir.Var("batch", INDEX)
-    if len(flow.declared) < len(function.params) or find(function.body, tirx.AssertStmt):
-        raise NotDerivableError("it does more than compute its outputs")
+    flow, size = _read_whole(function, outputs), ir.Var("batch", INDEX)
     inputs = {flow.inputs[i]: with_batch_axis(flow.inputs[i], size) for i in request.inputs}
     results = batch(flow, inputs, [flow.outputs[i] for i in request.outputs])
     declared = [with_batch_axis(flow.declared[i], size) for i in request.outputs]
     given = {inputs.get(each, each): Source("value", i) for i, each in flow.inputs.items()}
     return _written(name, flow, given, dict(zip(declared, results, strict=True)), request.outputs)
+
+
+def find_splits(function: tirx.PrimFunc, outputs: Collection[int]) -> list[Split]:
+    """The ways to cut a call into independent pieces. Raises NotDerivableError."""
+    try:
+        return list(splits_of(_read_whole(function, outputs)).values())
+    except NotDerivableError as error:
+        raise NotDerivableError(f"the kernel's axes can't be told apart: {error.reason}") from None
+
+
+def _for_a_piece(
+    name: str, function: tirx.PrimFunc, outputs: Collection[int], request: Request
+) -> Derived:
+    """Like a batched function, it takes every input, and gives new values for those it updates."""
+    flow = for_pieces(_read_whole(function, outputs))
+    given = {each: Source("value", i) for i, each in flow.inputs.items()}
+    written = {flow.declared[i]: flow.outputs[i] for i in request.outputs}
+    return _written(name, flow, given, written, request.outputs)
+
+
+def _read_whole(function: tirx.PrimFunc, outputs: Collection[int]) -> Dataflow:
+    """A dataflow that can stand in for the function."""
+    flow = read_dataflow(function, outputs)
+    if len(flow.declared) < len(function.params) or find(function.body, tirx.AssertStmt):
+        raise NotDerivableError("it does more than compute its outputs")
+    return flow
 
 
 def _written(
