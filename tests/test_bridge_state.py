@@ -1,10 +1,11 @@
-"""A bridged torch function with state of its own, under JAX's transforms.
+"""A bridged function with state of its own, under the other framework's transforms.
 
 The oracle is a twin of the module that torch alone runs.
 """
 
 import copy
 import functools
+import itertools
 import random
 
 import jax
@@ -196,7 +197,7 @@ def test_weights_may_change_between_steps():
 @both_ways
 def test_numbers_that_cannot_be_drawn_again_are_refused(wrap):
     chance = random.Random(0)
-    with pytest.raises(REFUSED, match="Draw its random numbers from torch's default generator"):
+    with pytest.raises(REFUSED, match="gave other results when it ran again"):
         jax.block_until_ready(wrap(gradient_in_jax(lambda x: x * chance.random()))(batch()))
 
 
@@ -221,3 +222,21 @@ def test_a_cache_that_the_first_run_fills_stays_whole():
 def test_an_unused_result_gives_no_gradient(wrap):
     both = dlhub.bridge(lambda x: (2 * x, x.sqrt()), "torch")
     assert wrap(jax.grad(lambda x: both(x)[0]))(0.0) == 2
+
+
+def test_a_jax_function_that_draws_anew_has_the_right_gradient_or_none():
+    keys = map(jax.random.key, itertools.count())
+    noisy = dlhub.bridge(lambda x: x * jax.random.normal(next(keys), x.shape), "jax")
+    x = torch.ones(100, 64, requires_grad=True)
+    y = noisy(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+    with pytest.raises(dlhub.ArgumentError, match="gave other results when it ran again"):
+        torch.autograd.grad(noisy(x).sum(), x, create_graph=True)
+    with pytest.raises(dlhub.ArgumentError, match="gave other results when it ran again"):
+        torch.func.grad(lambda x: noisy(x).sum())(x)
+
+
+def test_a_function_that_jit_would_drop_is_refused():
+    seen = []
+    with pytest.raises(dlhub.ArgumentError, match="append returns no array"):
+        jax.jit(dlhub.bridge(seen.append, "torch"))(jnp.ones(2))

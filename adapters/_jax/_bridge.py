@@ -115,6 +115,11 @@ class _BridgedOperation(Operation):
             raise
         # A number would keep the value that the samples gave it.
         self._flat.returns.allow_only(str, "under jit or vmap")
+        if len(outputs) == self._state_count:
+            raise ArgumentError(
+                f"{self.name} returns no array, so JAX would never run it under jit or vmap. "
+                "Return what it computes, or call it through jax.experimental.io_callback"
+            )
         return outputs
 
     def pull_back(
@@ -128,9 +133,8 @@ class _BridgedOperation(Operation):
         given = [grad is not None for grad in grads[:count]]
         pullback = self._flat.pullback(wanted, given, self._reruns)
         types = [type_of(self.name, array) for array in compress(inputs, wanted)]
-        arrays = [*inputs, *compress(grads, given)]
-        if self._reruns:
-            arrays += [*map(jax.lax.stop_gradient, compress(outputs, given)), *outputs[count:]]
+        results = map(jax.lax.stop_gradient, compress(outputs, given))
+        arrays = [*inputs, *compress(grads, given), *results, *outputs[count:]]
         return scatter(_BridgedOperation(pullback, types).results(arrays), wanted)
 
     def lower(self, context: Context, arrays: Sequence[Array], platform: str) -> list[jax.Array]:
@@ -143,8 +147,6 @@ class _BridgedOperation(Operation):
         outputs = self.predict(inputs)
         for type_ in outputs:
             check_carried(f"{self.name}: the result", type_)
-        if not outputs:
-            return []
         slots = [Slot(Role.READ, *each) for each in zip(arrays, inputs, strict=True)]
         slots += [Slot(Role.WRITTEN, None, type_, type_) for type_ in outputs]
         gpus = jax.local_devices(backend="cuda") if platform == "cuda" else []

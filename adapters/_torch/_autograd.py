@@ -43,7 +43,7 @@ class Operation(ABC):
         """The only inputs that the gradient needs; else None, and it gets the outputs too.
 
         Then `pull_back` gets None for the rest, and for an output's gradient that is zero.
-        `tensors` are the inputs and the outputs.
+        `tensors` are the inputs and the outputs, and an index may be that of either.
         """
         return None if self.has_gradient else ()
 

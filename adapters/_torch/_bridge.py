@@ -14,6 +14,7 @@ from dlhub._base.errors import ArgumentError
 from dlhub._exchange.saved_writes import reporting_writes
 from dlhub._exchange.targets import Target, resolve_target
 from dlhub._transforms.flat_function import Entered, FlatFunction, scatter
+from dlhub._transforms.repeats import excerpt
 from dlhub.adapters._torch._autograd import Operation, is_tracked_leaf, refuse_jit_trace
 from dlhub.adapters._torch._batching import apply_vectorized
 from dlhub.adapters._torch._captures import stepping_out
@@ -36,8 +37,11 @@ def call_bridged(flat: FlatFunction, arrays: Sequence[Array]) -> list[Tensor]:
         ]
         operation = _BridgedOperation(flat, tensors)
         if any(map(is_vectorized, tensors)):
-            return apply_vectorized(operation, tensors)
-        outputs = list(operation.apply(tensors))
+            outputs = apply_vectorized(operation, tensors)
+        else:
+            outputs = list(operation.apply(tensors))
+    if flat.has_gradient:
+        return outputs[: len(outputs) // 2]
     for index in operation.written:
         if not isinstance(arrays[index], Tensor):
             raise flat.lost_write(index, "is no tensor, while torch tracks the call")
@@ -52,7 +56,8 @@ def call_bridged(flat: FlatFunction, arrays: Sequence[Array]) -> list[Tensor]:
 class _BridgedOperation(Operation):
     """A bridged call under torch's transforms.
 
-    Its outputs are the function's results, then the new values of the inputs that it has `written`.
+    Its outputs are the function's results. If it has a gradient, an excerpt of each follows, to
+    check a second run by. Otherwise the new values of the inputs that it has `written` do.
     """
 
     def __init__(self, flat: FlatFunction, tensors: Sequence[Tensor]) -> None:
@@ -79,6 +84,8 @@ class _BridgedOperation(Operation):
             with reporting_writes(self.name, tensors if is_shared else ()):
                 results = flat.function(entered.arrays)
         outputs = flat.leave(results, self._target)
+        if self.has_gradient:
+            return outputs + [excerpt(output).clone() for output in outputs]
         return outputs + self._updates(entered) if entered.watched else outputs
 
     def _updates(self, entered: Entered) -> list[Tensor]:
@@ -92,7 +99,8 @@ class _BridgedOperation(Operation):
         return flat.leave([entered.watched[index].copy for index in written], self._target)
 
     def read_by_gradient(self, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Sequence[int]:
-        return range(len(wanted) if self.has_gradient else 0)
+        first_excerpt = (len(wanted) + len(tensors)) // 2
+        return [*range(len(wanted)), *range(first_excerpt, len(tensors))] * self.has_gradient
 
     def pull_back(
         self,
@@ -101,6 +109,7 @@ class _BridgedOperation(Operation):
         grads: list[Gradient],
         wanted: list[bool],
     ) -> list[Gradient]:
+        grads = grads[: len(grads) - len(outputs)]  # the outputs that were saved are the excerpts
         flat, given = self._flat, [grad is not None for grad in grads]
         if not (present := list(compress(grads, given))):
             return [None] * len(wanted)
@@ -112,7 +121,8 @@ class _BridgedOperation(Operation):
         if pull is not None and is_plain:
             gradients = flat.leave(pull(scatter(flat.enter(present).arrays, given)), self._target)
         else:
-            gradients = call_bridged(flat.pullback(wanted, given), [*inputs, *present])
+            excerpts = [each.detach() for each in compress(outputs, given)]
+            gradients = call_bridged(flat.pullback(wanted, given), [*inputs, *present, *excerpts])
         return scatter(gradients, wanted)
 
 

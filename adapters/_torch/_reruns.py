@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dlhub._arrays.capabilities import ArrayFunction
-from dlhub._base.aliases import Array, Gradient
+from dlhub._base.aliases import Array
 from dlhub._base.errors import ArgumentError
 from dlhub.adapters._torch._captures import Captures, address_of, bytes_of
 from dlhub.adapters._torch._generators import (
@@ -78,9 +78,7 @@ class TorchReruns:
         return results, [self._header(generators), *starts]
 
     @contextlib.contextmanager
-    def replaying(
-        self, function: ArrayFunction, state: list[Tensor], expected: list[Gradient]
-    ) -> Iterator[ArrayFunction]:
+    def replaying(self, function: ArrayFunction, state: list[Tensor]) -> Iterator[ArrayFunction]:
         header, device = to_bytes(state[0]), state[0].device
         with keeping_generators(device), contextlib.ExitStack() as undo:
             if header[:_VERSION_BYTES] != self._versions():
@@ -94,14 +92,10 @@ class TorchReruns:
                 storage = bytes_of(tensor)[:size]
                 undo.callback(storage.copy_, storage.clone())
                 storage.copy_(start)
-            yield functools.partial(self._run_again, function, expected, undo)
+            yield functools.partial(self._run_again, function, undo)
 
     def _run_again(
-        self,
-        function: ArrayFunction,
-        expected: list[Gradient],
-        undo: contextlib.ExitStack,
-        arrays: list[Tensor],
+        self, function: ArrayFunction, undo: contextlib.ExitStack, arrays: list[Tensor]
     ) -> list[Array]:
         with contextlib.ExitStack() as stack:
             if not self._was_tried:  # as the recorded run was: compiled code draws other numbers
@@ -110,14 +104,7 @@ class TorchReruns:
                 captures = Captures(arrays)
                 undo.callback(captures.undo)
                 stack.enter_context(captures.watching())
-            results = function(arrays)
-        if not all(map(_agrees, results, expected)):
-            raise ArgumentError(
-                f"{self._name} gave other results when it ran again for its gradient, which would "
-                "then be wrong. Between the two, keep its modules' weights and modes as they are. "
-                "Draw its random numbers from torch's default generator, or pass them in"
-            )
-        return results
+            return function(arrays)
 
     def _header(self, generators: bytes) -> Tensor:
         return from_bytes(self._versions() + generators)
@@ -133,21 +120,3 @@ def _uncompiled() -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
     stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
     return stance
-
-
-def _agrees(result: Array, expected: Gradient) -> bool:
-    """Whether they are equal, but for the rounding that atomics and other kernels bring."""
-    if expected is None or not isinstance(result, Tensor):
-        return True
-    found = result.detach().to(expected)
-    if torch.equal(found, expected):
-        return True
-    finfo, wide = torch.finfo(expected.dtype), _widened(expected)
-    scale = max(wide.nan_to_num(0, 0, 0).abs().max().item(), 1)
-    return found.shape == expected.shape and torch.allclose(
-        _widened(found), wide, rtol=0, atol=finfo.eps**0.5 * scale, equal_nan=True
-    )
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.element_size() < 4 else tensor

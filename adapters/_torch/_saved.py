@@ -15,22 +15,23 @@ _UNPACKS_SINGLY = hasattr(torch._C._autograd.SavedTensor, "unpack")
 def save(
     ctx: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor], read: Sequence[int] | None
 ) -> None:
-    """The inputs that a derived gradient will `read`. A rule may read any, and the outputs."""
+    """What the gradient will `read`, by index among the inputs and then the outputs; else all."""
     ctx.input_count, ctx.read = len(inputs), read
     if read is None:
         ctx.save_for_backward(*inputs, *outputs)
         ctx.versions = [output._version for output in outputs if not output.is_inference()]
     else:
-        ctx.save_for_backward(*(inputs[i] for i in read))
+        tensors = (*inputs, *outputs)
+        ctx.save_for_backward(*(tensors[i] for i in read))
         ctx.set_materialize_grads(False)
 
 
 def restore(ctx: Context, name: str) -> tuple[Sequence[Gradient], Sequence[Tensor]]:
-    """The inputs, with None for those that weren't saved, and the outputs if they were."""
+    """The inputs, with None for those that weren't saved, and the outputs that were."""
     count = ctx.input_count
     if ctx.read is not None:
         known = dict(zip(ctx.read, ctx.saved_tensors, strict=True))
-        return [known.get(i) for i in range(count)], ()
+        return [known.get(i) for i in range(count)], [known[i] for i in known if i >= count]
     try:
         saved = ctx.saved_tensors
     except RuntimeError as error:

@@ -264,11 +264,11 @@ class Reruns(Protocol):
         """The function's results, and the state that it started from."""
 
     def replaying(
-        self, function: ArrayFunction, state: list[Array], expected: list[Array]
+        self, function: ArrayFunction, state: list[Array]
     ) -> AbstractContextManager[ArrayFunction]:
         """Gives a function that repeats a recorded run, and leaves no trace after the block.
 
-        It raises if it can't, or if its results aren't those `expected` that are not None.
+        It raises if it knows that it can't.
         """
 
 

@@ -22,6 +22,7 @@ from dlhub._exchange.staging import CallerArray
 from dlhub._exchange.targets import Target
 from dlhub._transforms.bridged_arguments import BridgedArgument, keeps_writes
 from dlhub._transforms.bridged_writes import CopiedArgument
+from dlhub._transforms.repeats import check_repeated
 from dlhub._transforms.templates import ResultTemplate
 
 Differentiated: TypeAlias = tuple[list[Array], ArrayFunction]
@@ -148,8 +149,8 @@ class FlatFunction:
     ) -> "FlatFunction":
         """The gradients of the inputs that are `wanted`, which can be differentiated in turn.
 
-        It runs the function again. It takes the inputs, and the gradients of the results for which
-        one is `given`. With `reruns` it also takes those results, and then the recorded state.
+        It runs the function again. It takes the inputs, the gradients of the results for which one
+        is `given`, those results or an `excerpt` of each, and the state that `reruns` recorded.
         """
         if not self.has_gradient:
             raise ArgumentError(
@@ -157,22 +158,21 @@ class FlatFunction:
                 "Write it in torch or JAX, or stop the gradient before the call"
             )
 
-        def pulled(function: ArrayFunction, inputs: list[Array], grads: list[Array]) -> list[Array]:
-            return replace(self, function=function, shortcut=None).differentiate(inputs, wanted)[1](
-                grads
-            )
+        def differentiated(function: ArrayFunction, inputs: list[Array]) -> Differentiated:
+            return replace(self, function=function, shortcut=None).differentiate(inputs, wanted)
 
         def gradients(arrays: list[Array]) -> list[Array]:
             inputs, rest, count = arrays[: len(wanted)], arrays[len(wanted) :], sum(given)
-            grads = scatter(rest[:count], given)
-            if reruns is None:
-                return pulled(self.function, inputs, grads)
-            results, state = scatter(rest[count : 2 * count], given), rest[2 * count :]
-            if not state[0].any():
+            grads, earlier, state = rest[:count], rest[count : 2 * count], rest[2 * count :]
+            if state and not state[0].any():
                 # vmap runs the branches that `cond` didn't take on zeros, and drops their results.
-                return pulled(lambda _: [], inputs, [])
-            with reruns.replaying(self.function, state, results) as function:
-                return pulled(function, inputs, grads)
+                return differentiated(lambda _: [], inputs)[1]([])
+            unguarded = contextlib.nullcontext(self.function)
+            with reruns.replaying(self.function, state) if reruns else unguarded as function:
+                results, pull = differentiated(function, inputs)
+                if not self.is_pullback:  # else it has just checked the call that it repeats
+                    check_repeated(self.name, results, scatter(earlier, given))
+                return pull(scatter(grads, given))
 
         return replace(self, function=gradients, shortcut=None, is_pullback=True)
 
