@@ -32,6 +32,7 @@ test-values: build/venv-test/ready
 
 test-shards: build/venv-test/ready
 	DLHUB_TEST_SHARDED=600 $(TEST)/pytest -q --numprocesses logical tests/mixing/test_random_shards.py
+	JAX_USE_SHARDY_PARTITIONER=0 $(TEST)/pytest -q tests/mixing/test_jax_shards.py -k auto
 
 test-schedules: build/venv-test/ready
 	DLHUB_TEST_NESTS=2000 $(TEST)/pytest -q --numprocesses logical tests/kernels/schedule

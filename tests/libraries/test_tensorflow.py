@@ -72,3 +72,7 @@ def test_one_line_makes_it_first_class():
     assert dlhub.convert(weights, "numpy")["w"].tolist() == [1, 2]
     assert not dlhub.convert(tf.constant(2.0), "numpy").flags.writeable
     assert isinstance(dlhub.kernel(kernels.add())(*[tf.Variable([1.0])] * 2), tf.Tensor)
+
+
+def test_its_bare_capsule_is_read_only_too():
+    assert dlhub.view(tf.experimental.dlpack.to_dlpack(tf.ones(4))).readonly

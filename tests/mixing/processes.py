@@ -64,7 +64,7 @@ def ddp_shares_a_state_with_a_key(mesh):
     def noisy(scale, key, x):
         return x * scale + jax.random.uniform(key), jax.random.split(key)[0]
 
-    module = dlhub.torch_module(noisy, jnp.ones(1), jax.random.key(dist.get_rank()))
+    module = dlhub.torch_module(noisy, jnp.ones(1), jax.random.PRNGKey(dist.get_rank()))
     found = torch.nn.parallel.DistributedDataParallel(module)(torch.zeros(1))
     assert found.item() == jax.random.uniform(jax.random.key(0))
 

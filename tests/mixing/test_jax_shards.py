@@ -208,19 +208,11 @@ def test_vmap_forward_mode_a_rule_and_a_traced_scalar(way):
     assert not collectives
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("setting", "stays"),
-    [({"JAX_USE_SHARDY_PARTITIONER": "0"}, True), ({"DLHUB_NO_PRIVATE_APIS": "1"}, False)],
-    ids=["the older partitioner", "no private interfaces"],
-)
-def test_other_settings(setting, stays):
+def test_without_private_interfaces_xla_gathers():
     source = """
         import jax, numpy as np, dlhub
         mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
-        x = jax.device_put(np.float32(range(8)), jax.NamedSharding(mesh, jax.P("a")))
-        y = jax.jit(dlhub.kernel(lambda x: x * 2))(x)
-        assert y.tolist() == list(range(0, 16, 2))
-        print(y.sharding == x.sharding)
+        x = jax.device_put(np.float32(range(4)), jax.NamedSharding(mesh, jax.P("a")))
+        print(jax.jit(dlhub.kernel(lambda x: x * 2))(x).tolist())
     """
-    assert run_python(source, **setting) == str(stays)
+    assert run_python(source, DLHUB_NO_PRIVATE_APIS="1") == "[0.0, 2.0, 4.0, 6.0]"

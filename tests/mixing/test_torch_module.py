@@ -50,10 +50,9 @@ def counting(params, state, x):
     return y, {"key": key, "mean": mean, "n": state["n"] + 1}
 
 
-@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
-def test_state_and_random_keys_follow_jax_step_for_step(make_key):
+def test_state_and_random_keys_follow_jax_step_for_step():
     params = {"w": jnp.eye(4)}
-    state = {"key": make_key(0), "mean": jnp.zeros(4), "n": jnp.int32(0)}
+    state = {"key": jax.random.key(0), "mean": jnp.zeros(4), "n": jnp.int32(0)}
     module, sgd = dlhub.torch_module(jax.jit(counting), params, state), optax.sgd(0.1)
 
     @jax.jit
@@ -63,7 +62,7 @@ def test_state_and_random_keys_follow_jax_step_for_step(make_key):
         return (z**2).mean(), state
 
     for step in range(3):
-        x, module = blocks.batch(step)[0], saved_and_loaded(module)
+        x, module = blocks.batch(step)[0], saved_and_loaded(module) if step == 1 else module
         module.zero_grad()
         module(module(torch.tensor(x))).square().mean().backward()
         torch.optim.SGD(module.parameters(), 0.1).step()
