@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dlhub._base.aliases import Argument, Result
-from dlhub.kernels._kernel import Kernel
+from dlhub._kernels.kernel import Kernel
 
 _Result = TypeVar("_Result")
 

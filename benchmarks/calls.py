@@ -12,7 +12,7 @@ from tvm import te
 
 import dlhub
 from benchmarks.timing import Case
-from dlhub.kernels._kernel import core_of
+from dlhub._kernels.kernel import core_of
 
 
 def add_function(rank: int) -> Any:

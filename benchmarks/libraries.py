@@ -12,8 +12,8 @@ from tvm import te
 
 import dlhub
 from benchmarks.workloads import WORKLOADS
-from dlhub.kernels._kernel import core_of
-from dlhub.kernels._models._model import model_parts
+from dlhub._kernels.kernel import core_of
+from dlhub._kernels.models.model import model_parts
 
 Case = tuple[str, Callable[[], object], Callable[[], object], float]
 EXAMPLE = Path(__file__).parents[1] / "examples" / "pretrained_model.py"

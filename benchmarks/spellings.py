@@ -14,7 +14,7 @@ import dlhub
 from benchmarks.calls import add_function, aligned
 from benchmarks.timing import Case
 from dlhub import convert
-from dlhub.kernels._kernel import core_of
+from dlhub._kernels.kernel import core_of
 
 _LIMIT = 2.0
 

@@ -11,7 +11,7 @@ import torch
 import dlhub
 from benchmarks.calls import add_function
 from benchmarks.timing import Case
-from dlhub.kernels._kernel import core_of
+from dlhub._kernels.kernel import core_of
 
 _SIZES = {"16 floats": 16, "1 MiB": 1 << 18}
 

@@ -12,6 +12,7 @@ except ModuleNotFoundError as _error:
     ) from _error
 
 import dlhub._arrays.exporting as _exporting  # noqa: F401 (View's exports come from here)
+import dlhub._pickles as _pickles  # noqa: F401 (it tells pickle how)
 import dlhub.adapters as _adapters  # noqa: F401 (it declares the built-in frameworks)
 from dlhub._api import kernel, model, save
 from dlhub._arrays.adapter import Adapter
@@ -25,11 +26,11 @@ from dlhub._base.threads import get_num_threads, set_num_threads
 from dlhub._exchange.convert import explain
 from dlhub._exchange.profile import profile
 from dlhub._exchange.report import Plan
+from dlhub._kernels.kernel import Kernel
+from dlhub._kernels.models.model import Model
+from dlhub._libraries.library import Library, load
 from dlhub._modules import jax_function, torch_module
 from dlhub._transforms.bridge import bridge
-from dlhub.kernels._kernel import Kernel
-from dlhub.kernels._libraries._library import Library, load
-from dlhub.kernels._models._model import Model
 
 if _typing.TYPE_CHECKING:
     from dlhub._typed import convert

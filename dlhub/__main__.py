@@ -11,7 +11,7 @@ from dlhub._arrays.registry import ENTRY_POINT_GROUP, framework_named
 from dlhub._base.errors import require, type_name
 from dlhub._base.ffi import ffi
 from dlhub._cuda import driver
-from dlhub.kernels._runtime import load_cuda_runtime
+from dlhub._kernels.runtime import load_cuda_runtime
 
 Check = tuple[str, Callable[[], str]]
 

@@ -11,14 +11,14 @@ from dlhub._base.aliases import Argument
 from dlhub._base.errors import ArgumentError, require, type_name
 from dlhub._base.ffi import ffi
 from dlhub._base.options import check_alignment, check_flag
-from dlhub.kernels._generic._kernel import GenericKernel
-from dlhub.kernels._generic._template import checked_template, is_python_function
-from dlhub.kernels._kernel import Kernel
-from dlhub.kernels._libraries._library import checked_path
-from dlhub.kernels._libraries._saving import check_destination, check_members, replace_file
-from dlhub.kernels._models._model import Model
-from dlhub.kernels._signature import Signature
-from dlhub.kernels._sources import checked_outputs, checked_signature, is_ffi_method, wrap_compiled
+from dlhub._kernels.generic.kernel import GenericKernel
+from dlhub._kernels.generic.template import checked_template, is_python_function
+from dlhub._kernels.kernel import Kernel
+from dlhub._kernels.models.model import Model
+from dlhub._kernels.sources import checked_outputs, checked_signature, is_ffi_method, wrap_compiled
+from dlhub._libraries.library import checked_path
+from dlhub._libraries.saving import check_destination, check_members, replace_file
+from dlhub._signatures.signature import Signature
 
 
 @overload

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Nested, Result
+from dlhub._pickles import module_types
 
 if TYPE_CHECKING:
     from dlhub.adapters._types import JaxArray, TorchModule
@@ -65,3 +66,4 @@ def _require_both() -> None:
     """A framework that is missing or too old is refused here, with the remedy."""
     for name in ("torch", "jax"):
         framework_named(name)
+    module_types()  # so that they can be pickled

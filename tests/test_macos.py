@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dlhub
-from dlhub.kernels._libraries import _cpu
+from dlhub._libraries import cpu
 from support import kernels
 from support.processes import run_python
 
@@ -63,6 +63,6 @@ def test_a_target_beyond_the_cpus_model_is_refused(monkeypatch):
 
 def test_both_names_of_arm_are_one_architecture(monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
-    assert _cpu.is_this_architecture("arm64-apple-darwin24.0.0")
-    assert _cpu.is_this_architecture("aarch64-apple-darwin")
-    assert not _cpu.is_this_architecture("x86_64-apple-darwin")
+    assert cpu.is_this_architecture("arm64-apple-darwin24.0.0")
+    assert cpu.is_this_architecture("aarch64-apple-darwin")
+    assert not cpu.is_this_architecture("x86_64-apple-darwin")

@@ -10,6 +10,8 @@ import jax
 from dlhub._arrays.capabilities import ArrayFunction, NativeRoute, Precompiled
 from dlhub._arrays.framework import Framework
 from dlhub._base.aliases import Array, Nested, Result
+from dlhub._kernels.arguments import Invocation
+from dlhub._kernels.kernel import Kernel
 from dlhub._transforms.flat_function import FlatFunction
 from dlhub.adapters._jax._adapter import (
     JaxAdapter,
@@ -25,8 +27,6 @@ from dlhub.adapters._jax._adapter import (
 )
 from dlhub.adapters._jax._meshes import mesh_of, replicated
 from dlhub.adapters._private_apis import attempt
-from dlhub.kernels._arguments import Invocation
-from dlhub.kernels._kernel import Kernel
 
 
 class JaxTransforms:

@@ -26,13 +26,13 @@ from dlhub._base.ffi import ffi
 from dlhub._exchange.plan import record
 from dlhub._exchange.report import Step
 from dlhub._exchange.targets import Target, resolve_target
+from dlhub._signatures.binding import ArrayType
 from dlhub._transforms.flat_function import Entered, FlatFunction, scatter
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call
 from dlhub.adapters._jax._interrupts import raise_in
 from dlhub.adapters._jax._meshes import mesh_of, replicated
 from dlhub.adapters._jax._primitives import Operation, is_differentiable, type_of
 from dlhub.adapters._tvm._convention import TvmConvention
-from dlhub.kernels._checks import ArrayType
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 

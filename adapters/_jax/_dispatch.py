@@ -22,7 +22,7 @@ from dlhub._base.dtypes import BFLOAT, BOOL, COMPLEX, FLOAT, INT, UINT, DType, e
 from dlhub._base.errors import ExchangeError, require
 from dlhub._base.ffi import ffi
 from dlhub._cuda import driver
-from dlhub.kernels._checks import ArrayType
+from dlhub._signatures.binding import ArrayType
 
 _TARGET, _GRAPH_TARGET = "dlhub_dispatch", "dlhub_dispatch_in_graphs"
 _ANY_ADDRESS = 1 << 12

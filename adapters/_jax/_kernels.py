@@ -14,6 +14,14 @@ from dlhub._base.devices import CPU, Device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._cuda import driver
+from dlhub._kernels.arguments import OMITTED, Invocation
+from dlhub._kernels.contract import Use
+from dlhub._kernels.derivations import NotDerivableError
+from dlhub._kernels.kernel import Kernel
+from dlhub._kernels.program import Build
+from dlhub._kernels.values import as_packed, number_as_array, stands_for_array
+from dlhub._signatures.binding import ArrayType
+from dlhub._signatures.signature import Kind
 from dlhub._transforms import derived
 from dlhub._transforms.gradients import check_outputs_are_constant, pull_back
 from dlhub._transforms.traced_call import TracedCall
@@ -21,14 +29,6 @@ from dlhub.adapters._jax._adapter import stands_for
 from dlhub.adapters._jax._dispatch import Role, Slot, check_carried, custom_call, scratch_slot
 from dlhub.adapters._jax._partitioning import Partitioner
 from dlhub.adapters._jax._primitives import Operation, no_forward_mode, type_of
-from dlhub.kernels._arguments import OMITTED, Invocation
-from dlhub.kernels._checks import ArrayType
-from dlhub.kernels._contract import Use
-from dlhub.kernels._derivations import NotDerivableError
-from dlhub.kernels._kernel import Kernel
-from dlhub.kernels._program import Build
-from dlhub.kernels._signature import Kind
-from dlhub.kernels._values import as_packed, number_as_array, stands_for_array
 
 
 def call_traced(kernel: Kernel, invocation: Invocation) -> Result:

@@ -15,12 +15,12 @@ from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding
 
 from dlhub._base.aliases import Array, Context, Result
+from dlhub._kernels.derivations import NotDerivableError
+from dlhub._signatures.binding import ArrayType
 from dlhub._transforms.sharding import Layout, Partition, splits_of
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._jax._meshes import divides, layout_of_spec, layout_on, spec_of
 from dlhub.adapters._private_apis import attempt
-from dlhub.kernels._checks import ArrayType
-from dlhub.kernels._derivations import NotDerivableError
 
 _Lowering = Callable[..., list[jax.Array]]
 

@@ -15,9 +15,9 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from dlhub._base.aliases import Array, Context, Gradient, Result
 from dlhub._base.dtypes import DType, parse_dtype
 from dlhub._base.errors import ArgumentError, ExchangeError
+from dlhub._signatures.binding import ArrayType
 from dlhub.adapters._jax._meshes import layout_of_spec, mesh_of, spec_of
 from dlhub.adapters._jax._partitioning import Partitioner, ask_for_devices, explicit_mesh
-from dlhub.kernels._checks import ArrayType
 
 JaxValue: TypeAlias = Any
 """What JAX passes to a primitive's rules: an array, a tracer, an abstract or an MLIR value."""

@@ -9,13 +9,13 @@ from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Array, Result
 from dlhub._base.errors import Error
 from dlhub._exchange.report import Plan
+from dlhub._kernels.arguments import Invocation, arrays_in
+from dlhub._kernels.call import Call
+from dlhub._kernels.kernel import Kernel
 from dlhub._transforms.sharding import Layout, MeshAxes, Partition
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._jax._kernels import prepare
 from dlhub.adapters._jax._meshes import layout_of_spec, mesh_of, replicated, spec_of
-from dlhub.kernels._arguments import Invocation, arrays_in
-from dlhub.kernels._call import Call
-from dlhub.kernels._kernel import Kernel
 
 
 class ShardedCall:

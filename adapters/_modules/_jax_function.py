@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -151,9 +150,6 @@ class TorchApply:
                     f"{self.__name__} reaches {name} through a closure, as in a hook or a patched "
                     "forward, so params can't take its place. Reach it through self"
                 )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TorchApply, (self._skeleton,)
 
     def __repr__(self) -> str:
         return f"<dlhub.jax_function of {self.__name__}>"

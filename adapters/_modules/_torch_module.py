@@ -1,4 +1,4 @@
-"""A JAX function as a torch module. Pickles of such modules name this file's classes."""
+"""A JAX function as a torch module."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ class JaxModule(torch.nn.Module):
             )
         params_layout, weights = _Layout.split("params", params)
         state_layout, buffers = (None, []) if state is None else _Layout.split("state", state)
-        self._function = _FlatApply(apply, params_layout, state_layout)
+        self._function = FlatApply(apply, params_layout, state_layout)
         for slot, tensor in zip(params_layout.slots, weights, strict=True):
             is_trained = tensor.is_floating_point() or tensor.is_complex()
             owner, name = self._place_for(slot.name)
@@ -151,17 +151,17 @@ class _Layout:
             return None
         return [slot.encode(jnp.asarray(leaves[slot.place])) for slot in self.slots]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A tree goes in place of the structure, whose own pickle loses Equinox's sentinels.
+    def parts(self) -> tuple[Nested, ...]:
+        """A tree goes in place of the structure, whose own pickle loses Equinox's sentinels."""
         outline = self.structure.unflatten(range(len(self.leaves)))
-        return _unpickle_layout, (outline, list(map(pickled_function, self.leaves)), self.slots)
+        return outline, list(map(pickled_function, self.leaves)), list(map(tuple, self.slots))
+
+    @classmethod
+    def from_parts(cls, outline: Nested, leaves: list[Argument], slots: Nested) -> "_Layout":
+        return cls(jax.tree.structure(outline), leaves, [_Slot(*slot) for slot in slots])
 
 
-def _unpickle_layout(outline: Nested, leaves: list[Argument], slots: list[_Slot]) -> _Layout:
-    return _Layout(jax.tree.structure(outline), leaves, slots)
-
-
-class _FlatApply(Rearranging):
+class FlatApply(Rearranging):
     """The user's function over lists of arrays. It never changes, so a module's copies share it."""
 
     def __init__(
@@ -201,10 +201,19 @@ class _FlatApply(Rearranging):
                 )
         return found[0], jax.lax.stop_gradient(updates)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _FlatApply, (pickled_function(self.applies), self.params, self.state)
+    def parts(self) -> tuple[Nested, ...]:
+        """What a pickle holds of it."""
+        return (
+            pickled_function(self.applies),
+            self.params.parts(),
+            self.state and self.state.parts(),
+        )
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "_FlatApply":
+    @classmethod
+    def from_parts(cls, apply: Callable[..., Result], params: Nested, state: Nested) -> "FlatApply":
+        return cls(apply, _Layout.from_parts(*params), state and _Layout.from_parts(*state))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "FlatApply":
         return self
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dlhub._arrays.capabilities import ArrayFunction, NativeRoute, Reruns
 from dlhub._arrays.framework import Framework
 from dlhub._base.aliases import Array, Nested, Result
+from dlhub._kernels.arguments import Invocation
+from dlhub._kernels.kernel import Kernel
 from dlhub._transforms.flat_function import FlatFunction
 from dlhub.adapters._private_apis import attempt
 from dlhub.adapters._torch._adapter import (
@@ -21,8 +23,6 @@ from dlhub.adapters._torch._adapter import (
 from dlhub.adapters._torch._holders import is_dtensor
 from dlhub.adapters._torch._modes import autocast, is_traced
 from dlhub.adapters._torch._probe import Probe, find_probe
-from dlhub.kernels._arguments import Invocation
-from dlhub.kernels._kernel import Kernel
 
 _WANTS_INT64 = re.compile(r"\b(Long|LongTensor|int64)\b")
 

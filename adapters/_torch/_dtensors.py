@@ -13,13 +13,13 @@ from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Array, Result
 from dlhub._base.errors import ArgumentError, ExchangeError, type_name
 from dlhub._exchange.report import Plan
+from dlhub._kernels.arguments import Invocation
+from dlhub._kernels.kernel import Kernel
 from dlhub._transforms.sharding import Layout, MeshAxes, Partition
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._torch._holders import awaited
 from dlhub.adapters._torch._numbers import with_tensors_for_numbers
 from dlhub.adapters._torch._operators import predict
-from dlhub.kernels._arguments import Invocation
-from dlhub.kernels._kernel import Kernel
 
 
 class ShardedCall:

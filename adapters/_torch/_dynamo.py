@@ -7,11 +7,11 @@ import torch
 
 from dlhub._base.aliases import Argument, Result
 from dlhub._base.errors import ArgumentError
+from dlhub._kernels.generic.kernel import GenericKernel
+from dlhub._kernels.kernel import KERNELS, Kernel, core_of
 from dlhub._transforms.traced_call import is_recordable
 from dlhub.adapters._private_apis import attempt
 from dlhub.adapters._torch._holders import is_dtensor
-from dlhub.kernels._generic._kernel import GenericKernel
-from dlhub.kernels._kernel import KERNELS, Kernel, core_of
 
 # Between two graphs, Dynamo would go on to compile the Python that the native call hands over to.
 _HANDOVERS = (

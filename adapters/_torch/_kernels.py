@@ -11,6 +11,10 @@ from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Gradient, Result
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, type_name
+from dlhub._kernels.arguments import Invocation, arrays_in
+from dlhub._kernels.contract import Use
+from dlhub._kernels.derivations import NotDerivableError
+from dlhub._kernels.kernel import Kernel, planned
 from dlhub._transforms import derived
 from dlhub._transforms.gradients import check_outputs_are_constant
 from dlhub._transforms.templates import ResultTemplate
@@ -30,10 +34,6 @@ from dlhub.adapters._torch._holders import is_dtensor
 from dlhub.adapters._torch._modes import are_transforms_active, is_recorded, is_vectorized
 from dlhub.adapters._torch._numbers import with_tensors_for_numbers
 from dlhub.adapters._torch._shortcut import Shortcut
-from dlhub.kernels._arguments import Invocation, arrays_in
-from dlhub.kernels._contract import Use
-from dlhub.kernels._derivations import NotDerivableError
-from dlhub.kernels._kernel import Kernel, planned
 
 
 def call_traced(kernel: Kernel, invocation: Invocation) -> Result:

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 
 from dlhub._base.aliases import Argument
+from dlhub._kernels.arguments import Invocation
+from dlhub._kernels.values import number_as_array, number_dtype, stands_for_array
+from dlhub._signatures.signature import Kind
 from dlhub.adapters._torch._dtypes import TO_TORCH
-from dlhub.kernels._arguments import Invocation
-from dlhub.kernels._signature import Kind
-from dlhub.kernels._values import number_as_array, number_dtype, stands_for_array
 
 _SYMBOLIC = (torch.SymFloat, torch.SymInt)
 

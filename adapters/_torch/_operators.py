@@ -10,6 +10,10 @@ from torch import Tensor
 from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Argument, Context, DeviceLike, Extent, Gradient, Result
 from dlhub._base.errors import ArgumentError, ExchangeError, type_name
+from dlhub._kernels.arguments import OMITTED, Invocation
+from dlhub._kernels.call import Call
+from dlhub._kernels.labels import reference_to
+from dlhub._signatures.binding import ArrayType
 from dlhub._transforms.derived import Shapes, obstacle_to_gradient
 from dlhub._transforms.references import find_kernel, has_recorded_rule
 from dlhub._transforms.traced_call import PLAIN_TYPES, TracedCall
@@ -18,10 +22,6 @@ from dlhub.adapters._torch._dtypes import FROM_TORCH, TO_TORCH
 from dlhub.adapters._torch._gradients import pull_back, read_by_gradient, with_clones
 from dlhub.adapters._torch._modes import is_tracing
 from dlhub.adapters._torch._saved import restore, save
-from dlhub.kernels._arguments import OMITTED, Invocation
-from dlhub.kernels._call import Call
-from dlhub.kernels._checks import ArrayType
-from dlhub.kernels._labels import reference_to
 
 
 def record(traced: TracedCall, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from dlhub._base.aliases import Argument, Context, Gradient, Result
+from dlhub._kernels.arguments import OMITTED
+from dlhub._kernels.derivations import Mode, NotDerivableError
+from dlhub._kernels.values import checked_value
+from dlhub._signatures.signature import Access, Kind, outputs_of
 from dlhub._transforms.derived import DerivedCall
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._torch._autograd import packed, prepared
 from dlhub.adapters._torch._gradients import pull_back, read_by_gradient
 from dlhub.adapters._torch._modes import is_tracing, is_vectorized, is_wrapped
 from dlhub.adapters._torch._saved import restore, save
-from dlhub.kernels._arguments import OMITTED
-from dlhub.kernels._derivations import Mode, NotDerivableError
-from dlhub.kernels._signature import Access, Kind, outputs_of
-from dlhub.kernels._values import checked_value
 
 _TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _SCALARS = frozenset({bool, int, float, str})

@@ -14,9 +14,9 @@ from dlhub._base.dtypes import DType
 from dlhub._base.errors import ExchangeError
 from dlhub._base.ffi import ffi
 from dlhub._cuda.streams import Stream
+from dlhub._kernels.program import TVM_ALIGNMENT
 from dlhub.adapters import _private_apis
 from dlhub.adapters._tvm._convention import TvmConvention
-from dlhub.kernels._program import TVM_ALIGNMENT
 
 ffi()  # connects tvm_ffi to the native core
 _ROUTE = _native.tvm_route(tvm_ffi.core.Tensor, vars(tvm_ffi.core), _private_apis.are_allowed())

@@ -9,7 +9,7 @@ from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.codegen import pipeline as cpu
 from dlhub._compiler.cuda import pipeline as cuda
 from dlhub._compiler.linking import Part
-from dlhub.kernels._program import Build
+from dlhub._kernels.program import Build
 
 
 def generate(
@@ -23,7 +23,7 @@ def generate(
 ) -> tuple[Part, Build]:
     """The code, and `build` with what that code needs of memory.
 
-    `caller` is one more function, as codegen/callers.py describes.
+    `caller` is one more function, as host/callers.py describes.
     """
     if target.kind.name != "cuda":
         code = cpu.generate(module, target, schedule=schedule, caller=caller)

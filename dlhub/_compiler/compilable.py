@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 from dlhub._base.devices import Device
 from dlhub._base.environment import require_linux
@@ -12,10 +11,10 @@ from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.linking import Compiled, Part, link
 from dlhub._compiler.targets import CompileTarget, cpu_extensions
 from dlhub._cuda import driver
-from dlhub.kernels._libraries._archive import Archive
-from dlhub.kernels._libraries._manifest import Record
-from dlhub.kernels._libraries._programs import SavedProgram
-from dlhub.kernels._program import Build, Program
+from dlhub._kernels.program import Build, Program
+from dlhub._libraries.archive import Archive
+from dlhub._libraries.manifest import Record
+from dlhub._libraries.programs import SavedProgram
 
 _PICKLED = "kernel"
 
@@ -97,7 +96,7 @@ class Compilable(Program):
                 part.record["architecture"] = str(target.attrs["arch"])
         return Compiled(entry | self._entry, parts)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def saved(self) -> Program:
         # TIR can't be pickled, and a worker may have no compiler: send libraries.
         devices = self.devices if self._gpu or len(self.devices) == 1 else {"cpu"}
         with self._pickling:
@@ -106,4 +105,4 @@ class Compilable(Program):
                     _PICKLED, self.targets(self.name, [CompileTarget(device)]), {}
                 )
                 self._pickled[device] = Archive.of(self.name, link({_PICKLED: compiled}))
-            return SavedProgram, (self.name, _PICKLED, dict(self._pickled))
+            return SavedProgram(self.name, _PICKLED, self._pickled)

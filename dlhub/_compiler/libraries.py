@@ -6,12 +6,12 @@ from dlhub._base.errors import ArgumentError
 from dlhub._compiler.compilable import Compilable
 from dlhub._compiler.linking import link
 from dlhub._compiler.targets import parse_targets
-from dlhub.kernels._core import KernelCore
-from dlhub.kernels._derivations import NotDerivableError
-from dlhub.kernels._kernel import Kernel, core_of
-from dlhub.kernels._libraries._manifest import Record, gradient_record
-from dlhub.kernels._models._model import Model, model_parts
-from dlhub.kernels._program import Gradients
+from dlhub._kernels.core import KernelCore
+from dlhub._kernels.derivations import NotDerivableError
+from dlhub._kernels.kernel import Kernel, core_of
+from dlhub._kernels.models.model import Model, model_parts
+from dlhub._kernels.program import Gradients
+from dlhub._libraries.manifest import Record, gradient_record
 
 
 def compile_library(

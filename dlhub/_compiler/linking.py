@@ -16,11 +16,11 @@ from dlhub._base.aliases import RuntimeModule
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
 from dlhub._compiler.cuda import device_code
-from dlhub.kernels._libraries import _imports, _manifest
-from dlhub.kernels._libraries._imports import CUDA, EXECUTABLE, LIBRARY, Module
-from dlhub.kernels._libraries._manifest import Record
-from dlhub.kernels._libraries._scratch_folder import scratch_folder
-from dlhub.kernels._models._weights import offsets
+from dlhub._kernels.models.weights import offsets
+from dlhub._libraries import imports, manifest
+from dlhub._libraries.imports import CUDA, EXECUTABLE, LIBRARY, Module
+from dlhub._libraries.manifest import Record
+from dlhub._libraries.scratch_folder import scratch_folder
 
 _MAX_REPORT = 2000
 _MFD_CLOEXEC = 1
@@ -69,7 +69,7 @@ def link(members: Mapping[str, Compiled]) -> bytes:
         for name, member in members.items():
             builds = {device: linker.add(part, is_lone) for device, part in member.parts.items()}
             entries[name] = member.entry | {"builds": builds}
-        return linker.finish(_manifest.encode(entries), is_lone)
+        return linker.finish(manifest.encode(entries), is_lone)
 
 
 class _Linker:
@@ -105,11 +105,11 @@ class _Linker:
                 )
         return record
 
-    def finish(self, manifest: bytes, is_lone: bool) -> bytes:
-        self._new_constant(_manifest.SYMBOL).write_bytes(manifest)
+    def finish(self, described: bytes, is_lone: bool) -> bytes:
+        self._new_constant(manifest.SYMBOL).write_bytes(described)
         if self._executables or self._device_code:
-            tree = _imports.pack(self._import_tree(is_lone))
-            self._new_constant(_imports.SYMBOL).write_bytes(tree)
+            tree = imports.pack(self._import_tree(is_lone))
+            self._new_constant(imports.SYMBOL).write_bytes(tree)
         assembly = "".join(_CONSTANT.format(symbol=symbol) for symbol in self._constants)
         (self._folder / "constants.s").write_text(assembly + _NO_EXECUTABLE_STACK)
         self._run([*_c_compiler(), "-c", "-O1", "-fPIC", "constants.s", str(_STANDALONE)])
@@ -144,17 +144,17 @@ class _Linker:
     def _add_device_code(self, content: bytes, source: str, architecture: str) -> Record:
         """TVM stores a format, the functions and then the code: source, if it has found no GPU."""
         code = device_code.single_image(device_code.compile_source(source, architecture))
-        head, tail = _imports.counted(b"cuda"), _imports.counted(source.encode())
+        head, tail = imports.counted(b"cuda"), imports.counted(source.encode())
         if content.startswith(head):
             functions = content.removeprefix(head).removesuffix(tail)
             kind, image = (b"cubin", code.binary) if code.binary else (b"ptx", code.ptx)
-            content = _imports.counted(kind) + functions + _imports.counted(image)
+            content = imports.counted(kind) + functions + imports.counted(image)
         self._device_code.append(Module(CUDA, content))
         is_ours = content.endswith(code.binary or code.ptx)  # the user may have their own compiler
         return device_code.requirements(code) if is_ours else {}
 
     def _add_weights(self, weights: Sequence[View]) -> Record:
-        symbol, sizes = f"{_manifest.WEIGHTS}{len(self._constants)}", [w.nbytes for w in weights]
+        symbol, sizes = f"{manifest.WEIGHTS}{len(self._constants)}", [w.nbytes for w in weights]
         *starts, _ = offsets(sizes)
         with self._new_constant(symbol).open("wb") as file:
             for start, weight in zip(starts, weights, strict=True):
@@ -214,7 +214,7 @@ def _serialized(module: RuntimeModule) -> list[Module]:
     if module.kind == "llvm" and not module.imports:
         return []
     packed = ffi().get_global_func("runtime.ModulePackImportsToTensor")(module)
-    return _imports.unpack(packed.numpy().data)
+    return imports.unpack(packed.numpy().data)
 
 
 def _c_compiler() -> list[str]:

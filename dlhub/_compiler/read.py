@@ -18,8 +18,8 @@ from dlhub._compiler.analysis.parameters import declared_parameters
 from dlhub._compiler.normal_form import normalized
 from dlhub._compiler.targets import parse_target, refusing_deep_nests
 from dlhub._compiler.tir_program import TirProgram
-from dlhub.kernels._parser import parse_signature
-from dlhub.kernels._signature import Access, Kind, Parameter, Signature, Strides
+from dlhub._signatures.parser import parse_signature
+from dlhub._signatures.signature import Access, Kind, Parameter, Signature, Strides
 
 _GENERALITY = (Strides.PACKED, Strides.PITCHED, Strides.STRIDED)
 

@@ -11,7 +11,7 @@ from dlhub._base.ffi import REFUSAL
 from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
 from dlhub._compiler.analysis.indices import substituted
 from dlhub._compiler.analysis.nodes import buffers_in, dtype_of
-from dlhub.kernels._signature import Strides
+from dlhub._signatures.signature import Strides
 
 Pass: TypeAlias = Any
 """A function from a module to a module."""

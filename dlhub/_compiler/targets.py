@@ -15,7 +15,7 @@ from dlhub._base.ffi import ffi
 from dlhub._base.interrupts import keeping_interrupts
 from dlhub._base.locks import compiler_lock
 from dlhub._compiler.analysis.aliases import TvmTarget
-from dlhub.kernels._libraries import _cpu
+from dlhub._libraries import cpu
 
 _SPELLINGS = "Use 'cpu', 'native', 'cuda', 'cuda:sm_90', a TVM target or its dict"
 _NAMED: dict[str, dict[str, Any]] = {
@@ -46,7 +46,7 @@ class CompileTarget:
 
     def for_this_cpu(self) -> TvmTarget:
         target = _llvm(self.options or _NAMED["native"])
-        if not _cpu.is_this_architecture(_triple(target)):
+        if not cpu.is_this_architecture(_triple(target)):
             raise Error(f"code for {_triple(target)} can't run on this CPU. Leave target= out")
         if lacking := _missing(target):
             raise Error(
@@ -56,7 +56,7 @@ class CompileTarget:
 
     def for_any_cpu(self) -> TvmTarget:
         target = _llvm(self.options or {"kind": "llvm", "keys": ["cpu", _PORTABLE]})
-        if not _cpu.is_this_architecture(_triple(target)):
+        if not cpu.is_this_architecture(_triple(target)):
             raise Error(
                 f"a library is linked for this machine's architecture, got a target for "
                 f"{_triple(target)}. Save it on a machine of that architecture"
@@ -93,10 +93,10 @@ def parse_target(target: object) -> CompileTarget:
         return CompileTarget("cuda", options)
     if parsed.kind.name != "llvm":
         raise ArgumentError(f"target must be a CPU or CUDA, got {parsed.kind.name}. {_SPELLINGS}")
-    cpu = options.get("mcpu", "native")
-    if cpu != "native" and not codegen.llvm_is_valid_cpu(cpu, _triple(parsed)):
+    mcpu = options.get("mcpu", "native")
+    if mcpu != "native" and not codegen.llvm_is_valid_cpu(mcpu, _triple(parsed)):
         raise ArgumentError(
-            f"unknown mcpu {cpu!r} in the target. Use a name of LLVM's, or 'native'"
+            f"unknown mcpu {mcpu!r} in the target. Use a name of LLVM's, or 'native'"
         )
     return CompileTarget("cpu", options)
 
@@ -118,12 +118,12 @@ def cpu_levels(target: TvmTarget) -> list[TvmTarget]:
     if _PORTABLE not in target.keys:
         return [target]
     newer = _NEWER_CPUS.get(_triple(target).partition("-")[0], ())
-    return [target, *(_llvm({"kind": "llvm", "mcpu": cpu}) for cpu in newer)]
+    return [target, *(_llvm({"kind": "llvm", "mcpu": name}) for name in newer)]
 
 
 def cpu_extensions(target: TvmTarget) -> tuple[str, ...]:
     """What a CPU must have to run code for a TVM target."""
-    return _cpu.extensions(codegen.llvm_get_cpu_features(target))
+    return cpu.extensions(codegen.llvm_get_cpu_features(target))
 
 
 @contextlib.contextmanager
@@ -189,7 +189,7 @@ def _for_this_cpu(options: Mapping[str, Any]) -> dict[str, Any]:
 def _missing(target: TvmTarget) -> list[str]:
     """The target's extensions that this CPU lacks. Off Linux, it has those of its model."""
     if is_linux():
-        return _cpu.missing(codegen.llvm_get_cpu_features(target))
+        return cpu.missing(codegen.llvm_get_cpu_features(target))
     model = tvm.target.Target({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()})
     return sorted(set(cpu_extensions(target)) - set(cpu_extensions(model)))
 

@@ -31,10 +31,10 @@ from dlhub._compiler.gradients.derivatives import derive, find_splits
 from dlhub._compiler.linking import Part
 from dlhub._compiler.schedule import cpu, gpu
 from dlhub._compiler.targets import CompileTarget, compiling
-from dlhub.kernels._derivations import Request, Split
-from dlhub.kernels._libraries._manifest import Record, build_record
-from dlhub.kernels._program import ELEMENT_ALIGNMENT, TVM_ALIGNMENT, Build, Derivation
-from dlhub.kernels._signature import Access, Signature, Strides
+from dlhub._kernels.derivations import Request, Split
+from dlhub._kernels.program import ELEMENT_ALIGNMENT, TVM_ALIGNMENT, Build, Derivation
+from dlhub._libraries.manifest import Record, build_record
+from dlhub._signatures.signature import Access, Signature, Strides
 
 
 class TirProgram(Compilable):

@@ -9,8 +9,6 @@ from dlhub._base import html, text
 class Step:
     """What happens to one array."""
 
-    __module__ = "dlhub._plan"  # the name that pickles know it by
-
     name: str
     source: str
     target: str

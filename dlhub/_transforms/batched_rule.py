@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from dlhub._arrays.reading import checked_framework
 from dlhub._base.aliases import Argument, Array, Gradient
-from dlhub.kernels._core import GradientRule
-from dlhub.kernels._derivations import Request, Wiring
-from dlhub.kernels._rules import checked_gradients
-from dlhub.kernels._signature import Signature, inputs_of
+from dlhub._kernels.core import GradientRule
+from dlhub._kernels.derivations import Request, Wiring
+from dlhub._kernels.rules import checked_gradients
+from dlhub._signatures.signature import Signature, inputs_of
 
 
 class BatchedRule:

@@ -1,7 +1,6 @@
 """`bridge`: a function of one framework, called with another's arrays."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterable
 from types import MethodType, ModuleType
 from typing import Any
@@ -27,7 +26,6 @@ from dlhub._transforms.bridged_arguments import BridgedArguments, is_borrowed, k
 from dlhub._transforms.bridged_containers import BridgedContainers
 from dlhub._transforms.bridged_writes import CopiedArgument, write_back
 from dlhub._transforms.flat_function import FlatFunction
-from dlhub._transforms.pickling import is_importable, pickled_function
 from dlhub._transforms.traced_function import TracedFunction
 
 
@@ -91,24 +89,17 @@ class Bridged:
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Result]:
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        if is_importable(self):  # it decorates its function, whose name is now its own
-            return self.__qualname__
+    @property
+    def _parts(self) -> tuple[Callable[..., Result], str, str | None, dict[str, Any]]:
+        """The function, its framework's name and perhaps module, and the options."""
         crossing = self._crossing
-        home = crossing.home.name, self._module
-        return _unpickle, (pickled_function(crossing.fn), *home, crossing.options.spelled())
+        return crossing.fn, crossing.home.name, self._module, crossing.options.spelled()
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Bridged":
         return self  # as for a function
 
     def __repr__(self) -> str:
         return f"<dlhub.bridge of {self.__name__}, a {self._crossing.home.name} function>"
-
-
-def _unpickle(
-    fn: Callable[..., Result], framework: str, module: str | None, options: dict[str, Any]
-) -> Callable[..., Result]:
-    return bridge(fn, importlib.import_module(module) if module else framework, **options)
 
 
 def _possible_callers(args: tuple[Argument, ...]) -> list[CallingConvention]:

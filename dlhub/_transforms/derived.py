@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeAlias
 from dlhub._base.aliases import Argument, Array, Extent, Gradient
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError
+from dlhub._kernels.core import KernelCore
+from dlhub._kernels.derivations import Mode, NotDerivableError, Request, Source, Wiring
+from dlhub._kernels.kernel import Kernel, core_of
+from dlhub._kernels.labels import reference_to
 from dlhub._transforms.batched_rule import BatchedRule
 from dlhub._transforms.gradients import missing_rule
 from dlhub._transforms.traced_call import TracedCall
-from dlhub.kernels._core import KernelCore
-from dlhub.kernels._derivations import Mode, NotDerivableError, Request, Source, Wiring
-from dlhub.kernels._kernel import Kernel, core_of
-from dlhub.kernels._labels import reference_to
 
 Shapes: TypeAlias = Sequence[Sequence[Extent]]
 """Those of a traced call's arrays, and then of its outputs."""

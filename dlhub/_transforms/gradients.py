@@ -6,9 +6,9 @@ from dlhub._base.aliases import Array, Gradient
 from dlhub._base.dtypes import printed_name
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._base.text import array_text
+from dlhub._kernels.derivations import NotDerivableError
+from dlhub._kernels.rules import checked_gradients
 from dlhub._transforms.traced_call import TracedCall
-from dlhub.kernels._derivations import NotDerivableError
-from dlhub.kernels._rules import checked_gradients
 
 
 def missing_rule(traced: TracedCall, error: NotDerivableError | None = None) -> str:

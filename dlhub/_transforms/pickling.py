@@ -5,7 +5,7 @@ import inspect
 import sys
 from types import FunctionType
 
-from dlhub.kernels._rules import ByValue
+from dlhub._kernels.rules import ByValue
 
 
 def is_importable(thing: object) -> bool:

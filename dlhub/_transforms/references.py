@@ -3,12 +3,12 @@
 import contextlib
 
 from dlhub._base.errors import ArgumentError
+from dlhub._kernels.derivations import Mode, NotDerivableError, Request
+from dlhub._kernels.generic.forms import Form
+from dlhub._kernels.generic.kernel import GenericKernel, variant_of
+from dlhub._kernels.kernel import KERNELS, Kernel, core_of, stand_in_for
+from dlhub._kernels.labels import Reference, code_label, label_of, labelled
 from dlhub._transforms.derived import relative
-from dlhub.kernels._derivations import Mode, NotDerivableError, Request
-from dlhub.kernels._generic._forms import Form
-from dlhub.kernels._generic._kernel import GenericKernel, variant_of
-from dlhub.kernels._kernel import KERNELS, Kernel, core_of, stand_in_for
-from dlhub.kernels._labels import Reference, code_label, label_of, labelled
 
 
 def find_kernel(reference: Reference) -> Kernel:

@@ -7,13 +7,13 @@ from typing import TypeAlias, cast
 from dlhub._base.aliases import Array
 from dlhub._base.text import array_text
 from dlhub._exchange.report import Plan, Step
+from dlhub._kernels.core import KernelCore
+from dlhub._kernels.derivations import Mode, NotDerivableError, Split
+from dlhub._signatures.binding import ArrayType
+from dlhub._signatures.signature import Axes, Kind, Signature
+from dlhub._signatures.sizes import Size, variables
 from dlhub._transforms.derived import DerivedCall, Shapes
 from dlhub._transforms.traced_call import TracedCall
-from dlhub.kernels._checks import ArrayType
-from dlhub.kernels._core import KernelCore
-from dlhub.kernels._derivations import Mode, NotDerivableError, Split
-from dlhub.kernels._signature import Axes, Kind, Signature
-from dlhub.kernels._sizes import Size, variables
 
 MeshAxes: TypeAlias = tuple[Hashable, ...]
 Layout: TypeAlias = tuple[MeshAxes, ...]

@@ -16,16 +16,16 @@ from dlhub._base.options import Options
 from dlhub._exchange.convert import convert_tree
 from dlhub._exchange.targets import Target, resolve_target
 from dlhub._exchange.trees import Tree
-from dlhub.kernels._arguments import OMITTED, Invocation, is_loose_array
-from dlhub.kernels._checks import ArrayType, Bindings
-from dlhub.kernels._contract import Use
-from dlhub.kernels._core import KernelCore
-from dlhub.kernels._extents import check_extents
-from dlhub.kernels._generic._kernel import GenericKernel
-from dlhub.kernels._kernel import Kernel, core_of, stand_in_for
-from dlhub.kernels._program import Build
-from dlhub.kernels._signature import ANY_SIZE, Access, Kind, Parameter
-from dlhub.kernels._values import check_traced_scalar, checked_value, stands_for_array
+from dlhub._kernels.arguments import OMITTED, Invocation, is_loose_array
+from dlhub._kernels.contract import Use
+from dlhub._kernels.core import KernelCore
+from dlhub._kernels.extents import check_extents
+from dlhub._kernels.generic.kernel import GenericKernel
+from dlhub._kernels.kernel import Kernel, core_of, stand_in_for
+from dlhub._kernels.program import Build
+from dlhub._kernels.values import check_traced_scalar, checked_value, stands_for_array
+from dlhub._signatures.binding import ArrayType, Bindings
+from dlhub._signatures.signature import ANY_SIZE, Access, Kind, Parameter
 
 PLAIN_TYPES = frozenset({bool, int, float, str, type(None)})
 _LAST_PREDICTION = "prediction"  # a loop of eager calls asks for the same one again and again

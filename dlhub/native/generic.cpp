@@ -7,9 +7,9 @@
 namespace dlhub {
 namespace {
 
-// The fields of Route in kernels/_generic/_routes.py.
+// The fields of Route in _kernels/generic/routes.py.
 enum Field { kVariant, kKeywords, kGuards, kPicks, kOptions, kIsInferred };
-// Those of Capture in kernels/_generic/_captures.py.
+// Those of Capture in _kernels/generic/captures.py.
 enum CaptureField { kHolder, kKey, kIsItem, kValue };
 
 // Unlike Python's equality, this tells 1 from True and from 1.0. `known` is of Python's own types.

@@ -1,5 +1,5 @@
 // A signature and one device's function, in the form that the native call checks against.
-// kernels/_launcher.py writes it.
+// _kernels/launcher.py writes it.
 #pragma once
 
 #include <vector>

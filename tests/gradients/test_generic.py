@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from tvm import te, topi
 
 import dlhub
-from dlhub.kernels._generic import _variants
+from dlhub._kernels.generic import variants
 from support.processes import run_python
 
 
@@ -168,7 +168,7 @@ def test_specialize_gives_a_kernel_that_saves(tmp_path):
 
 
 def test_variants_are_bounded(monkeypatch):
-    monkeypatch.setattr(_variants, "MAX_VARIANTS", 2)
+    monkeypatch.setattr(variants, "MAX_VARIANTS", 2)
     kernel, x = dlhub.kernel(lambda x, count: x * count), np.ones(2)
     alive = [weakref.ref(kernel.specialize(x, count)) for count in range(4)]
     gc.collect()

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlhub
-from dlhub.kernels._kernel import core_of
+from dlhub._kernels.kernel import core_of
 from support import dlpack, kernels
 from support.arrays import FRAMEWORKS, aligned, assert_same, filled, framework_of, in_framework
 

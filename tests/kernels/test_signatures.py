@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlhub
-from dlhub.kernels._parser import parse_signature
+from dlhub._signatures.parser import parse_signature
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ import tvm
 from tvm import te, tirx
 
 import dlhub
-from dlhub.kernels._libraries import _cpu
+from dlhub._libraries import cpu
 from support.kernels import named, size
 
 INLINE = ["exp", "exp2", "log", "log2", "log1p", "tanh", "sigmoid", "erf", "sin", "cos"]
 # With and without fused multiply-adds. Wider vectors take the same steps.
-TARGETS = {"native": "native"} | ({} if _cpu.missing(["sse3"]) else {"sse2": "llvm"})
+TARGETS = {"native": "native"} | ({} if cpu.missing(["sse3"]) else {"sse2": "llvm"})
 LANES = 16
 
 

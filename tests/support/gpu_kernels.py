@@ -9,7 +9,7 @@ import numpy as np
 
 import dlhub
 from dlhub._cuda import driver
-from dlhub.kernels._kernel import core_of
+from dlhub._kernels.kernel import core_of
 
 DTYPES = ("bool", "uint8", "int32", "float16", "bfloat16", "float32", "float64")
 

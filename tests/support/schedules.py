@@ -5,7 +5,7 @@ import platform
 import numpy as np
 
 import dlhub
-from dlhub.kernels._libraries import _cpu
+from dlhub._libraries import cpu
 from support.guarded import guarded
 
 _LEVELS = {"x86-64": [], "x86-64-v3": ["avx2", "fma"], "x86-64-v4": ["avx512f", "avx512vl"]}
@@ -14,7 +14,7 @@ TARGETS = [
     *(
         {"kind": "llvm", "mcpu": level}
         for level, needs in _LEVELS.items()
-        if platform.machine() == "x86_64" and not _cpu.missing(needs)
+        if platform.machine() == "x86_64" and not cpu.missing(needs)
     ),
 ]
 """Each width of vector that this CPU can run."""

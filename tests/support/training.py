@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from tvm import topi
 
 import dlhub
-from dlhub.kernels._kernel import core_of
+from dlhub._kernels.kernel import core_of
 
 
 def check_training(to_gpu, run=operator.call):

@@ -11,10 +11,10 @@ import tvm
 from dlhub._compiler.arithmetic.building import as_written
 from dlhub._compiler.models.progress import Progress
 from dlhub._compiler.targets import compiling
+from dlhub._kernels.models.structure import Node
 from dlhub.adapters._torch._export._decompositions import decomposed
 from dlhub.adapters._torch._export._interface import describe_inputs, describe_outputs
 from dlhub.adapters._torch._export._translation import check_operators, translate
-from dlhub.kernels._models._structure import Node
 
 
 def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:

@@ -5,7 +5,7 @@ from typing import Any
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 
 from dlhub._base.errors import ArgumentError
-from dlhub.kernels._models._structure import Node, Placeholder, describe
+from dlhub._kernels.models.structure import Node, Placeholder, describe
 
 
 def describe_inputs(program: Any) -> dict[str, Node]:

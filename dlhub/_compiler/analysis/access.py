@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dlhub._base.errors import ArgumentError, suggestion
 from dlhub._compiler.analysis.dataflow import Usage
-from dlhub.kernels._signature import Access, Kind, Parameter
+from dlhub._signatures.signature import Access, Kind, Parameter
 
 
 def named_positions(

@@ -6,8 +6,8 @@ from typing import NoReturn
 
 from dlhub._base.errors import ArgumentError
 from dlhub._compiler.analysis.algebra import Poly, Symbol, poly
-from dlhub.kernels._signature import ANY_SIZE, Axes, Kind, Parameter, Signature
-from dlhub.kernels._sizes import Size, evaluate, has_extremes, variables
+from dlhub._signatures.signature import ANY_SIZE, Axes, Kind, Parameter, Signature
+from dlhub._signatures.sizes import Size, evaluate, has_extremes, variables
 
 
 def check_agreement(kernel: str, given: Signature, declared: Sequence[Parameter]) -> None:

@@ -7,8 +7,8 @@ from tvm import ir, tirx
 
 from dlhub._base.limits import MAX_SIZE_TERMS
 from dlhub._compiler.analysis.aliases import Expr, IrNode
-from dlhub.kernels._signature import ANY_SIZE
-from dlhub.kernels._sizes import Arithmetic, Size
+from dlhub._signatures.signature import ANY_SIZE
+from dlhub._signatures.sizes import Arithmetic, Size
 
 _OPERATORS = {
     tirx.Add: "+",

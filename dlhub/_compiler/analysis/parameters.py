@@ -11,8 +11,8 @@ from dlhub._compiler.analysis.aliases import Buffer, IrNode
 from dlhub._compiler.analysis.effects import Effects, has_plain_layout, packed_strides
 from dlhub._compiler.analysis.names import Names
 from dlhub._compiler.analysis.nodes import dtype_of, find, is_buffer
-from dlhub.kernels._scalars import SCALAR_TYPES
-from dlhub.kernels._signature import Kind, Parameter, Strides
+from dlhub._signatures.scalars import SCALAR_TYPES
+from dlhub._signatures.signature import Kind, Parameter, Strides
 
 
 def declared_parameters(kernel: str, function: tirx.PrimFunc, effects: Effects) -> list[Parameter]:

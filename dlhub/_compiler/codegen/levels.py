@@ -6,9 +6,9 @@ The library chooses by itself, so any loader gets the fast code. standalone.c fi
 from tvm import tirx
 
 from dlhub._compiler.analysis.aliases import Stmt
+from dlhub._compiler.host.callers import IS_CALLER
 
 SYMBOL = "__dlhub_level"
-ONE_VERSION = "dlhub.one_version"  # a function with this attribute has only the oldest
 LLVM_IR = f"""
 @{SYMBOL} = external global i32
 define i32 @dlhub.level() {{
@@ -20,7 +20,7 @@ define i32 @dlhub.level() {{
 
 def as_version(function: tirx.PrimFunc, level: int, count: int) -> tirx.PrimFunc:
     """A lowered function, as the version for `level` among `count`."""
-    if not (symbol := function.attrs.get("global_symbol")) or ONE_VERSION in function.attrs:
+    if not (symbol := function.attrs.get("global_symbol")) or IS_CALLER in function.attrs:
         return function
     if level:
         return function.with_attr("global_symbol", _symbol(symbol, level))

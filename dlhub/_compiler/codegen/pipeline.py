@@ -13,12 +13,13 @@ from dlhub._compiler.analysis.nodes import has_blocks
 from dlhub._compiler.arithmetic import sums
 from dlhub._compiler.arithmetic.expansion import expanded
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
-from dlhub._compiler.codegen import callers, levels, masks, runtime, scratch, threads
+from dlhub._compiler.codegen import levels, masks, runtime, scratch, threads
+from dlhub._compiler.host import callers
 from dlhub._compiler.math.instructions import CpuInstructions
 from dlhub._compiler.rewrites import Pass, importing, on_each, through
 from dlhub._compiler.schedule import cpu
 from dlhub._compiler.targets import cpu_levels
-from dlhub.kernels._runtime import connect_generated_code
+from dlhub._kernels.runtime import connect_generated_code
 
 
 def generate(
@@ -30,7 +31,7 @@ def generate(
 ) -> RuntimeModule:
     """The machine code of a module of PrimFuncs. Without `schedule` they run as written.
 
-    `caller` is one more function, as callers.py describes.
+    `caller` is one more function, as host/callers.py describes.
     """
     connect_generated_code()
     targets = cpu_levels(target)

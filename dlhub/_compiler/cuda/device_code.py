@@ -13,8 +13,8 @@ from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.cuda.compilers import Compiler, DeviceCode
 from dlhub._compiler.cuda.toolkits import find_compiler
 from dlhub._cuda import driver
-from dlhub.kernels._libraries._gpu import FAT_BINARY
-from dlhub.kernels._libraries._manifest import Record
+from dlhub._libraries.gpu import FAT_BINARY
+from dlhub._libraries.manifest import Record
 
 _HOOK = "tvm_callback_cuda_compile"
 # Unloading one changes the current device, and pulls its kernels from under any CUDA graph.

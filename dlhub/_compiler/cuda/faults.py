@@ -17,8 +17,8 @@ from tvm.backend.cuda.op import cuda_func_call
 from dlhub._compiler.analysis.aliases import Expr
 from dlhub._compiler.analysis.nodes import extern_name
 from dlhub._compiler.checks.guards import WITHIN
-from dlhub._compiler.codegen.runtime import call
 from dlhub._compiler.cuda import runtime
+from dlhub._compiler.host.tables import call
 from dlhub._compiler.rewrites import starting_with
 
 _SOURCE = f"""

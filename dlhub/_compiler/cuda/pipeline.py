@@ -14,14 +14,14 @@ from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.analysis.nodes import takes_scratch
 from dlhub._compiler.arithmetic.expansion import expanded
-from dlhub._compiler.codegen import callers, scratch
 from dlhub._compiler.cuda import device_code, faults, launches, runtime
 from dlhub._compiler.cuda.compilers import DeviceCode
 from dlhub._compiler.cuda.lowering import lowered, with_safe_names
+from dlhub._compiler.host import callers, heap
 from dlhub._compiler.math.instructions import CpuInstructions
 from dlhub._compiler.rewrites import importing, on_each
-from dlhub.kernels._libraries._manifest import Record
-from dlhub.kernels._runtime import connect_generated_code, load_cuda_runtime
+from dlhub._kernels.runtime import connect_generated_code, load_cuda_runtime
+from dlhub._libraries.manifest import Record
 
 
 class Generated(NamedTuple):
@@ -36,7 +36,7 @@ class Generated(NamedTuple):
 def generate(
     module: tvm.IRModule, target: TvmTarget, *, to_link: bool, caller: tirx.PrimFunc | None = None
 ) -> Generated:
-    """`caller` is one more function, as codegen/callers.py describes."""
+    """`caller` is one more function, as host/callers.py describes."""
     connect_generated_code()
     host, device = lowered(on_each(faults.with_fault_word)(module), target)
     device = on_each(lambda kernel: faults.with_guards_defined(with_safe_names(kernel)))(device)
@@ -60,7 +60,7 @@ def generate(
         host[name] = launches.without_set_device(runtime.with_device(function))
     # A caller opens the arena for all that it calls.
     for name in [host.get_global_var(callers.NAME)] if caller and allocating else allocating:
-        scratch.wrap(host, name, runtime.in_arena)
+        heap.wrap(host, name, runtime.in_arena)
     linked = _host_code(host, target, texts | {own.llvm_ir})
     return Generated(linked, device_code.requirements(code), bool(allocating), pooled=False)
 

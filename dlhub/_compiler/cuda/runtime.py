@@ -9,9 +9,9 @@ from tvm import ir, tirx
 
 from dlhub._compiler.analysis.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.analysis.nodes import dtype_of, extern_name, find, operation
-from dlhub._compiler.codegen import scratch
-from dlhub._compiler.codegen.runtime import call, forwarders
-from dlhub.kernels._runtime import DEVICE_TABLE_SYMBOL
+from dlhub._compiler.host.heap import Heap
+from dlhub._compiler.host.tables import call, forwarders
+from dlhub._kernels.runtime import DEVICE_TABLE_SYMBOL
 
 SET_DEVICE = "__tvm_set_device"
 LLVM_IR = forwarders(
@@ -58,9 +58,7 @@ def with_buffers_in_arena(name: str, host: tirx.PrimFunc) -> tirx.PrimFunc:
     def give_back(buffer: Buffer) -> Stmt:
         return tirx.Evaluate(call("void", "give_back", tirx.buffer_data(buffer)))
 
-    heap = scratch.Heap(
-        name, lambda node: node.buffer.ty.storage_scope == "global", take, give_back
-    )
+    heap = Heap(name, lambda node: node.buffer.ty.storage_scope == "global", take, give_back)
     return host.with_body(heap.placed(host.body))
 
 

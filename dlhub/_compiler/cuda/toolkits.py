@@ -9,7 +9,7 @@ from pathlib import Path
 from dlhub._base.errors import Error
 from dlhub._compiler.cuda.compilers import Compiler, Nvcc, Nvrtc, capability_of
 from dlhub._cuda import driver
-from dlhub.kernels._runtime import package_folders
+from dlhub._kernels.runtime import package_folders
 
 _SYSTEM = Path("/usr/local/cuda")
 

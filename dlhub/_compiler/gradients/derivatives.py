@@ -15,7 +15,7 @@ from dlhub._compiler.gradients.modes import forward, reverse
 from dlhub._compiler.gradients.reading import read_dataflow
 from dlhub._compiler.gradients.splitting import for_pieces, splits_of
 from dlhub._compiler.gradients.writing import final_stages, mentioned, write_function
-from dlhub.kernels._derivations import Mode, NotDerivableError, Request, Source, Split, Wiring
+from dlhub._kernels.derivations import Mode, NotDerivableError, Request, Source, Split, Wiring
 
 
 class Derived(NamedTuple):

@@ -20,7 +20,7 @@ from dlhub._compiler.gradients.expressions import (
     product,
     source_of,
 )
-from dlhub.kernels._derivations import NotDerivableError
+from dlhub._kernels.derivations import NotDerivableError
 
 
 def _sign(x: Expr) -> Expr:

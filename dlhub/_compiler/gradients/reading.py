@@ -43,7 +43,7 @@ from dlhub._compiler.gradients.inversion import gathered
 from dlhub._compiler.gradients.linear import linear, simplified
 from dlhub._compiler.gradients.statements import Store, Stores, blaming, widened
 from dlhub._compiler.gradients.sums import summed
-from dlhub.kernels._derivations import NotDerivableError
+from dlhub._kernels.derivations import NotDerivableError
 
 
 def read_dataflow(

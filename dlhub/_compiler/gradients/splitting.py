@@ -29,7 +29,7 @@ from dlhub._compiler.gradients.expressions import (
     rewritten,
     variables,
 )
-from dlhub.kernels._derivations import Split
+from dlhub._kernels.derivations import Split
 
 Member = tuple[Buffer, Hashable]
 """An axis of a buffer, or a loop of the stage that computes the buffer."""

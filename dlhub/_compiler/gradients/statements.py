@@ -31,7 +31,7 @@ from dlhub._compiler.gradients.expressions import (
     variables,
 )
 from dlhub._compiler.gradients.linear import linear, simplified
-from dlhub.kernels._derivations import NotDerivableError
+from dlhub._kernels.derivations import NotDerivableError
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
 _EXPOSING = ("address_of", "buffer_data")

@@ -22,11 +22,11 @@ from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
 from dlhub._compiler.analysis.indices import index
 from dlhub._compiler.analysis.nodes import find, operation
 from dlhub._compiler.checks.refusals import escaped, formatted
-from dlhub._compiler.codegen.callers import array
-from dlhub._compiler.codegen.scratch import ON_HEAP
+from dlhub._compiler.host.callers import array
+from dlhub._compiler.host.heap import ON_HEAP
 from dlhub._compiler.models.packing import identity
-from dlhub.kernels._libraries._manifest import Record
-from dlhub.kernels._models._bounds import out_of_bounds
+from dlhub._kernels.models.bounds import out_of_bounds
+from dlhub._libraries.manifest import Record
 
 
 class _Array(NamedTuple):

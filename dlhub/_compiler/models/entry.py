@@ -12,12 +12,12 @@ from dlhub._compiler.analysis.aliases import Expr, IrNode
 from dlhub._compiler.analysis.names import Names
 from dlhub._compiler.analysis.nodes import find, operation
 from dlhub._exchange.convert import convert
-from dlhub.kernels._libraries._manifest import Record
-from dlhub.kernels._models._structure import Node
-from dlhub.kernels._parser import parse_signature
-from dlhub.kernels._scalars import SCALAR_TYPES
-from dlhub.kernels._signature import ANY_SIZE, Access, Kind, Parameter, Signature
-from dlhub.kernels._sizes import Size, variables
+from dlhub._kernels.models.structure import Node
+from dlhub._libraries.manifest import Record
+from dlhub._signatures.parser import parse_signature
+from dlhub._signatures.scalars import SCALAR_TYPES
+from dlhub._signatures.signature import ANY_SIZE, Access, Kind, Parameter, Signature
+from dlhub._signatures.sizes import Size, variables
 
 
 @dataclass(frozen=True)

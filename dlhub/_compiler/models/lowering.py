@@ -34,7 +34,7 @@ from dlhub._compiler.models.sorting import with_merge_sorts
 from dlhub._compiler.rewrites import refusal, starting_with
 from dlhub._compiler.schedule import gpu
 from dlhub._compiler.targets import compiling
-from dlhub.kernels._program import Build
+from dlhub._kernels.program import Build
 
 _BUILD = "tirx.build"
 _MAX_COUNT_BITS = 56  # so that an array's size in bytes is an int64 too

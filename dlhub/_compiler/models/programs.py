@@ -9,11 +9,11 @@ from dlhub._compiler.linking import Part
 from dlhub._compiler.models.entry import Entry
 from dlhub._compiler.models.lowering import compile_executable, compile_function
 from dlhub._compiler.targets import CompileTarget, compiling
-from dlhub.kernels._libraries._manifest import Record, build_record
-from dlhub.kernels._models._vm import vm_function
-from dlhub.kernels._models._weights import Weight, with_weights
-from dlhub.kernels._program import Build
-from dlhub.kernels._runtime import load_cuda_runtime
+from dlhub._kernels.models.vm import vm_function
+from dlhub._kernels.models.weights import Weight, with_weights
+from dlhub._kernels.program import Build
+from dlhub._kernels.runtime import load_cuda_runtime
+from dlhub._libraries.manifest import Record, build_record
 
 _PREFIX = "_model_"
 

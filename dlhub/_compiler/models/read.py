@@ -8,11 +8,11 @@ from dlhub._compiler.models.entry import Entry, flatten_entry
 from dlhub._compiler.models.programs import FunctionProgram, VmProgram
 from dlhub._compiler.models.static import is_static
 from dlhub._compiler.targets import CompileTarget, compiling
-from dlhub.kernels._kernel import Kernel
-from dlhub.kernels._models._model import Model
-from dlhub.kernels._models._structure import Node
-from dlhub.kernels._parser import parse_signature
-from dlhub.kernels._signature import ANY_SIZE, Signature
+from dlhub._kernels.kernel import Kernel
+from dlhub._kernels.models.model import Model
+from dlhub._kernels.models.structure import Node
+from dlhub._signatures.parser import parse_signature
+from dlhub._signatures.signature import ANY_SIZE, Signature
 
 
 def read_model(

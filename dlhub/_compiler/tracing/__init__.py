@@ -24,10 +24,10 @@ from dlhub._compiler.tracing.decisions import Decisions
 from dlhub._compiler.tracing.precision import with_precision
 from dlhub._compiler.tracing.reductions import check_reductions
 from dlhub._compiler.tracing.symbols import Symbols
-from dlhub.kernels._generic._forms import Form
-from dlhub.kernels._generic._template import Template
-from dlhub.kernels._kernel import Kernel
-from dlhub.kernels._signature import Signature
+from dlhub._kernels.generic.forms import Form
+from dlhub._kernels.generic.template import Template
+from dlhub._kernels.kernel import Kernel
+from dlhub._signatures.signature import Signature
 
 
 def trace(template: Template, form: Form, *, copy: bool | None, **options: Any) -> Kernel:

@@ -8,8 +8,8 @@ from tvm import ir, te, tirx
 
 from dlhub._compiler.analysis.aliases import Expr, IrNode
 from dlhub._compiler.analysis.nodes import find, is_element, is_float
-from dlhub.kernels._signature import ANY_SIZE, Axes, Dimension, Kind, Parameter, Signature
-from dlhub.kernels._sizes import OPERATORS, Arithmetic, variables
+from dlhub._signatures.signature import ANY_SIZE, Axes, Dimension, Kind, Parameter, Signature
+from dlhub._signatures.sizes import OPERATORS, Arithmetic, variables
 
 _OPERATORS = OPERATORS | {"min": tirx.Min, "max": tirx.Max}
 

@@ -12,7 +12,7 @@ from tvm import te, topi
 
 import dlhub
 from dlhub import _native
-from dlhub.kernels._kernel import core_of
+from dlhub._kernels.kernel import core_of
 from support.kernels import named, size
 from support.training import check_training
 

@@ -10,8 +10,8 @@ from tvm import relax, te
 import dlhub
 from dlhub._compiler.cuda.device_code import compiling_for_tvm, keep_loaded
 from dlhub._compiler.targets import parse_target
-from dlhub.kernels._kernel import core_of
-from dlhub.kernels._runtime import load_cuda_runtime
+from dlhub._kernels.kernel import core_of
+from dlhub._kernels.runtime import load_cuda_runtime
 from support import kernels
 from support.dlpack import new_capsule
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import dlhub
-from dlhub.kernels._libraries import _archive
+from dlhub._libraries import archive
 from support import kernels
 
 X = np.ones(3, np.float32)
@@ -103,7 +103,7 @@ def test_a_noexec_temporary_folder_is_named(path, monkeypatch):
         raise OSError(f"{file}: failed to map segment from shared object")
 
     # Mounting one takes root, so this stands in for what the system says of it.
-    monkeypatch.setattr(_archive.ctypes, "CDLL", refuse)
+    monkeypatch.setattr(archive.ctypes, "CDLL", refuse)
     monkeypatch.setattr(os, "statvfs", lambda _: types.SimpleNamespace(f_flag=os.ST_NOEXEC))
     with pytest.raises(dlhub.Error, match=r"mounted noexec.*TMPDIR"):
         dlhub.load(path)

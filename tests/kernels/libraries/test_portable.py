@@ -13,13 +13,13 @@ from tvm import te, topi
 import dlhub
 from dlhub._compiler.codegen import levels
 from dlhub._compiler.targets import CompileTarget, cpu_extensions, cpu_levels
-from dlhub.kernels._libraries import _cpu
+from dlhub._libraries import cpu
 from support import kernels
 from support.models import dense
 from support.processes import run_python
 
 LEVELS = cpu_levels(CompileTarget("cpu").for_any_cpu())
-HERE = max(level for level, each in enumerate(LEVELS) if not _cpu.missing(cpu_extensions(each)))
+HERE = max(level for level, each in enumerate(LEVELS) if not cpu.missing(cpu_extensions(each)))
 A, B = np.random.default_rng(0).standard_normal((2, 200, 200), np.float32)
 
 

@@ -2,24 +2,27 @@
 
 The files named by a format hold the kernel `row_sums`. Those of commit 266e208 hold `square_sums`,
 which sums each row's squares, with its gradient. The model, `net`, scales its columns by 1, 2 and
-3. The pickles name private modules, so they are what notices that one has moved.
+3. Format 1's pickles name private modules that are gone, so they test the migration.
 """
 
+import io
 import pickle
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 
 import dlhub
-from dlhub.kernels._libraries import _manifest
+from dlhub._libraries import manifest
+from support.processes import run_python
 
 RELEASED = Path(__file__).with_name("released")
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
-@pytest.fixture(params=range(1, _manifest.FORMAT + 1))
+@pytest.fixture(params=range(1, manifest.FORMAT + 1))
 def version(request):
     return request.param
 
@@ -106,3 +109,49 @@ def test_a_pickle_of_266e208_opens_whole_and_pickles_again(name, check):
 def test_a_plan_of_266e208_reads_the_same():
     plan = pickle.loads((RELEASED / "266e208-plan.pickle").read_bytes())
     assert plan == dlhub.explain({"w": np.arange(4.0)[::-1]}, "torch")
+
+
+def modules_named_by(content):
+    names = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(module)
+            return super().find_class(module, name)
+
+    Unpickler(io.BytesIO(content)).load()
+    return {name for name in names if name.startswith("dlhub.")}
+
+
+def test_the_other_things_that_format_2_pickled():
+    things = unpickled(2, "others")
+    check_square_sums(things["trainable"])
+    check_row_sums(things["library"].row_sums)
+    assert str(things["signature"]) == "x: T[*s, 2*n], eps: float32 = 0.5"
+    assert things["bridge"](torch.zeros(2)).tolist() == [1, 1]
+    assert things["torch_module"](torch.ones(2)).tolist() == [3, 4]
+    apply, params, state = things["jax_function"]
+    assert apply(params, state, jnp.ones(2))[0].tolist() == [5]
+
+
+def test_new_pickles_name_one_private_module():
+    generic = unpickled(2, "generic")
+    assert generic(X, 2.0).tolist() == (X + 2).tolist()
+    for name in ("kernel", "loaded-kernel", "model", "plan", "others", "generic"):
+        assert modules_named_by(pickle.dumps(unpickled(2, name))) == {"dlhub._pickles"}
+    assert b"dlhub._k" not in pickle.dumps(generic)  # nor inside its function's own pickle
+
+
+def test_a_pickle_of_format_1_opens_before_dlhub_is_imported():
+    source = f"""
+        import pickle, numpy as np
+        kernel = pickle.load(open({str(RELEASED / "format1-kernel-x86_64.pickle")!r}, "rb"))
+        print(kernel(np.ones((2, 3), "f")))
+    """
+    assert run_python(source).strip() == "[3. 3.]"
+
+
+def test_a_foreign_function_that_266e208_pickled():
+    x, y = dlhub.convert([X[0], X[1]], "tvm", copy=True)
+    pickle.loads((RELEASED / "266e208-foreign-x86_64.pickle").read_bytes())(x, y)
+    assert dlhub.convert(y, "numpy").tolist() == [0, 2, 4]

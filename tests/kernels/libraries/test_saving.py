@@ -14,8 +14,8 @@ from tvm import s_tir, te, topi
 from tvm.script import tirx as T
 
 import dlhub
-from dlhub.kernels._kernel import core_of
-from dlhub.kernels._libraries._elf import Elf
+from dlhub._kernels.kernel import core_of
+from dlhub._libraries.elf import Elf
 from support.processes import run_python
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -21,7 +21,7 @@ from tvm.script import relax as R
 
 import dlhub
 from dlhub._compiler.models import progress
-from dlhub.kernels._kernel import core_of
+from dlhub._kernels.kernel import core_of
 from support.processes import run_python
 
 BATCH = torch.export.Dim("batch", max=16)

@@ -16,8 +16,8 @@ from dlhub._base.devices import CPU
 from dlhub._compiler.cuda import device_code
 from dlhub._compiler.read import read
 from dlhub._compiler.targets import CompileTarget, compiling
-from dlhub.kernels._kernel import core_of
-from dlhub.kernels._program import ELEMENT_ALIGNMENT
+from dlhub._kernels.kernel import core_of
+from dlhub._kernels.program import ELEMENT_ALIGNMENT
 
 
 def program_of(function, **options):

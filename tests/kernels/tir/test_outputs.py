@@ -12,8 +12,8 @@ from tvm.script import tirx as T
 import dlhub
 from dlhub._base.devices import CPU
 from dlhub._compiler.read import read
-from dlhub.kernels._signature import Access, Kind
-from dlhub.kernels._sizes import evaluate
+from dlhub._signatures.signature import Access, Kind
+from dlhub._signatures.sizes import evaluate
 
 POISON = 1e30
 PROLOGUE = """

@@ -8,7 +8,7 @@ from tvm.script import tirx as T
 
 import dlhub
 from dlhub._compiler.read import read
-from dlhub.kernels._parser import parse_signature
+from dlhub._signatures.parser import parse_signature
 
 
 def signature_of(function, signature=None, **options):

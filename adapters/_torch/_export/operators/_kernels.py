@@ -4,12 +4,12 @@ from tvm import tirx
 
 from dlhub._compiler.models.embedding import embedded
 from dlhub._compiler.tir_program import TirProgram
+from dlhub._signatures.signature import Kind
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._torch import _operators
 from dlhub.adapters._torch._export._operation import Operation, translates
 from dlhub.adapters._torch._export._scalars import Scalar, cast
 from dlhub.adapters._torch._export._shapes import Tensor
-from dlhub.kernels._signature import Kind
 
 
 @translates(_operators.CALL)

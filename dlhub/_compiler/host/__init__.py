@@ -1,0 +1,1 @@
+"""What the host's code is made of, whichever device it drives."""

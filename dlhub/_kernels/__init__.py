@@ -1,0 +1,1 @@
+"""The checked call, generic kernels and models as they run."""

@@ -1,0 +1,180 @@
+"""`GenericKernel`: a `Kernel` whose calls go to the variant for their dtypes and ranks."""
+
+import functools
+import inspect
+from collections.abc import Hashable
+from typing import Any, Self
+
+from dlhub._arrays.registry import framework_of
+from dlhub._base.aliases import Argument, Result
+from dlhub._base.devices import Device
+from dlhub._base.errors import ArgumentError
+from dlhub._base.limits import MAX_VARIANTS
+from dlhub._exchange.report import Plan
+from dlhub._kernels.core import GradientRule
+from dlhub._kernels.generic.forms import DeclaredForms, Form, InferredForms
+from dlhub._kernels.generic.routes import (
+    OPTIONS,
+    Route,
+    call_key,
+    has_static_float,
+    is_native,
+    is_same,
+    route_to,
+)
+from dlhub._kernels.generic.template import Template
+from dlhub._kernels.generic.variants import Variants
+from dlhub._kernels.kernel import Kernel
+from dlhub._kernels.program import Build, Program
+from dlhub._signatures.signature import inputs_of
+
+_MAX_ROUTES, _MAX_KEYS = 2 * MAX_VARIANTS, 16 * MAX_VARIANTS
+
+
+class GenericProgram(Program):
+    """In place of code, which only the variants have."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.devices = name, None
+
+    def build(self, device: Device) -> Build:
+        raise unspecialised(self.name)
+
+
+class GenericKernel(Kernel):
+    """A kernel that is made from a Python function of te tensors."""
+
+    __qualname__: str
+
+    def __init__(self, template: Template) -> None:
+        name, function, signature = template.name, template.function, template.signature
+        super().__init__(GenericProgram(name), signature)
+        self._template = template
+        self._forms = (
+            InferredForms(name, function)
+            if signature is None
+            else DeclaredForms(self._core, template.by_name)
+        )
+        self._routes = routes = list[Route]()  # native calls are reading it
+        self._known = known = dict[Hashable, Route]()
+
+        def forget() -> None:
+            routes.clear()
+            known.clear()
+
+        self._variants = Variants(template, forget)
+        self._captures = self._variants.captures
+        for attribute in ("__module__", "__qualname__", "__doc__"):
+            setattr(self, attribute, getattr(function, attribute, None))
+        self.__signature__ = inspect.signature(function)
+
+    def specialize(self, /, *args: Argument, **named: Argument) -> Kernel:
+        return self._route(args, named)[0].variant
+
+    def explain(self, /, *args: Argument, **named: Argument) -> Plan:
+        route, values = self._route(args, named)
+        plan: Plan = route.call(route.variant.explain, values)
+        return plan
+
+    def script(self, /, *args: Argument, gradient: bool = False, **named: Argument) -> str:
+        route, values = self._route(args, named)
+        return str(route.call(functools.partial(route.variant.script, gradient=gradient), values))
+
+    def _call_planned(self, /, *args: Argument, **named: Argument) -> Result:
+        route, values = self._route(args, named)
+        return route.call(route.variant, values)
+
+    def _route(
+        self, args: tuple[Argument, ...], named: dict[str, Argument]
+    ) -> tuple[Route, tuple[Argument, ...]]:
+        """The way to a call's variant, and the call's values."""
+        values, keywords = (*args, *named.values()), tuple(named)
+        self._variants.drop_stale()
+        try:
+            key = call_key(values, keywords)
+            return self._known[key], values
+        except KeyError:
+            pass
+        except (AttributeError, TypeError, RuntimeError):  # as for symbolic sizes
+            key = None
+        if (cast := self._autocast(values, keywords)) is not values:
+            values, key = cast, None
+        route = self._new_route(values, keywords)
+        if key is not None and not has_static_float(route):  # a key leaves out a float's value
+            if len(self._known) >= _MAX_KEYS:
+                self._known.clear()
+            self._known[key] = route
+        return route, values
+
+    def _new_route(self, values: tuple[Argument, ...], keywords: tuple[str, ...]) -> Route:
+        form = self._forms.form(*_as_call(values, keywords))
+        variant, is_inferred = self._variants[form], self.signature is None
+        assert variant.signature is not None
+        route = route_to(variant, form, self._forms.bind, values, keywords, is_inferred=is_inferred)
+        takes_form = [p.kind for p in form.inputs] == [p.kind for p in inputs_of(variant.signature)]
+        if (
+            takes_form
+            and is_native(route)
+            and not any(is_same(route, each) for each in self._routes)
+        ):
+            del self._routes[: 1 - _MAX_ROUTES]
+            self._routes.append(route)
+        return route
+
+    def _autocast(
+        self, values: tuple[Argument, ...], keywords: tuple[str, ...]
+    ) -> tuple[Argument, ...]:
+        """Mixed precision gives arrays that share a dtype variable different dtypes."""
+        if self.signature is None:
+            return values
+        bound, cast = self._forms.bind(*_as_call(values, keywords)), dict[int, Argument]()
+        for variable in {each.dtype for each in self.signature if isinstance(each.dtype, str)}:
+            pairs = zip(self.signature, bound, strict=True)
+            arrays = [v for each, v in pairs if each.dtype == variable and framework_of(v)]
+            if arrays and (framework := framework_of(arrays[0])) and framework.tracing:
+                changes = zip(arrays, framework.tracing.autocast(arrays), strict=True)
+                cast |= {id(old): new for old, new in changes if new is not old}
+        return tuple(cast.get(id(value), value) for value in values) if cast else values
+
+    def _check_takes_rule(self) -> None:
+        """Its variants have signatures, though it may have none."""
+
+    def _set_rule(self, rule: GradientRule | None) -> None:
+        super()._set_rule(rule)
+        self._variants.set_rule(rule)
+
+    def _twin(self) -> Self:
+        twin = super()._twin()
+        twin._routes, twin._captures = self._routes, self._captures
+        return twin
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if self._core.rule is None:  # else it is the very kernel that was pickled
+            super().__setstate__(state)
+
+    @property
+    def _call_text(self) -> str:
+        return str(self.__signature__) if self.signature is None else super()._call_text
+
+
+GenericKernel._restore_native_call()
+
+
+def variant_of(kernel: GenericKernel, form: Form) -> Kernel:
+    return kernel._variants[form]
+
+
+def unspecialised(name: str) -> ArgumentError:
+    return ArgumentError(
+        f"{name} is generic, so it has code only for given arguments. "
+        f"Pass {name}.specialize(*arguments)"
+    )
+
+
+def _as_call(
+    values: tuple[Argument, ...], keywords: tuple[str, ...]
+) -> tuple[tuple[Argument, ...], dict[str, Argument]]:
+    """The arguments that are the function's."""
+    count = len(values) - len(keywords)
+    named = zip(keywords, values[count:], strict=True)
+    return values[:count], {name: value for name, value in named if name not in OPTIONS}

@@ -1,0 +1,1 @@
+"""The signature language: parsing, binding and printing."""
