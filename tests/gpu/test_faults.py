@@ -115,6 +115,39 @@ def test_an_integer_divisor_of_zero(operation):
         on_gpu(kernel, a, np.int32([2, 0, -3]))
 
 
+SEARCH = """
+@T.prim_func(s_tir=True)
+def search(x: T.Buffer((4,), "int32"), place: T.Buffer((1,), "int64")):
+    place[0] = T.int64(0)
+    while x[place[0]] != 5:
+        place[0] = place[0] + 1
+"""
+
+ROW_SUMS = """
+@T.prim_func(s_tir=True)
+def row_sums(x: T.Buffer((3,), "float32"), ends: T.Buffer((3,), "int32"), y: T.Buffer((2,))):
+    for i in range(2):
+        y[i] = 0
+        for k in range(ends[i], ends[i + 1]):
+            y[i] = y[i] + x[k]
+"""
+
+
+def test_a_search_that_leaves_its_array_ends():
+    search = dlhub.kernel(kernels.script(SEARCH), outputs="place")
+    x, lacking, place = to_gpu(np.int32([1, 2, 5, 4]), np.int32([1, 2, 3, 4]), np.int64([0]))
+    assert dlhub.convert(search(x, place), "numpy").tolist() == [2]
+    with pytest.raises(dlhub.ArgumentError, match=r"search: an index .* got 4"):
+        dlhub.convert(search(lacking, place), "numpy")
+
+
+def test_a_loop_whose_bounds_are_data():
+    row_sums = dlhub.kernel(kernels.script(ROW_SUMS))
+    assert on_gpu(row_sums, TABLE[1], np.int32([0, 1, 3])).tolist() == [3, 9]
+    with pytest.raises(dlhub.ArgumentError, match=r"row_sums: an index .* got 3"):
+        on_gpu(row_sums, TABLE[1], np.int32([0, 1, 4]))
+
+
 def test_a_models_embedding():
     def forward(self, ids):
         return torch.nn.functional.embedding(ids, self.table) + 1

@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-from dlhub._compiler.analysis.aliases import Expr
+from dlhub._compiler.analysis.aliases import Expr, IrNode
 from dlhub._compiler.analysis.nodes import extern_name
 from dlhub._compiler.checks.guards import WITHIN
 from dlhub._compiler.cuda import runtime
@@ -30,6 +30,11 @@ __forceinline__ __device__ bool {WITHIN}(long long value, long long length, int 
   return false;
 }}
 """
+# A search that has left its array would go on for ever if each load then gave 0.
+_OR_EXIT = f"{WITHIN}_or_exit"
+_SOURCE_OR_EXIT = _SOURCE.replace(WITHIN, _OR_EXIT).replace(
+    "return false", 'asm("exit;"); return false'
+)
 # For a guard in the host's own arithmetic, such as the size of a grid.
 LLVM_IR = f"""
 define linkonce_odr i1 @{WITHIN}(i64 %value, i64 %length, i32 %number, i64 %word) {{
@@ -72,9 +77,13 @@ def with_fault_word(function: tirx.PrimFunc) -> tirx.PrimFunc:
 def with_guards_defined(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     """Device code that TVM has finished with, and that brings its guards' source."""
 
-    def defined(guard: ir.Call) -> Expr:
-        if extern_name(guard) != WITHIN:
-            return guard
-        return cuda_func_call(WITHIN, *guard.args[1:], source_code=_SOURCE, return_type="bool")
+    def defined(root: IrNode, name: str, source: str) -> IrNode:
+        def changed(guard: ir.Call) -> Expr:
+            if extern_name(guard) != WITHIN:
+                return guard
+            return cuda_func_call(name, *guard.args[1:], source_code=source, return_type="bool")
 
-    return tvm_ffi.structural_map(kernel, (ir.Call, defined))
+        return tvm_ffi.structural_map(root, (ir.Call, changed))
+
+    in_loops = (tirx.While, lambda loop: defined(loop, _OR_EXIT, _SOURCE_OR_EXIT))
+    return defined(tvm_ffi.structural_map(kernel, in_loops), WITHIN, _SOURCE)
