@@ -59,13 +59,13 @@ def test_a_write_through_a_copy_or_beside_a_gradient_arrives():
     reversed_ = cupy.zeros(3)[::-1]
     dlhub.bridge(increment, "torch")(reversed_)
     equal(read(reversed_), [0, 0, 1])
-    x, out = torch.ones(3, device="cuda", requires_grad=True), torch.zeros(3, device="cuda")
+    x, out = torch.ones(3, device="cuda:0", requires_grad=True), torch.zeros(3, device="cuda:0")
     dlhub.bridge(lambda x, out: cupy.copyto(out, 2 * x), "cupy")(x, out)
     assert out.tolist() == [2, 2, 2]
 
 
 def test_autograd_is_told_of_a_write_and_not_of_a_read():
-    w, x = torch.ones(3, device="cuda", requires_grad=True), torch.ones(3, device="cuda")
+    w, x = torch.ones(3, device="cuda:0", requires_grad=True), torch.ones(3, device="cuda:0")
     loss = (w * x).sum()
     dlhub.bridge(cupy.negative, "cupy")(x)
     assert torch.autograd.grad(loss, w, retain_graph=True)[0].tolist() == [1, 1, 1]
@@ -77,7 +77,7 @@ def test_autograd_is_told_of_a_write_and_not_of_a_read():
 def test_jaxs_capsule_is_not_written():
     x = make("jax", X).block_until_ready()
     dlhub.convert(x.__dlpack__(), "torch").add_(1)
-    torch.cuda.synchronize()
+    torch.cuda.synchronize(0)
     equal(read(x), X)
 
 
@@ -89,15 +89,15 @@ def layer(params, state, x):
 @both_ways
 def test_a_torch_module_trains_on_a_side_stream_as_in_jax(wrap):
     params, state = jax.device_put(({"w": X[:4]}, {"mean": X[4]}), jax.devices("cpu")[0])
-    module = dlhub.torch_module(wrap(layer), params, state).to("cuda")
+    module = dlhub.torch_module(wrap(layer), params, state).to("cuda:0")
     optimizer, x = torch.optim.SGD(module.parameters(), 0.1), make("torch", X)
 
     def loss_of(params, state):
         y, state = layer(params, state, X)
         return (y**2).mean(), state
 
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    torch.cuda.synchronize(0)
+    with torch.cuda.stream(torch.cuda.Stream(0)):
         for _ in range(5):
             optimizer.zero_grad()
             module(x).square().mean().backward()
@@ -116,7 +116,7 @@ def test_a_torch_module_starts_on_its_arrays_device():
 
 def normalised():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh()).cuda()
+    return nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh()).cuda(0)
 
 
 @both_ways
@@ -153,9 +153,9 @@ def test_the_key_alone_decides_what_is_drawn(wrap):
         return y.sum(), y
 
     step, x = wrap(jax.grad(loss_of, has_aux=True)), make("jax", np.ones(1000, np.float32))
-    before = torch.cuda.get_rng_state()
+    before = torch.cuda.get_rng_state(0)
     gradient, y = jax.block_until_ready(step(x, jax.random.key(0)))
-    assert torch.equal(torch.cuda.get_rng_state(), before)
+    assert torch.equal(torch.cuda.get_rng_state(0), before)
     equal(gradient, y)
     equal(step(x, jax.random.key(0))[1], y)
     assert (step(x, jax.random.key(1))[1] != y).any()
