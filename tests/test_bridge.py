@@ -419,6 +419,15 @@ def test_int32_labels_get_the_remedy(wrap):
     assert_same(gradient(lambda x, labels: cross_entropy(x, labels.long())), logits.grad.numpy())
 
 
+@pytest.fixture
+def _ctrl_c():
+    """A shell starts a job in the background with it ignored."""
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, outer)
+
+
+@pytest.mark.usefixtures("_ctrl_c")
 @pytest.mark.parametrize("calls_before", [0, 2])  # JAX's first call takes another way
 def test_ctrl_c_under_jit_is_a_keyboard_interrupt(calls_before):
     def layer(x):

@@ -44,5 +44,6 @@ def _are_close(found: Array, earlier: Array) -> bool:
     magnitudes = abs(earlier)
     finite = magnitudes[magnitudes < math.inf]
     scale = max(finite.max().item() if len(finite) else 0, 1)
-    precision = float(ml_dtypes.finfo(printed_name(earlier.dtype)).eps)
+    limits = ml_dtypes.finfo(printed_name(earlier.dtype))  # type: ignore[no-untyped-call]
+    precision = float(limits.eps)
     return not (abs(found - earlier) > math.sqrt(precision) * scale).any()

@@ -209,7 +209,7 @@ def test_pickles_are_stable_and_share_their_code(path):
         data = pickle.dumps(kernel)
         first, second = pickle.loads(data), pickle.loads(data)
         assert pickle.dumps(kernel) == data
-        assert core_of(first).program._archives["cpu"] is core_of(second).program._archives["cpu"]
+        assert core_of(first).program.archives["cpu"] is core_of(second).program.archives["cpu"]
         assert first.signature == kernel.signature
         np.testing.assert_array_equal(pickle.loads(pickle.dumps(first))(X), X + 1)
     assert pickle.loads(pickle.dumps(dlhub.load(path))).scale(X[0].copy()).tolist() == [0, 2, 4]
