@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from oracle import dataflow, elementwise
+from support.guarded import guarded
 
 COUNT = int(os.environ.get("DLHUB_TEST_KERNELS", "24"))
 
@@ -66,3 +67,11 @@ def test_a_program_has_torchs_derivatives(seed):
         else:
             both = (forward_mode(f, *arguments) for f in (kernel, program.expected))
         assert_close(*both)
+
+
+def test_a_gradient_reads_no_index_past_the_end():
+    """Its branch on `x[.., ids[i + 1]]` lies within one on `i + 1 < n`, which must come first."""
+    print(program := dataflow.Program(115, is_smooth=True, sizes=(2, 4, 6)))
+    x, y, ids = program.arguments()
+    ids = torch.from_numpy(guarded(ids.numpy(), at_end=True))
+    assert_close(*(reverse_mode(f, x, y, ids, 1) for f in (program.kernel(), program.expected)))

@@ -23,7 +23,9 @@ from dlhub._compiler.analysis.nodes import (
     find,
     is_buffer,
     is_float,
+    operation,
     variables_in,
+    with_children,
 )
 from dlhub._compiler.arithmetic.data import Data
 from dlhub._compiler.arithmetic.terms import like
@@ -129,8 +131,21 @@ def sealed(root: IrNode, accumulations: Callable[[Stmt], bool] = lambda store: F
         (OPERATIONS, operated),
         (ir.TensorLoad, lambda load: _load(load, _with_sealed_reversals)),
         (tirx.BufferStore, stored),
+        (ir.Call, _with_branches_apart),
     ]
     return tvm_ffi.structural_map(root, changes)
+
+
+def _with_branches_apart(call: Expr) -> Expr:
+    """TVM makes one branch of two that have the same constant otherwise, and tests both at once.
+
+    A load in the inner condition would then happen where the outer one was to prevent it.
+    """
+    if operation(call) != "if_then_else" or not find(call.args[0], ir.TensorLoad):
+        return call
+    condition, then, otherwise = call.args
+    is_constant = isinstance(otherwise, tirx.IntImm | tirx.FloatImm)
+    return with_children(call, [condition, then, opaque(otherwise)]) if is_constant else call
 
 
 def with_hidden_divisors(function: tirx.PrimFunc) -> tirx.PrimFunc:
