@@ -149,6 +149,15 @@ def test_a_compiled_module_counts_once_and_stays_compiled(wrap):
     assert runs == [1]
 
 
+@pytest.mark.slow
+def test_an_operator_that_compiles_itself_is_differentiated():
+    def branching(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    expected = gradient_in_torch(torch.sin if batch().sum() > 0 else torch.cos, batch())
+    assert_allclose(gradient_in_jax(branching)(jnp.asarray(batch())), expected, atol=1e-6)
+
+
 @both_ways
 def test_kernels_and_bridges_run_inside_it(wrap):
     weight, count = torch.full((32,), 3.0), torch.zeros(1)

@@ -18,7 +18,7 @@ def mesh_of(array: Array) -> Mesh | None:
         return None
     sharding = array.sharding
     is_spread = isinstance(sharding, NamedSharding) and sharding.num_devices > 1
-    return sharding.mesh if is_spread else None  # type: ignore[attr-defined]
+    return sharding.mesh if is_spread and not array.is_deleted() else None  # type: ignore[attr-defined]
 
 
 def replicated(value: Nested, mesh: Mesh) -> Nested:

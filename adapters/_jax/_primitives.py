@@ -311,6 +311,7 @@ _tangents.multiple_results = True
 _tangents.def_impl(_push_forward)
 _tangents.def_abstract_eval(_predict_tangents)
 mlir.register_lowering(_tangents, mlir.lower_fun(_push_forward, multiple_results=True))
+ask_for_devices(_tangents)
 batching.primitive_batchers[_tangents] = _batch_tangents
 ad.primitive_jvps[_tangents] = _differentiate_tangents
 ad.primitive_transposes[_tangents] = _transpose

@@ -40,7 +40,7 @@ class TorchReruns:
         self._name = name
         self._read: list[Tensor] = []
         self._written: list[tuple[Tensor, int]] = []  # each with its size in bytes
-        self._was_tried = False
+        self._was_tried = self._drew_uncompiled = False
 
     def try_out(
         self, function: ArrayFunction, arrays: list[Tensor]
@@ -56,9 +56,11 @@ class TorchReruns:
         self, function: ArrayFunction, arrays: list[Tensor]
     ) -> tuple[list[Array], list[Tensor]]:
         with GENERATORS:
-            if not self._was_tried:
-                return self._discover(function, arrays, Captures(arrays))
             generators = generator_states(arrays[0].device)
+            if not self._was_tried:
+                found = self._discover(function, arrays, Captures(arrays))
+                self._drew_uncompiled |= generators != generator_states(arrays[0].device)
+                return found
             starts = [bytes_of(tensor)[:size].clone() for tensor, size in self._written]
             return function(arrays), [self._header(generators), *starts]
 
@@ -98,7 +100,7 @@ class TorchReruns:
         self, function: ArrayFunction, undo: contextlib.ExitStack, arrays: list[Tensor]
     ) -> list[Array]:
         with contextlib.ExitStack() as stack:
-            if not self._was_tried:  # as the recorded run was: compiled code draws other numbers
+            if self._drew_uncompiled:  # compiled code would draw other numbers
                 stack.enter_context(_uncompiled())
             if self._read or self._written:  # it may write more now, as after `module.train()`
                 captures = Captures(arrays)

@@ -208,6 +208,21 @@ def test_vmap_forward_mode_a_rule_and_a_traced_scalar(way):
     assert not collectives
 
 
+def test_a_tangent_alone_stays_sharded():
+    mesh = mesh_for("auto")
+    arrays = placed(mesh, [zoo.values(8, 8)], [P("a")])
+    found, collectives = run("auto", mesh, lambda x: jax.jvp(double, [x], [x])[1], arrays)
+    assert_same(found, 2 * arrays[0])
+    assert not collectives
+
+
+def test_a_deleted_array_is_refused_by_name():
+    (x,) = placed(mesh_for("eager"), [zoo.values(8)], [P("a")])
+    x.delete()
+    with pytest.raises(dlhub.ExchangeError, match="x is a JAX array that was deleted"):
+        zoo.add()(x, x)
+
+
 def test_without_private_interfaces_xla_gathers():
     source = """
         import jax, numpy as np, dlhub
