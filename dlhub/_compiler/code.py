@@ -5,10 +5,10 @@ from dataclasses import replace
 import tvm
 from tvm import tirx
 
-from dlhub._compiler.analysis.aliases import TvmTarget
-from dlhub._compiler.codegen import pipeline as cpu
+from dlhub._compiler.cpu import pipeline as cpu
 from dlhub._compiler.cuda import pipeline as cuda
 from dlhub._compiler.linking import Part
+from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._kernels.program import Build
 
 

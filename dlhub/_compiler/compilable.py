@@ -7,9 +7,9 @@ from dlhub._base.devices import Device
 from dlhub._base.environment import require_linux
 from dlhub._base.errors import ArgumentError, Error
 from dlhub._base.locks import RenewedLock
-from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.linking import Compiled, Part, link
 from dlhub._compiler.targets import CompileTarget, cpu_extensions
+from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._cuda import driver
 from dlhub._kernels.program import Build, Program
 from dlhub._libraries.archive import Archive

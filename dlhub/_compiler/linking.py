@@ -27,7 +27,7 @@ _MFD_CLOEXEC = 1
 # A tool's report of a lack of room. Past a limit on files' sizes, a signal ends it.
 _NO_ROOM = {os.strerror(code): code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)}
 _NO_ROOM["File size limit exceeded"] = errno.EFBIG
-_STANDALONE = Path(__file__).absolute().with_name("codegen") / "standalone.c"
+_STANDALONE = Path(__file__).absolute().with_name("cpu") / "standalone.c"
 _DEVICE_TABLE = Path(__file__).absolute().parent.with_name("native") / "device" / "table.h"
 # The linker reads the constant from a file, so no name or signature is ever source code.
 _CONSTANT = """

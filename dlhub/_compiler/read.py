@@ -8,16 +8,16 @@ import tvm_ffi
 from tvm import tirx
 
 from dlhub._base.errors import ArgumentError
-from dlhub._compiler.analysis.access import check_access, named_positions, with_access
-from dlhub._compiler.analysis.agreement import check_agreement
-from dlhub._compiler.analysis.aliases import Buffer
 from dlhub._compiler.analysis.dataflow import usage
 from dlhub._compiler.analysis.effects import Effects
-from dlhub._compiler.analysis.nodes import dtype_of, is_gpu_scheduled
-from dlhub._compiler.analysis.parameters import declared_parameters
-from dlhub._compiler.normal_form import normalized
+from dlhub._compiler.signatures.access import check_access, named_positions, with_access
+from dlhub._compiler.signatures.agreement import check_agreement
+from dlhub._compiler.signatures.parameters import declared_parameters
 from dlhub._compiler.targets import parse_target, refusing_deep_nests
+from dlhub._compiler.tir.aliases import Buffer
+from dlhub._compiler.tir.nodes import dtype_of, is_gpu_scheduled
 from dlhub._compiler.tir_program import TirProgram
+from dlhub._compiler.transforms.normal_form import normalized
 from dlhub._signatures.parser import parse_signature
 from dlhub._signatures.signature import Access, Kind, Parameter, Signature, Strides
 

@@ -14,7 +14,7 @@ from dlhub._base.errors import ArgumentError, Error, suggestion, type_name
 from dlhub._base.ffi import ffi
 from dlhub._base.interrupts import keeping_interrupts
 from dlhub._base.locks import compiler_lock
-from dlhub._compiler.analysis.aliases import TvmTarget
+from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._libraries import cpu
 
 _SPELLINGS = "Use 'cpu', 'native', 'cuda', 'cuda:sm_90', a TVM target or its dict"

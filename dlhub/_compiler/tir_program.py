@@ -13,24 +13,26 @@ from tvm import ir, s_tir, tirx
 
 from dlhub._base.devices import Device
 from dlhub._base.errors import Error
-from dlhub._compiler import checks, reductions, rewrites
-from dlhub._compiler.analysis.aliases import Buffer, IrNode, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
-from dlhub._compiler.analysis.nodes import (
+from dlhub._compiler.arithmetic.narrow_floats import with_wide_scalars
+from dlhub._compiler.arithmetic.sealing import protected, readable
+from dlhub._compiler.code import generate
+from dlhub._compiler.compilable import Compilable
+from dlhub._compiler.cpu.schedule import program as cpu
+from dlhub._compiler.cuda import schedule as gpu
+from dlhub._compiler.linking import Part
+from dlhub._compiler.signatures.parameters import declared_parameters
+from dlhub._compiler.targets import CompileTarget, compiling
+from dlhub._compiler.tir import rewrites
+from dlhub._compiler.tir.aliases import Buffer, IrNode, TvmTarget
+from dlhub._compiler.tir.nodes import (
     dtype_of,
     extern_name,
     find,
     is_buffer,
 )
-from dlhub._compiler.analysis.parameters import declared_parameters
-from dlhub._compiler.arithmetic.narrow_floats import with_wide_scalars
-from dlhub._compiler.arithmetic.sealing import protected, readable
-from dlhub._compiler.code import generate
-from dlhub._compiler.compilable import Compilable
-from dlhub._compiler.gradients.derivatives import derive, find_splits
-from dlhub._compiler.linking import Part
-from dlhub._compiler.schedule import cpu, gpu
-from dlhub._compiler.targets import CompileTarget, compiling
+from dlhub._compiler.transforms import checks, reductions
+from dlhub._compiler.transforms.gradients.derivatives import derive, find_splits
 from dlhub._kernels.derivations import Request, Split
 from dlhub._kernels.program import ELEMENT_ALIGNMENT, TVM_ALIGNMENT, Build, Derivation
 from dlhub._libraries.manifest import Record, build_record

@@ -5,8 +5,8 @@ from typing import Any
 
 from tvm import ir, relax, s_tir, te, tirx
 
-from dlhub._compiler.analysis.nodes import find
-from dlhub._compiler.rewrites import refusal
+from dlhub._compiler.tir.nodes import find
+from dlhub._compiler.tir.rewrites import refusal
 from dlhub._exchange.convert import convert
 from dlhub.adapters._torch._export._scalars import Scalar, dtype_of
 from dlhub.adapters._torch._export._shapes import Tensor

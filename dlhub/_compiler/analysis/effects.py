@@ -11,8 +11,9 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from dlhub._compiler.analysis.algebra import Facts, Loaded, Loop, Poly, Symbol, Unknown, poly
-from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.analysis.nodes import (
+from dlhub._compiler.analysis.regions import Region
+from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
+from dlhub._compiler.tir.nodes import (
     assigned_once,
     buffers_in,
     dtype_of,
@@ -22,7 +23,6 @@ from dlhub._compiler.analysis.nodes import (
     operation,
     thread_of,
 )
-from dlhub._compiler.analysis.regions import Region
 
 _ARITHMETIC = {tirx.Add: operator.add, tirx.Sub: operator.sub, tirx.Mul: operator.mul}
 _DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)

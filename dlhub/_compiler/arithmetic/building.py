@@ -17,8 +17,8 @@ from tvm.ir.prim import _ffi_api as scalar_api
 from tvm.te import _ffi_api as te_api
 
 from dlhub._base.locks import compiler_lock
-from dlhub._compiler.analysis.aliases import Expr, IrNode
 from dlhub._compiler.arithmetic.sealing import opaque, sealed, unsealed
+from dlhub._compiler.tir.aliases import Expr, IrNode
 
 Hook: TypeAlias = tuple[object, str, Callable[..., Any]]
 """An object, one of its attributes, and a function that takes the original and its arguments."""

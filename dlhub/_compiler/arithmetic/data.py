@@ -3,10 +3,10 @@
 import tvm_ffi
 from tvm import ir, tirx
 
-from dlhub._compiler.analysis.aliases import Expr, IrNode
-from dlhub._compiler.analysis.dtypes import INDEX_TYPES, element_of
-from dlhub._compiler.analysis.indices import COMPARISONS
-from dlhub._compiler.analysis.nodes import (
+from dlhub._compiler.tir.aliases import Expr, IrNode
+from dlhub._compiler.tir.dtypes import INDEX_TYPES, element_of
+from dlhub._compiler.tir.indices import COMPARISONS
+from dlhub._compiler.tir.nodes import (
     assigned_once,
     dtype_of,
     find,

@@ -15,14 +15,14 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.dtypes import bits_of, element_of, is_narrow_float, with_element
-from dlhub._compiler.analysis.indices import COMPARISONS, DIVISIONS
-from dlhub._compiler.analysis.nodes import dtype_of, is_float, is_math, operation
 from dlhub._compiler.arithmetic import formulas, narrow_floats
 from dlhub._compiler.arithmetic.sealing import kind_of
 from dlhub._compiler.arithmetic.terms import converted, filled, like, number_of, reinterpreted
-from dlhub._compiler.rewrites import on_each
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.dtypes import bits_of, element_of, is_narrow_float, with_element
+from dlhub._compiler.tir.indices import COMPARISONS, DIVISIONS
+from dlhub._compiler.tir.nodes import dtype_of, is_float, is_math, operation
+from dlhub._compiler.tir.rewrites import on_each
 
 
 class Instructions(Protocol):

@@ -7,10 +7,10 @@ from typing import Any
 
 from tvm import tirx
 
-from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.dtypes import bits_of, element_of
-from dlhub._compiler.analysis.nodes import dtype_of, is_float
 from dlhub._compiler.arithmetic.terms import converted, let, like, number_of
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.dtypes import bits_of, element_of
+from dlhub._compiler.tir.nodes import dtype_of, is_float
 
 
 def wrapping(kind: Any, a: Expr, b: Expr) -> Expr:

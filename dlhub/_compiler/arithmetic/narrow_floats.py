@@ -14,11 +14,11 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
 
-from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.dtypes import bits_of, element_of, is_narrow_float, with_element
-from dlhub._compiler.analysis.nodes import dtype_of, is_buffer
 from dlhub._compiler.arithmetic.terms import converted, filled, let, like, reinterpreted
-from dlhub._compiler.rewrites import with_scalar_types
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.dtypes import bits_of, element_of, is_narrow_float, with_element
+from dlhub._compiler.tir.nodes import dtype_of, is_buffer
+from dlhub._compiler.tir.rewrites import with_scalar_types
 
 _MANTISSA, _BIAS = 23, 127  # of a float32
 _MAGNITUDE, _INFINITY, _NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000

@@ -14,10 +14,12 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 
-from dlhub._compiler.analysis.aliases import Expr, IrNode, Stmt
-from dlhub._compiler.analysis.dtypes import INDEX_TYPES, bits_of, element_of, is_narrow_float
-from dlhub._compiler.analysis.indices import COMPARISONS, DIVISIONS, same
-from dlhub._compiler.analysis.nodes import (
+from dlhub._compiler.arithmetic.data import Data
+from dlhub._compiler.arithmetic.terms import like
+from dlhub._compiler.tir.aliases import Expr, IrNode, Stmt
+from dlhub._compiler.tir.dtypes import INDEX_TYPES, bits_of, element_of, is_narrow_float
+from dlhub._compiler.tir.indices import COMPARISONS, DIVISIONS, same
+from dlhub._compiler.tir.nodes import (
     children,
     dtype_of,
     find,
@@ -27,8 +29,6 @@ from dlhub._compiler.analysis.nodes import (
     variables_in,
     with_children,
 )
-from dlhub._compiler.arithmetic.data import Data
-from dlhub._compiler.arithmetic.terms import like
 
 _MAY_OVERFLOW = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.Cast)
 _FOLDED_AT_ZERO = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)

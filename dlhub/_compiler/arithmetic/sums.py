@@ -21,8 +21,10 @@ from dataclasses import dataclass
 import tvm_ffi
 from tvm import ir, sym, tirx
 
-from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.analysis.indices import (
+from dlhub._compiler.arithmetic.sealing import accumulated, is_float_sum, seal
+from dlhub._compiler.arithmetic.terms import like
+from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
+from dlhub._compiler.tir.indices import (
     INDEX,
     conjuncts,
     constant,
@@ -32,10 +34,8 @@ from dlhub._compiler.analysis.indices import (
     substituted,
     uses,
 )
-from dlhub._compiler.analysis.nodes import dtype_of, find, jumps
-from dlhub._compiler.arithmetic.sealing import accumulated, is_float_sum, seal
-from dlhub._compiler.arithmetic.terms import like
-from dlhub._compiler.rewrites import through
+from dlhub._compiler.tir.nodes import dtype_of, find, jumps
+from dlhub._compiler.tir.rewrites import through
 
 _CHUNK = 64  # terms; their own error is then about that of torch's whole sum
 SHORT = 2 * _CHUNK

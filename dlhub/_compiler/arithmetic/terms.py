@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from tvm import ir, tirx
 
-from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.dtypes import element_of, lanes_of, with_element
-from dlhub._compiler.analysis.nodes import dtype_of
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.dtypes import element_of, lanes_of, with_element
+from dlhub._compiler.tir.nodes import dtype_of
 
 
 def filled(dtype: str, number: float) -> Expr:

@@ -9,9 +9,9 @@ from tvm.support import nvcc
 
 from dlhub._base.aliases import RuntimeModule
 from dlhub._base.errors import Error
-from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.cuda.compilers import Compiler, DeviceCode
 from dlhub._compiler.cuda.toolkits import find_compiler
+from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._cuda import driver
 from dlhub._libraries.gpu import FAT_BINARY
 from dlhub._libraries.manifest import Record

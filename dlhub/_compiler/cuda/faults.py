@@ -14,12 +14,12 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-from dlhub._compiler.analysis.aliases import Expr, IrNode
-from dlhub._compiler.analysis.nodes import extern_name
-from dlhub._compiler.checks.guards import WITHIN
 from dlhub._compiler.cuda import runtime
 from dlhub._compiler.host.tables import call
-from dlhub._compiler.rewrites import starting_with
+from dlhub._compiler.tir.aliases import Expr, IrNode
+from dlhub._compiler.tir.nodes import extern_name
+from dlhub._compiler.tir.rewrites import starting_with
+from dlhub._compiler.transforms.checks.guards import WITHIN
 
 _SOURCE = f"""
 __forceinline__ __device__ bool {WITHIN}(long long value, long long length, int number,

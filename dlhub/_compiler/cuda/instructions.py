@@ -7,11 +7,11 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from dlhub._compiler.analysis.aliases import Expr, Stmt, TvmTarget
-from dlhub._compiler.analysis.dtypes import bits_of
-from dlhub._compiler.analysis.nodes import dtype_of, find
 from dlhub._compiler.arithmetic.sealing import kind_of
-from dlhub._compiler.rewrites import unrolled
+from dlhub._compiler.tir.aliases import Expr, Stmt, TvmTarget
+from dlhub._compiler.tir.dtypes import bits_of
+from dlhub._compiler.tir.nodes import dtype_of, find
+from dlhub._compiler.tir.rewrites import unrolled
 
 _NAMES = {tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul", tirx.Div: "div"}
 _FIRST_WITH_BFLOAT16 = 80

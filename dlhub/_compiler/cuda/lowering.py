@@ -9,14 +9,14 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.tirx.build import split_host_device_mods
 
-from dlhub._compiler.analysis.aliases import Expr, TvmTarget
-from dlhub._compiler.analysis.nodes import dtype_of, has_blocks, is_float
 from dlhub._compiler.arithmetic import sums
 from dlhub._compiler.arithmetic.expansion import expanded
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
 from dlhub._compiler.cuda.instructions import CudaInstructions
-from dlhub._compiler.identities import identity
-from dlhub._compiler.rewrites import on_each, through
+from dlhub._compiler.tir.aliases import Expr, TvmTarget
+from dlhub._compiler.tir.nodes import dtype_of, has_blocks, is_float
+from dlhub._compiler.tir.rewrites import on_each, through
+from dlhub._compiler.transforms.identities import identity
 
 # dlhub converts narrow floats itself.
 _LEFT_OUT = [f"tirx.{a}{b}Legalize" for a in ("BF16", "FP8") for b in ("Compute", "Storage")]

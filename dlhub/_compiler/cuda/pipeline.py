@@ -11,15 +11,15 @@ from tvm.tirx.build import codegen_build
 from tvm.tirx.compilation_pipeline import finalize_host_passes
 
 from dlhub._base.aliases import RuntimeModule
-from dlhub._compiler.analysis.aliases import TvmTarget
-from dlhub._compiler.analysis.nodes import takes_scratch
 from dlhub._compiler.arithmetic.expansion import expanded
+from dlhub._compiler.cpu.math.instructions import CpuInstructions
 from dlhub._compiler.cuda import device_code, faults, launches, runtime
 from dlhub._compiler.cuda.compilers import DeviceCode
 from dlhub._compiler.cuda.lowering import lowered, with_safe_names
 from dlhub._compiler.host import callers, heap
-from dlhub._compiler.math.instructions import CpuInstructions
-from dlhub._compiler.rewrites import importing, on_each
+from dlhub._compiler.tir.aliases import TvmTarget
+from dlhub._compiler.tir.nodes import takes_scratch
+from dlhub._compiler.tir.rewrites import importing, on_each
 from dlhub._kernels.runtime import connect_generated_code, load_cuda_runtime
 from dlhub._libraries.manifest import Record
 

@@ -7,10 +7,10 @@ that is opened without dlhub keeps the one that it was linked with.
 import tvm_ffi
 from tvm import ir, tirx
 
-from dlhub._compiler.analysis.aliases import Buffer, Expr, Stmt
-from dlhub._compiler.analysis.nodes import dtype_of, extern_name, find, operation
 from dlhub._compiler.host.heap import Heap
 from dlhub._compiler.host.tables import call, forwarders
+from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
+from dlhub._compiler.tir.nodes import dtype_of, extern_name, find, operation
 from dlhub._kernels.runtime import DEVICE_TABLE_SYMBOL
 
 SET_DEVICE = "__tvm_set_device"

@@ -6,9 +6,9 @@ Its threads read each other's sums with no barrier, and a warp has had no lockst
 import tvm
 from tvm import ir, relax
 
-from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.nodes import operation
-from dlhub._compiler.rewrites import with_operators
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.nodes import operation
+from dlhub._compiler.tir.rewrites import with_operators
 
 
 def without_lockstep(module: tvm.IRModule) -> tvm.IRModule:

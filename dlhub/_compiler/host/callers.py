@@ -9,11 +9,11 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from dlhub._compiler.analysis.aliases import Expr, TvmTarget
-from dlhub._compiler.analysis.indices import index
-from dlhub._compiler.analysis.nodes import operation
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed
-from dlhub._compiler.rewrites import through
+from dlhub._compiler.tir.aliases import Expr, TvmTarget
+from dlhub._compiler.tir.indices import index
+from dlhub._compiler.tir.nodes import operation
+from dlhub._compiler.tir.rewrites import through
 
 IS_CALLER = "dlhub.is_caller"  # an attribute
 NAME = "the model"  # in the module and in messages. No other function's name has a space

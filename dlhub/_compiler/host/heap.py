@@ -9,8 +9,8 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from dlhub._base.ffi import OUT_OF_MEMORY
-from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.analysis.nodes import dtype_of, find
+from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
+from dlhub._compiler.tir.nodes import dtype_of, find
 
 ON_HEAP = "dlhub.on_heap"  # an allocation with this annotation stays off the stack
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tvm import ir
 
-from dlhub._compiler.analysis.aliases import Expr
+from dlhub._compiler.tir.aliases import Expr
 
 
 def forwarders(table: str, functions: Sequence[tuple[str, str, str, str]]) -> str:

@@ -18,13 +18,13 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from dlhub._base.errors import Error
-from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.analysis.indices import index
-from dlhub._compiler.analysis.nodes import find, operation
-from dlhub._compiler.checks.refusals import escaped, formatted
 from dlhub._compiler.host.callers import array
 from dlhub._compiler.host.heap import ON_HEAP
 from dlhub._compiler.models.packing import identity
+from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
+from dlhub._compiler.tir.indices import index
+from dlhub._compiler.tir.nodes import find, operation
+from dlhub._compiler.transforms.checks.refusals import escaped, formatted
 from dlhub._kernels.models.bounds import out_of_bounds
 from dlhub._libraries.manifest import Record
 

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 
 from tvm import ir, tirx
 
-from dlhub._compiler.analysis.aliases import Buffer, Expr, Stmt
-from dlhub._compiler.analysis.nodes import dtype_of, is_buffer
 from dlhub._compiler.models.fusing import kept_alone
-from dlhub._compiler.rewrites import in_root_block, with_statements
+from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
+from dlhub._compiler.tir.nodes import dtype_of, is_buffer
+from dlhub._compiler.tir.rewrites import in_root_block, with_statements
 
 
 def embedded(

@@ -8,9 +8,9 @@ from tvm import ir, relax
 
 from dlhub._base.dtypes import parse_dtype
 from dlhub._base.errors import ArgumentError
-from dlhub._compiler.analysis.aliases import Expr, IrNode
-from dlhub._compiler.analysis.names import Names
-from dlhub._compiler.analysis.nodes import find, operation
+from dlhub._compiler.signatures.names import Names
+from dlhub._compiler.tir.aliases import Expr, IrNode
+from dlhub._compiler.tir.nodes import find, operation
 from dlhub._exchange.convert import convert
 from dlhub._kernels.models.structure import Node
 from dlhub._libraries.manifest import Record

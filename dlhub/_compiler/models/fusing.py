@@ -7,9 +7,9 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 from tvm.relax import transform
 
-from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.indices import same
-from dlhub._compiler.analysis.nodes import is_buffer
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.indices import same
+from dlhub._compiler.tir.nodes import is_buffer
 
 _KIND = "op_pattern"
 _ELEMENTWISE, _BROADCAST, _OPAQUE = 0, 1, 8

@@ -6,9 +6,9 @@ import tvm
 from tvm import ir, relax, te, tirx, topi
 from tvm.relax import transform
 
-from dlhub._compiler.analysis.aliases import Expr, IrNode
-from dlhub._compiler.analysis.nodes import operation
-from dlhub._compiler.normal_form import normalized
+from dlhub._compiler.tir.aliases import Expr, IrNode
+from dlhub._compiler.tir.nodes import operation
+from dlhub._compiler.transforms.normal_form import normalized
 
 
 def passes(name: str) -> list[tvm.transform.Pass]:

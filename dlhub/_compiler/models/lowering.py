@@ -15,14 +15,11 @@ from tvm.relax.backend import cpu_generic, cuda
 
 from dlhub._arrays.reading import view
 from dlhub._base.aliases import RuntimeModule
-from dlhub._compiler import checks, reductions
-from dlhub._compiler.analysis.aliases import Expr, Stmt, TvmTarget
 from dlhub._compiler.analysis.effects import Effects
-from dlhub._compiler.analysis.indices import constant, distinct
-from dlhub._compiler.analysis.nodes import is_buffer, is_gpu_scheduled, operation
 from dlhub._compiler.arithmetic.building import as_written
 from dlhub._compiler.code import generate
-from dlhub._compiler.codegen import pipeline
+from dlhub._compiler.cpu import pipeline
+from dlhub._compiler.cuda import schedule as gpu
 from dlhub._compiler.cuda.scans import without_lockstep
 from dlhub._compiler.linking import Part
 from dlhub._compiler.models import fusing, legalizing
@@ -31,9 +28,12 @@ from dlhub._compiler.models.entry import Entry
 from dlhub._compiler.models.packing import with_packed_weights
 from dlhub._compiler.models.progress import Progress
 from dlhub._compiler.models.sorting import with_merge_sorts
-from dlhub._compiler.rewrites import refusal, starting_with
-from dlhub._compiler.schedule import gpu
 from dlhub._compiler.targets import compiling
+from dlhub._compiler.tir.aliases import Expr, Stmt, TvmTarget
+from dlhub._compiler.tir.indices import constant, distinct
+from dlhub._compiler.tir.nodes import is_buffer, is_gpu_scheduled, operation
+from dlhub._compiler.tir.rewrites import refusal, starting_with
+from dlhub._compiler.transforms import checks, reductions
 from dlhub._kernels.program import Build
 
 _BUILD = "tirx.build"

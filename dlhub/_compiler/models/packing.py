@@ -5,13 +5,13 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from dlhub._compiler.analysis.aliases import Buffer, Expr
-from dlhub._compiler.analysis.indices import constant, index, loads_in, uses, with_accesses
-from dlhub._compiler.analysis.nodes import dtype_of, find, operation
-from dlhub._compiler.schedule.cpu import as_plain_loops, steps_of
-from dlhub._compiler.schedule.operands import Contraction
-from dlhub._compiler.schedule.rules.registers import PANEL
-from dlhub._compiler.schedule.stages import Stage
+from dlhub._compiler.cpu.schedule.operands import Contraction
+from dlhub._compiler.cpu.schedule.program import as_plain_loops, steps_of
+from dlhub._compiler.cpu.schedule.rules.registers import PANEL
+from dlhub._compiler.ir.stages import Stage
+from dlhub._compiler.tir.aliases import Buffer, Expr
+from dlhub._compiler.tir.indices import constant, index, loads_in, uses, with_accesses
+from dlhub._compiler.tir.nodes import dtype_of, find, operation
 from dlhub._exchange.convert import convert
 
 Layouts = tuple[tuple[int, int], ...]

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from dlhub._base.devices import Device
-from dlhub._compiler.analysis.aliases import TvmTarget
 from dlhub._compiler.compilable import Compilable
 from dlhub._compiler.linking import Part
 from dlhub._compiler.models.entry import Entry
 from dlhub._compiler.models.lowering import compile_executable, compile_function
 from dlhub._compiler.targets import CompileTarget, compiling
+from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._kernels.models.vm import vm_function
 from dlhub._kernels.models.weights import Weight, with_weights
 from dlhub._kernels.program import Build

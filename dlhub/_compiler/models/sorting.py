@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import ir, relax, tirx
 
-from dlhub._compiler.analysis.aliases import Buffer, Expr, Stmt
-from dlhub._compiler.analysis.indices import index
-from dlhub._compiler.analysis.nodes import dtype_of, operation
+from dlhub._compiler.cuda.fallback import ON_HOST
 from dlhub._compiler.models.fusing import kept_alone
-from dlhub._compiler.rewrites import in_root_block, with_operators
-from dlhub._compiler.schedule.gpu_fallback import ON_HOST
+from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
+from dlhub._compiler.tir.indices import index
+from dlhub._compiler.tir.nodes import dtype_of, operation
+from dlhub._compiler.tir.rewrites import in_root_block, with_operators
 
 _SERIAL, _PARALLEL = tirx.ForKind.SERIAL, tirx.ForKind.PARALLEL
 

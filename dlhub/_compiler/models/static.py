@@ -3,9 +3,9 @@
 import tvm
 from tvm import ir, relax, tirx
 
-from dlhub._compiler.analysis.aliases import Expr, IrNode
-from dlhub._compiler.analysis.nodes import operation, variables_in
 from dlhub._compiler.models.sorting import sorts_integers
+from dlhub._compiler.tir.aliases import Expr, IrNode
+from dlhub._compiler.tir.nodes import operation, variables_in
 
 _BECOME_KERNELS = ("call_tir", "cumsum", "cumprod")  # besides those that TVM has a rule for
 

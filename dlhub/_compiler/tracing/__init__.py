@@ -11,19 +11,19 @@ from tvm import ir, te, tirx
 from dlhub._base.dtypes import BCOMPLEX, COMPLEX, DType
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._base.interrupts import keeping_interrupts
-from dlhub._compiler.analysis.aliases import Expr, IrNode
-from dlhub._compiler.analysis.dtypes import is_narrow_float
 from dlhub._compiler.arithmetic.building import as_written, hooked
-from dlhub._compiler.identities import with_identities
 from dlhub._compiler.read import read
-from dlhub._compiler.rewrites import refusal, with_statements
 from dlhub._compiler.targets import refusing_deep_nests
+from dlhub._compiler.tir.aliases import Expr, IrNode
+from dlhub._compiler.tir.dtypes import is_narrow_float
+from dlhub._compiler.tir.rewrites import refusal, with_statements
 from dlhub._compiler.tracing import operators
 from dlhub._compiler.tracing.authors import explained
 from dlhub._compiler.tracing.decisions import Decisions
 from dlhub._compiler.tracing.precision import with_precision
 from dlhub._compiler.tracing.reductions import check_reductions
 from dlhub._compiler.tracing.symbols import Symbols
+from dlhub._compiler.transforms.identities import with_identities
 from dlhub._kernels.generic.forms import Form
 from dlhub._kernels.generic.template import Template
 from dlhub._kernels.kernel import Kernel

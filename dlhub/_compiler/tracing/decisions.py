@@ -9,10 +9,10 @@ import tvm_ffi
 from tvm import ir, te, tirx, topi
 from tvm.ir._overload_prim_expr import EqualOp, NotEqualOp
 
-from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.indices import constant
-from dlhub._compiler.analysis.nodes import find, is_float
 from dlhub._compiler.arithmetic.building import Hook, dtype_of_operand
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.indices import constant
+from dlhub._compiler.tir.nodes import find, is_float
 from dlhub._compiler.tracing.authors import SYMBOLIC, Unsupported, is_called_by_author
 
 

@@ -12,10 +12,10 @@ from tvm.ir import _overload_prim_expr as on_expressions
 from tvm.ir.prim import _ffi_api as scalar_api
 from tvm.te import _te_tensor_overload as on_tensors
 
-from dlhub._compiler.analysis.aliases import Expr
-from dlhub._compiler.analysis.dtypes import INDEX_TYPES, bits_of, is_narrow_float
-from dlhub._compiler.analysis.nodes import MATH, find, is_element
 from dlhub._compiler.arithmetic.building import Hook, dtype_of_operand
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.dtypes import INDEX_TYPES, bits_of, is_narrow_float
+from dlhub._compiler.tir.nodes import MATH, find, is_element
 from dlhub._compiler.tracing.authors import Unsupported, is_called_by_author
 from dlhub._compiler.tracing.precision import written_cast
 

@@ -10,10 +10,12 @@ from collections.abc import Collection
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from dlhub._compiler.analysis.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.analysis.dtypes import is_narrow_float, working_dtype
-from dlhub._compiler.analysis.indices import COMPARISONS, substituted
-from dlhub._compiler.analysis.nodes import (
+from dlhub._compiler.arithmetic.sealing import register
+from dlhub._compiler.arithmetic.terms import converted
+from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
+from dlhub._compiler.tir.dtypes import is_narrow_float, working_dtype
+from dlhub._compiler.tir.indices import COMPARISONS, substituted
+from dlhub._compiler.tir.nodes import (
     buffers_in,
     children,
     dtype_of,
@@ -25,8 +27,6 @@ from dlhub._compiler.analysis.nodes import (
     variables_in,
     with_children,
 )
-from dlhub._compiler.arithmetic.sealing import register
-from dlhub._compiler.arithmetic.terms import converted
 
 _WRITTEN_CAST = register("dlhub.written_cast")
 _OF_PYTHON = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)

@@ -6,10 +6,10 @@ import tvm_ffi
 from tvm import ir, te, tirx
 
 from dlhub._base.errors import ArgumentError
-from dlhub._compiler.analysis.aliases import Expr, IrNode
-from dlhub._compiler.analysis.indices import constant, same
-from dlhub._compiler.analysis.nodes import dtype_of, is_element, operation
 from dlhub._compiler.arithmetic.building import steps_of
+from dlhub._compiler.tir.aliases import Expr, IrNode
+from dlhub._compiler.tir.indices import constant, same
+from dlhub._compiler.tir.nodes import dtype_of, is_element, operation
 
 
 def check_reductions(name: str, results: Sequence[IrNode], unequal: Collection[Expr]) -> None:

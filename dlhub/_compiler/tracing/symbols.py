@@ -6,8 +6,8 @@ from typing import Any
 
 from tvm import ir, te, tirx
 
-from dlhub._compiler.analysis.aliases import Expr, IrNode
-from dlhub._compiler.analysis.nodes import find, is_element, is_float
+from dlhub._compiler.tir.aliases import Expr, IrNode
+from dlhub._compiler.tir.nodes import find, is_element, is_float
 from dlhub._signatures.signature import ANY_SIZE, Axes, Dimension, Kind, Parameter, Signature
 from dlhub._signatures.sizes import OPERATORS, Arithmetic, variables
 

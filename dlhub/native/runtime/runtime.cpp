@@ -77,7 +77,7 @@ int64_t plan(Launch* slot, int64_t iterations, double nanoseconds) {
   return planned.chunks;
 }
 
-// Saved libraries call through this table, so it may only grow. See _compiler/codegen/runtime.py.
+// Saved libraries call through this table, so it may only grow. See _compiler/cpu/runtime.py.
 const struct {
   decltype(&dlhub::plan) plan = dlhub::plan;
   decltype(&scratch::allocate) allocate = scratch::allocate;

@@ -7,7 +7,7 @@ import tvm
 from tvm import relax, te, tirx, topi
 
 import dlhub
-from dlhub._compiler.codegen.pipeline import generate
+from dlhub._compiler.cpu.pipeline import generate
 from dlhub._compiler.targets import compiling
 from support.accuracy import (
     INLINE,

@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import te, topi
 
 import dlhub
-from dlhub._compiler.codegen import levels
+from dlhub._compiler.cpu import levels
 from dlhub._compiler.targets import CompileTarget, cpu_extensions, cpu_levels
 from dlhub._libraries import cpu
 from support import kernels

@@ -8,9 +8,9 @@ import tvm
 from torch import nn
 
 import dlhub
-from dlhub._compiler.analysis.nodes import find
+from dlhub._compiler.cpu.schedule import program as cpu
 from dlhub._compiler.models import lowering
-from dlhub._compiler.schedule import cpu
+from dlhub._compiler.tir.nodes import find
 
 BATCH = torch.export.Dim("batch")
 

@@ -9,8 +9,8 @@ import tvm
 from tvm import s_tir, te, tirx, topi
 
 import dlhub
-from dlhub._compiler.codegen import masks, pipeline
-from dlhub._compiler.schedule.rules import contraction
+from dlhub._compiler.cpu import masks, pipeline
+from dlhub._compiler.cpu.schedule.rules import contraction
 from dlhub._compiler.targets import compiling
 from support import kernels
 from support.kernels import size

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tvm import s_tir, te, tirx, topi
 
 import dlhub
-from dlhub._compiler import checks
-from dlhub._compiler.analysis.nodes import buffers_in, find
+from dlhub._compiler.tir.nodes import buffers_in, find
+from dlhub._compiler.transforms import checks
 from support import kernels
 
 PROLOGUE = """

@@ -1,1 +1,0 @@
-"""From a scheduled PrimFunc to machine code for a CPU."""

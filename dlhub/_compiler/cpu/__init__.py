@@ -1,0 +1,1 @@
+"""Schedules and machine code for a CPU."""

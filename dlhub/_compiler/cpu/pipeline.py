@@ -1,0 +1,140 @@
+"""The passes that turn PrimFuncs into a CPU's machine code: TVM's own, and dlhub's among them."""
+
+import functools
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.tirx.build import codegen_build
+
+from dlhub._base.aliases import RuntimeModule
+from dlhub._compiler.arithmetic import sums
+from dlhub._compiler.arithmetic.expansion import expanded
+from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
+from dlhub._compiler.cpu import levels, masks, math, runtime, scratch, threads
+from dlhub._compiler.cpu.math.instructions import CpuInstructions
+from dlhub._compiler.cpu.schedule import program as cpu
+from dlhub._compiler.host import callers
+from dlhub._compiler.targets import cpu_levels
+from dlhub._compiler.tir.aliases import TvmTarget
+from dlhub._compiler.tir.nodes import has_blocks
+from dlhub._compiler.tir.rewrites import Pass, importing, on_each, through
+from dlhub._kernels.runtime import connect_generated_code
+
+
+def generate(
+    module: tvm.IRModule,
+    target: TvmTarget,
+    *,
+    schedule: bool = True,
+    caller: tirx.PrimFunc | None = None,
+) -> RuntimeModule:
+    """The machine code of a module of PrimFuncs. Without `schedule` they run as written.
+
+    `caller` is one more function, as host/callers.py describes.
+    """
+    connect_generated_code()
+    targets = cpu_levels(target)
+    versions = []
+    for level, each in enumerate(targets):
+        finish = functools.partial(levels.as_version, level=level, count=len(targets))
+        with each:
+            versions.append(_compiled(module, caller, each, on_each(finish), schedule=schedule))
+        caller = None  # each function that it calls finds its own version
+    for newer in versions[1:]:
+        versions[0].import_module(newer)
+    return versions[0]
+
+
+def _compiled(
+    module: tvm.IRModule,
+    caller: tirx.PrimFunc | None,
+    target: TvmTarget,
+    finish: Pass,
+    *,
+    schedule: bool,
+) -> RuntimeModule:
+    texts: set[str] = set()
+    functions, instructions = (
+        math.Definitions(target, texts, inline=schedule),
+        CpuInstructions(texts),
+    )
+    short = sums.SHORT if schedule else sums.SHORT_AS_WRITTEN
+    passes = [
+        on_each(lambda function: cpu.scheduled(function, target) if schedule else function),
+        tirx.transform.BindTarget(target.with_host(target)),
+        on_each(lambda function: with_hidden_divisors(sealed(function, is_float_sum))),
+        on_each(_as_opaque_loops),
+        on_each(lambda function: sums.with_cascaded_sums(function, short)),
+        on_each(math.with_vectorizable_calls),
+        tirx.transform.FlattenBuffer(),
+        s_tir.transform.LoopPartition(),
+        on_each(lambda function: masks.with_masks(function, target)),
+        tirx.transform.VectorizeLoop(),
+        s_tir.transform.InjectVirtualThread(),
+        s_tir.transform.InjectDoubleBuffer(),
+        tirx.transform.UnrollLoop(),
+        on_each(_simplified),
+        # Nothing is simplified from here on.
+        on_each(threads.with_chunked_loops),
+        tirx.transform.AnnotateEntryFunc(),
+        tirx.transform.MakePackedAPI(),
+        lambda module: callers.with_caller(module, caller, target.with_host(target)),
+        lambda module: expanded(module, instructions),
+        on_each(functions.called_by),
+        callers.with_typed_arrays,
+        scratch.with_memory_placed,
+        tirx.transform.LowerTVMBuiltin(),
+        tirx.transform.LowerIntrin(),
+        on_each(instructions.with_own_divisions),
+        finish,
+    ]
+    for step in passes:
+        module = step(module)
+    llvm_ir = "\n".join([runtime.LLVM_IR, masks.LLVM_IR, levels.LLVM_IR, *sorted(texts)])
+    for name, function in module.functions_items()[:1]:
+        module[name] = importing(function, llvm_ir)
+    return codegen_build(module, target)
+
+
+def _as_opaque_loops(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    if not has_blocks(function):
+        return through(function, _from_plain_loops())
+    # Its blocks are gone, and an index that runs on into the next row would mislead the compaction.
+    is_scheduled = function.attrs.get(cpu.SCHEDULED)
+    return through(function, [tirx.transform.StmtSimplify()] if is_scheduled else _from_blocks())
+
+
+def _simplified(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    # TVM takes a vector's mask for true inside a Select on it, so it would unmask the loads there.
+    if function.attrs.get(cpu.SCHEDULED):
+        return function
+    passes = [
+        s_tir.transform.RenormalizeSplitPattern(),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.RemoveNoOp(),
+        s_tir.transform.RewriteUnsafeSelect(),
+    ]
+    return through(function, passes)
+
+
+def _from_blocks() -> list[Pass]:
+    return [
+        s_tir.transform.CanonicalizeLoop(),
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.CompactBufferAllocation(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.StmtSimplify(),
+        s_tir.transform.AnnotateIrregularLoop(),
+        s_tir.transform.InjectSoftwarePipeline(),
+        s_tir.transform.LowerOpaqueBlock(),
+    ]
+
+
+def _from_plain_loops() -> list[Pass]:
+    return [
+        tirx.transform.LowerTIRx(),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.LowerTIRxOpaque(),
+    ]

@@ -1,0 +1,72 @@
+"""`Contraction`: a fold in which each operand is used again by many elements of the output."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tvm_ffi
+from tvm import ir
+
+from dlhub._compiler.cpu.schedule.branches import may_trap
+from dlhub._compiler.ir.stages import Axis, Stage
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.indices import distinct, loads_in, replaced, step_of, uses
+from dlhub._compiler.tir.nodes import find, operation
+
+_MIN_COLUMNS = 5  # fewer would leave most of a vector empty
+_MAX_OPERANDS = 2  # on each side, as they share the registers
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A stage as a matrix product: its terms join `scalars` by row with `vectors` by column."""
+
+    rows: tuple[Axis, ...]
+    column: Axis
+    scalars: list[Expr]
+    vectors: list[Expr]
+
+    @staticmethod
+    def of(stage: Stage) -> "Contraction | None":
+        if stage.fold is None:
+            return None
+        found = filter(None, (_with_column(stage, axis) for axis in reversed(stage.axes)))
+        return max(found, key=lambda own: own._fills_vectors(stage), default=None)
+
+    def _fills_vectors(self, stage: Stage) -> bool:
+        """Whether its columns are all there is to their side, or lie next to each other."""
+        beside = [a for a in stage.axes if a not in self.rows and not uses(self.scalars, a.var)]
+        steps = {step_of(load, self.column.var) for load in loads_in(self.vectors)}
+        return beside == [self.column] or steps <= {0, 1}
+
+
+def _with_column(stage: Stage, column: Axis) -> Contraction | None:
+    assert stage.fold
+    update, total = stage.fold.update, stage.fold.total
+    by_column = [load for load in loads_in(update) if uses(load, column.var)]
+    rows = tuple(a for a in stage.axes if uses(update, a.var) and not uses(by_column, a.var))
+    if not by_column or not rows or column in rows or column.is_under(_MIN_COLUMNS):
+        return None
+    vectors = _largest(update, lambda x: not uses(x, total, *(a.var for a in rows)), column.var)
+    scalars = _largest(update, lambda x: not uses(x, total, column.var), *(a.var for a in rows))
+    if any(map(stage.is_window, by_column)) or max(len(vectors), len(scalars)) > _MAX_OPERANDS:
+        return None
+    # Lanes past the last column are computed too, on zeros, so nothing may go wrong there.
+    rest = replaced(update, [(x, ir.Var("operand", x.ty)) for x in vectors + scalars])
+    has_branch = any(operation(call) == "if_then_else" for call in find(rest, ir.Call))
+    is_apart = not uses(rest, column.var) and not has_branch and not may_trap(rest)
+    return Contraction(rows, column, scalars, vectors) if is_apart else None
+
+
+def _largest(root: Expr, fits: Callable[[Expr], bool], *variables: Expr) -> list[Expr]:
+    """The largest parts of `root` that fit and use one of `variables`."""
+    found = []
+
+    def visit(node: Expr) -> tvm_ffi.WalkResult:
+        if uses(node, *variables) and fits(node):
+            found.append(node)
+        elif uses(node, *variables) and not isinstance(node, ir.TensorLoad):
+            return tvm_ffi.WalkResult.ADVANCE
+        return tvm_ffi.WalkResult.SKIP
+
+    tvm_ffi.structural_walk(root, (ir.Expr, visit), order="pre")
+    return distinct(found)

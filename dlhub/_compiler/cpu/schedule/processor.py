@@ -1,0 +1,89 @@
+"""`Processor`: what a stage is scheduled for, and how many of its points a vector takes there."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.target import codegen
+
+from dlhub._compiler.arithmetic.sealing import kind_of
+from dlhub._compiler.cpu.math import has_vector_form
+from dlhub._compiler.ir.stages import Axis, Stage
+from dlhub._compiler.tir.aliases import Expr, TvmTarget
+from dlhub._compiler.tir.indices import constant, loads_in, step_of
+from dlhub._compiler.tir.nodes import dtype_of, find, operation
+
+MAX_STEP = 4  # elements that lie farther apart are no faster to shuffle than to fetch
+MIN_LANES = 4  # a loop that is shorter is left to LLVM, which can interleave its turns
+_ELEMENTS = {
+    *("bool", "float16", "bfloat16", "float32", "float64"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+}
+_MAX_BRANCHES = 16  # a vector takes every branch, where a single element takes one
+
+
+@dataclass(frozen=True)
+class Processor:
+    """How wide a CPU's vector registers are, how many it has, and whether threads may be used."""
+
+    bits: int
+    registers: int
+    threads: bool = True
+
+    @staticmethod
+    def of(target: TvmTarget) -> "Processor":
+        features = set(map(str, codegen.llvm_get_cpu_features(target)))
+        if "avx512f" in features:
+            return Processor(512, 32)
+        if "avx" in features:
+            return Processor(256, 16)
+        return Processor(128, 32 if "neon" in features else 16)
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether it can load and store some lanes of a vector. SSE and NEON can't."""
+        return self.bits > 128
+
+    @property
+    def one_thread(self) -> "Processor":
+        """It as the inside of a parallel loop has it."""
+        return replace(self, threads=False)
+
+    @property
+    def outer_loop(self) -> int:
+        return int(tirx.ForKind.PARALLEL if self.threads else tirx.ForKind.SERIAL)
+
+    def lanes(self, stage: Stage) -> int:
+        """How many of the points of `stage` fit in a register; 1 if it has no vector form."""
+        nodes = [stage.element, *stage.expressions]
+        types = {dtype_of(node) for node in find(nodes, ir.TensorLoad, tirx.Cast)}
+        branches = [call for call in find(nodes, ir.Call) if operation(call) == "if_then_else"]
+        if not types <= _ELEMENTS or len(branches) > _MAX_BRANCHES or find(nodes, tirx.Let):
+            return 1
+        if not all(map(has_vector_form, functions_in(nodes))):
+            return 1
+        # Narrow types are widened to be computed with.
+        return self.bits // max(32, *(tvm_ffi.dtype(dtype_of(node)).bits for node in nodes))
+
+    def lanes_along(self, stage: Stage, axis: Axis) -> int:
+        """How many points of `axis` to take at once: two registers' worth, to hide latency."""
+        lanes = self.lanes(stage)
+        if lanes == 1 or axis.is_under(MIN_LANES) or step_of(stage.element, axis.var) not in (0, 1):
+            return 1
+        if any(is_scattered(load, axis) for load in loads_in(stage.expressions)):
+            return lanes if functions_in(stage.expressions) else 1
+        extent = constant(axis.extent)
+        return 2 * lanes if extent is None else min(2 * lanes, 1 << (extent - 1).bit_length())
+
+
+def is_scattered(load: Expr, axis: Axis) -> bool:
+    """Whether the elements that `load` reads along `axis` must be fetched one by one."""
+    step = step_of(load, axis.var)
+    return step is None or abs(step) > MAX_STEP
+
+
+def functions_in(nodes: Iterable[Expr]) -> list[Expr]:
+    """The calls that are more than arithmetic or a choice."""
+    calls = find(list(nodes), ir.Call)
+    return [call for call in calls if operation(call) != "if_then_else" and not kind_of(call)]

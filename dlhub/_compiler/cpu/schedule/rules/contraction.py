@@ -1,0 +1,215 @@
+"""Matrix products and convolutions, with any combiner: blocks in the cache, tiles in registers.
+
+A task is a block of rows by `_COLUMNS`. It takes the terms a slice at a time, with the operand
+that varies by column laid out in panels, and then stores its totals through the stage's value.
+"""
+
+from dataclasses import replace
+
+from tvm import ir, sym, tirx
+
+from dlhub._compiler.cpu.schedule.operands import Contraction
+from dlhub._compiler.cpu.schedule.processor import Processor
+from dlhub._compiler.cpu.schedule.rules import reduction, registers, transpose
+from dlhub._compiler.cpu.schedule.rules.registers import PANEL
+from dlhub._compiler.cpu.schedule.tiling import local_buffer
+from dlhub._compiler.ir.combiners import Combiner
+from dlhub._compiler.ir.stages import Axis, Fold, Stage, joint_extent, looped
+from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
+from dlhub._compiler.tir.indices import (
+    constant,
+    index,
+    loads_in,
+    offset_of,
+    product,
+    replaced,
+    simplified,
+    slope,
+    step_of,
+    substituted,
+    uses,
+    with_accesses,
+)
+from dlhub._compiler.tir.nodes import dtype_of, is_float
+
+_ROWS = 240
+_COLUMNS = 64
+_TERMS = 256
+_MIN_ROWS = 3  # fewer don't repay the copy into panels
+
+
+def schedule(stage: Stage, cpu: Processor) -> Stmt | None:
+    found = Contraction.of(stage)
+    if found is None or cpu.lanes(replace(stage, value=stage.element)) == 1:
+        return None
+    task = _Task(stage, found, cpu)
+    nest = tirx.stmt_seq(*task.preparation, looped(task.axes, task.body, cpu.outer_loop))
+    # Sizes that are known only in a call may make it a product with a vector.
+    if task.copies_panels:
+        is_thin = simplified(joint_extent(found.rows) < _MIN_ROWS)
+        if constant(is_thin) == 1:
+            return None
+        if constant(is_thin) is None:
+            nest = tirx.IfThenElse(is_thin, reduction.schedule(stage, cpu), nest)
+        if constant(found.column.extent) is None:
+            single = reduction.schedule(_with_one(found.column, stage), cpu)
+            nest = tirx.IfThenElse(found.column.extent.equal(1), single, nest)
+    return nest
+
+
+def _with_one(column: Axis, stage: Stage) -> Stage:
+    """`stage` where it has one column, so that what lay a row apart lies side by side."""
+
+    def place(buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]]:
+        if buffer.ty.strides or not indices:
+            return buffer, indices
+        offset = replaced(offset_of(buffer, indices), [(column.extent, index(1))])
+        return buffer, [*[index(0)] * (len(indices) - 1), simplified(offset)]
+
+    axes = tuple(axis for axis in stage.axes if axis is not column)
+    single = replace(stage.substituted({column.var: index(0)}), axes=axes)
+    return single.mapped(lambda node: with_accesses(node, place))
+
+
+class _Task:
+    """One task's `body`, the `axes` along which there are tasks, and what must come before them."""
+
+    def __init__(self, stage: Stage, found: Contraction, cpu: Processor) -> None:
+        assert stage.fold
+        self._stage, self._column, self._cpu = stage, found.column, cpu
+        self.preparation: list[Stmt] = []
+        self._slice: list[Stmt] = []  # what comes before each slice's products
+        row_blocks, rows, places, self._row = self._row_blocks(found.rows[-2:])
+        block, columns, places[found.column.var] = found.column.blocks(index(_COLUMNS))
+        whole = [axis for axis in stage.axes if axis.var not in places]
+        self.axes = [*whole, *row_blocks, block]
+        self._panel, self._lane, column = columns.split(PANEL)
+        self._first_panel = block.position * (_COLUMNS // PANEL)
+        first, *others = stage.fold.axes
+        length = tirx.max(_TERMS // tirx.max(product(a.extent for a in others), 1), 1)
+        slices, self._term, term = first.blocks(self._named(length))
+        self._places = places | {first.var: term}
+        self._places[found.column.var] = (
+            self._first_panel + self._panel.var
+        ) * PANEL + self._lane.var
+
+        totals = local_buffer("block", dtype_of(stage.fold.total), _ROWS * _COLUMNS)
+        inner = dict(zip(found.rows[-2:], rows, strict=True)) | {found.column: columns}
+        own = tuple(inner[axis] for axis in stage.axes if axis in inner)
+        total = totals[self._row * _COLUMNS + columns.var]
+        value = substituted(stage.value, {stage.fold.total: total})
+        storing = replace(stage, value=value, axes=own, fold=None).substituted(places)
+
+        operands = [(x, self._scalar(x)) for x in found.scalars]
+        operands += [(x, self._vector(x)) for x in found.vectors]
+        update = substituted(replaced(stage.fold.update, operands), self._places)
+        place = (self._row * _COLUMNS + column,)
+        start, starting = totals[place], []
+        if isinstance(stage.fold.start, tirx.FloatImm | tirx.IntImm):
+            start = tirx.Select(slices.position == 0, stage.fold.start, start)
+            slices = replace(slices, extent=simplified(tirx.max(slices.extent, 1)))
+        else:
+            value = substituted(stage.fold.start, places)
+            starting = [Stage(totals, tuple(total.indices), value, (*rows, columns))]
+        fold = Fold((self._term, *others), stage.fold.total, start, update)
+        products = Stage(totals, place, fold.total, (*rows, self._panel, self._lane), fold)
+        if is_float(fold.total) and (how := Combiner.of(fold)) and how.combine is tirx.Add:
+            # Each slice is summed by itself, so that a long product's error stays small.
+            fold = replace(fold, start=how.identity)
+            products = replace(products, value=tirx.Add(fold.total, start), fold=fold)
+        self.body = tirx.stmt_seq(
+            tirx.AllocBuffer(totals),
+            *(transpose.schedule(start, cpu.one_thread) for start in starting),
+            looped([slices], tirx.stmt_seq(*self._slice, registers.schedule(products, cpu))),
+            transpose.schedule(storing.coalesced(), cpu.one_thread),
+        )
+
+    @property
+    def copies_panels(self) -> bool:
+        return bool(self._slice)
+
+    def _scalar(self, operand: Expr) -> Expr:
+        """The operand as a plain load: from a copy made beforehand, if it takes any work."""
+        axes = [a for a in (*self._stage.axes, *self._stage.reduced) if uses(operand, a.var)]
+        if (
+            isinstance(operand, tirx.Cast)
+            or not loads_in(operand)
+            or operand not in set(loads_in(operand))
+        ):
+            return self._prepared(Stage.holding("rows", operand, axes))
+        offset = offset_of(operand.source, operand.indices)
+        is_regular = all(slope(offset, axis.var) is not None for axis in self._stage.reduced)
+        return operand if is_regular else self._prepared(Stage.holding("rows", operand, axes))
+
+    def _vector(self, operand: Expr) -> Expr:
+        """The operand as a load from panels, which are made here unless it is in panels already."""
+        stage, column = self._stage, self._column
+        panel, lane, position = column.split(PANEL)
+        here = {panel.var: self._first_panel + self._panel.var, lane.var: self._lane.var}
+        if (direct := _in_panels(operand, column, panel, lane)) is not None:
+            return substituted(direct, here)
+        zero = tirx.const(0, dtype_of(operand))
+        if constant(simplified(column.extent % PANEL)) != 0:
+            operand = tirx.if_then_else(column.var < column.extent, operand, zero)
+        if len(stage.reduced) == 1:
+            panels = local_buffer("panels", dtype_of(operand), _COLUMNS // PANEL, _TERMS, PANEL)
+            place = (self._panel.var, self._term.var, self._lane.var)
+            value = substituted(operand, self._places)
+            copy = Stage(panels, place, value, (self._term, self._panel, self._lane))
+            self._slice += [
+                tirx.AllocBuffer(panels),
+                transpose.schedule(copy, self._cpu.one_thread),
+            ]
+            return copy.element
+        # A slice of several axes has no fixed size, and a convolution's weights are few.
+        beside = [a for a in stage.axes if a is not column and uses(operand, a.var)]
+        value = substituted(operand, {column.var: position})
+        copy = Stage.holding("panels", value, (*beside, panel, *stage.reduced, lane))
+        return substituted(self._prepared(copy), here)
+
+    def _prepared(self, copy: Stage) -> Expr:
+        nest = transpose.schedule(copy.coalesced(), self._cpu)
+        self.preparation += [tirx.AllocBuffer(copy.buffer), nest]
+        return copy.element
+
+    def _row_blocks(
+        self, axes: tuple[Axis, ...]
+    ) -> tuple[list[Axis], list[Axis], dict[Expr, Expr], Expr]:
+        """Even blocks of rows: the axes over and in them, and a row's place in all and in one."""
+        outer: list[Axis] = []
+        inner: list[Axis] = []
+        places, room, row, stride = {}, index(_ROWS), index(0), index(1)
+        for axis in reversed(axes):
+            extent = tirx.max(axis.extent, 1)
+            count = (extent + room - 1) // room
+            length = (extent + count - 1) // count
+            if axis is axes[-1]:  # in whole tiles, or else in one piece
+                tiles = (length + (registers.MAX_ROWS - 1)) // registers.MAX_ROWS
+                length = tirx.min(tiles * registers.MAX_ROWS, extent)
+            length = self._named(length)
+            block, within, places[axis.var] = axis.blocks(length)
+            outer, inner = [block, *outer], [within, *inner]
+            row, stride, room = row + within.var * stride, stride * length, room // length
+        return outer, inner, places, row
+
+    def _named(self, length: Expr) -> Expr:
+        if constant(length := simplified(length)) is not None:
+            return length
+        self.preparation.append(tirx.Bind(name := ir.Var("length", length.ty), length))
+        return name
+
+
+def _in_panels(operand: Expr, column: Axis, panel: Axis, lane: Axis) -> Expr | None:
+    """The operand by panel and lane, if it is a load of whole panels, or a cast of one."""
+    if isinstance(operand, tirx.Cast):
+        narrow = _in_panels(operand.value, column, panel, lane)
+        return None if narrow is None else narrow.astype(dtype_of(operand))
+    if operand not in set(loads_in(operand)) or constant(operand.source.ty.shape[-1]) != PANEL:
+        return None
+    analyzer = sym.Analyzer()
+    analyzer.bind(lane.var, ir.Range(index(0), lane.extent))
+    load = substituted(operand, {column.var: panel.var * PANEL + lane.var})
+    load = tirx.BufferLoad(load.source, [analyzer.simplify(i) for i in load.indices])
+    first = substituted(offset_of(load.source, load.indices), {lane.var: index(0)})
+    is_whole = constant(analyzer.simplify(first % PANEL)) == 0 and not load.source.ty.strides
+    return load if is_whole and step_of(load, lane.var) == 1 else None

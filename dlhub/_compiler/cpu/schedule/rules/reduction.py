@@ -1,0 +1,101 @@
+"""Reductions whose terms may be reordered: along rows in lanes, and long ones in parts."""
+
+from dataclasses import replace
+
+from tvm import tirx
+
+from dlhub._compiler.cpu.schedule.edges import cut_to_size
+from dlhub._compiler.cpu.schedule.processor import Processor, is_scattered
+from dlhub._compiler.cpu.schedule.rules import window
+from dlhub._compiler.cpu.schedule.tiling import local_buffer, vector_loops
+from dlhub._compiler.ir.combiners import Combiner
+from dlhub._compiler.ir.stages import Axis, Fold, Stage, looped
+from dlhub._compiler.tir.aliases import Expr, Stmt
+from dlhub._compiler.tir.indices import index, loads_in, step_of, substituted
+from dlhub._compiler.tir.nodes import dtype_of
+
+_MIN_ROW = 8  # a shorter one costs more to total across the lanes than to read
+# The parts depend on the sizes alone, so that the result doesn't depend on the threads.
+_MAX_PARTS = 32
+_MIN_PART = {"terms": 8192, "rows": 256}
+
+
+def schedule(stage: Stage, cpu: Processor) -> Stmt:
+    """Any stage with a fold."""
+    assert stage.fold
+    combiner = Combiner.of(stage.fold)
+    if combiner is None:
+        return window.schedule(stage, cpu)
+    row = row_of(stage)
+    lacks_tasks = not stage.axes or (row is None and window.streams(stage))
+    if cpu.threads and lacks_tasks and not stage.reduced[0].is_under(_shortest_part(stage) + 1):
+        return _in_parts(stage, combiner, cpu)
+    return _along_row(stage, combiner, row, cpu) if row else window.schedule(stage, cpu)
+
+
+def row_of(stage: Stage) -> Axis | None:
+    """The reduced axis along which its terms lie in memory, if they lie along no other."""
+    loads = loads_in(stage.fold.update) if stage.fold else []
+
+    def fitness(axis: Axis) -> tuple[int, int, bool]:
+        scattered = sum(is_scattered(load, axis) for load in loads)
+        stepped = sum(step_of(load, axis.var) not in (0, 1) for load in loads)
+        return -scattered, -stepped, not axis.is_under(_MIN_ROW)
+
+    rows = [axis for axis in reversed(stage.reduced) if not axis.is_under(_MIN_ROW)]
+    best = max([*stage.axes[-1:], *rows], key=fitness, default=None)
+    return best if best in rows else None
+
+
+def _along_row(stage: Stage, combiner: Combiner, row: Axis, cpu: Processor) -> Stmt:
+    assert stage.fold
+    fold, lanes = stage.fold, cpu.lanes_along(stage, row)
+    if lanes == 1:
+        return window.schedule(stage, cpu)
+    totals = local_buffer("totals", dtype_of(fold.total), lanes)
+    vector, lane, position = row.split(lanes)
+    terms = (*(axis for axis in fold.axes if axis is not row), vector)
+    update = combiner.combine(fold.total, substituted(combiner.term, {row.var: position}))
+    in_lanes = Fold(terms, fold.total, combiner.identity, update)
+    folding = Stage(totals, (lane.var,), fold.total, (lane,), in_lanes, position < row.extent)
+    total = combiner.combine(fold.start, totals[index(0)])
+    result = substituted(stage.value, {fold.total: total})
+    body = tirx.stmt_seq(
+        tirx.AllocBuffer(totals),
+        cut_to_size(vector_loops(folding, lanes)),
+        *(_halved(totals, lanes >> n, combiner) for n in range(1, lanes.bit_length())),
+        tirx.BufferStore(stage.buffer, result, list(stage.indices)),
+    )
+    return looped(stage.axes, body, cpu.outer_loop)
+
+
+def _halved(totals: Expr, half: int, combiner: Combiner) -> Stmt:
+    lane = Axis.new("lane", half)
+    value = combiner.combine(totals[lane.position], totals[lane.position + half])
+    return looped([lane], tirx.BufferStore(totals, value, [lane.position]), tirx.ForKind.VECTORIZED)
+
+
+def _shortest_part(stage: Stage) -> int:
+    return 1 if stage.reduced[1:] else _MIN_PART["rows" if stage.axes else "terms"]
+
+
+def _in_parts(stage: Stage, combiner: Combiner, cpu: Processor) -> Stmt:
+    """Each thread totals some parts of the first reduced axis; then the parts are totalled."""
+    assert stage.fold
+    fold, (first, *others) = stage.fold, stage.reduced
+    length = tirx.max((first.extent + (_MAX_PARTS - 1)) // _MAX_PARTS, index(_shortest_part(stage)))
+    part, within, position = first.blocks(length)
+    update = substituted(fold.update, {first.var: position})
+    own = Fold((within, *others), fold.total, combiner.identity, update)
+    if stage.axes:
+        parts = Stage.holding("parts", fold.total, (part, *stage.axes))
+    else:  # a small call must not wait for an allocator
+        buffer = local_buffer("parts", dtype_of(fold.total), _MAX_PARTS)
+        parts = Stage(buffer, (part.position,), fold.total, (part,))
+    each = schedule(replace(parts, axes=stage.axes, fold=own), cpu.one_thread)
+    whole = Fold((part,), fold.total, fold.start, combiner.combine(fold.total, parts.element))
+    return tirx.stmt_seq(
+        tirx.AllocBuffer(parts.buffer),
+        looped([part], each, cpu.outer_loop),
+        window.schedule(replace(stage, fold=whole), cpu),
+    )

@@ -1,0 +1,1 @@
+"""The one form of a program: stages over buffers, read from TIR and written back to it."""

@@ -1,0 +1,1 @@
+"""Small questions about TVM's own nodes, and small changes to them."""

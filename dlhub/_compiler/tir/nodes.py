@@ -1,0 +1,160 @@
+"""Small questions about TIR nodes."""
+
+import collections
+from collections.abc import Sequence
+
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from dlhub._compiler.tir.aliases import Expr, IrNode, Stmt
+
+_HARMLESS = (tirx.CallEffectKind.ExprAnnotation.value, tirx.CallEffectKind.Pure.value)
+_JUMPS = ("break_loop", "continue_loop", "ret", "thread_return")
+MATH = frozenset(
+    {
+        *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "sin", "sinh"),
+        *("tan", "tanh", "erf", "exp", "exp10", "exp2", "log", "log10", "log1p", "log2", "pow"),
+        *("copysign", "fmod", "hypot", "ldexp", "rsqrt", "sigmoid", "sqrt"),
+        *("ceil", "fabs", "floor", "fma", "isnan", "nearbyint", "round", "trunc"),
+    }
+)
+"""TVM's functions of floats."""
+
+
+def find(root: IrNode, *kinds: type) -> list[IrNode]:
+    """The nodes of those kinds under `root`, innermost first."""
+    found: list[IrNode] = []
+    tvm_ffi.structural_walk(root, (kinds, found.append))
+    return found
+
+
+def structural_key(root: IrNode) -> tvm_ffi.StructuralKey:
+    """A dictionary key that is equal for expressions of the same form and variables."""
+    return tvm_ffi.StructuralKey(root)  # type: ignore[call-arg]  # its stub is wrong
+
+
+def variables_in(root: IrNode) -> set[IrNode]:
+    """Buffers among them."""
+    return set(find(root, ir.Var))
+
+
+def buffers_in(root: IrNode) -> list[IrNode]:
+    return [var for var in dict.fromkeys(find(root, ir.Var)) if is_buffer(var)]
+
+
+def is_buffer(node: IrNode) -> bool:
+    return bool(tirx.buffer.is_buffer_var(node))
+
+
+def is_reduced(axis: IrNode) -> bool:
+    return bool(axis.iter_type == tirx.IterVar.CommReduce)
+
+
+def operation(node: IrNode) -> str:
+    """The name of the built-in that `node` calls, without its namespace; else nothing."""
+    is_builtin = isinstance(node, ir.Call) and isinstance(node.op, ir.Op)
+    return str(node.op.name).rpartition(".")[2] if is_builtin else ""
+
+
+def extern_name(node: IrNode) -> str:
+    """The name of the C function that `node` calls; else nothing."""
+    return str(node.args[0].value) if operation(node) in ("call_extern", "call_pure_extern") else ""
+
+
+def dtype_of(node: IrNode) -> str:
+    """The dtype of a buffer's elements or of a plain value; else nothing."""
+    kind = node.ty.dtype if is_buffer(node) else node.ty
+    return str(kind.dtype) if isinstance(kind, ir.PrimType) else ""
+
+
+def is_float(node: IrNode) -> bool:
+    return "float" in dtype_of(node)
+
+
+def is_math(node: IrNode) -> bool:
+    return operation(node) in MATH
+
+
+def is_element(node: IrNode) -> bool:
+    """Whether it is an element of a te tensor, which becomes a load in a PrimFunc."""
+    return operation(node) == "tensor_load"
+
+
+def children(node: Expr) -> list[Expr]:
+    """An expression's operands, or a load's indices."""
+    if isinstance(node, ir.TensorLoad):
+        return list(node.indices)
+    if isinstance(node, ir.Call):
+        return list(node.args)
+    if isinstance(node, tirx.Select):
+        return [node.condition, node.true_value, node.false_value]
+    if isinstance(node, tirx.Cast):
+        return [node.value]
+    return [getattr(node, name) for name in "ab" if hasattr(node, name)]
+
+
+def with_children(node: Expr, parts: Sequence[Expr]) -> Expr:
+    """The same operation on other operands, whose type it takes."""
+    if all(new.same_as(old) for new, old in zip(parts, children(node), strict=True)):
+        return node
+    if isinstance(node, ir.TensorLoad):
+        return tirx.BufferLoad(node.source, parts)
+    if isinstance(node, ir.Call):
+        follows = dtype_of(node) == dtype_of(node.args[-1])
+        return ir.Call(node.op, list(parts), ret_ty=parts[-1].ty if follows else node.ty)
+    return tirx.Cast(dtype_of(node), *parts) if isinstance(node, tirx.Cast) else type(node)(*parts)
+
+
+def jumps(statement: Stmt) -> bool:
+    """Whether it has a `break`, a `continue` or a `return` anywhere."""
+    calls = map(operation, find(statement, ir.Call))
+    found = find(statement, tirx.Break, tirx.Continue, tirx.Return)
+    return bool(found) or any(name in _JUMPS for name in calls)
+
+
+def has_blocks(function: tirx.PrimFunc) -> bool:
+    return bool(function.attrs.get("s_tir") or find(function.body, s_tir.SBlock))
+
+
+def takes_scratch(function: tirx.PrimFunc) -> bool:
+    """Whether it allocates global memory."""
+    scratch = [node.buffer for node in find(function.body, tirx.AllocBuffer)]
+    scratch += [b for block in find(function.body, s_tir.SBlock) for b in block.alloc_buffers]
+    return any(buffer.ty.storage_scope == "global" for buffer in scratch)
+
+
+def thread_of(node: IrNode) -> str:
+    """The GPU axis that a loop or a launch runs along; else nothing."""
+    if isinstance(node, tirx.For) and node.thread_binding is not None:
+        return str(node.thread_binding.thread_tag)
+    if isinstance(node, tirx.AttrStmt) and node.attr_key in ("thread_extent", "virtual_thread"):
+        return str(node.node.thread_tag)
+    return ""
+
+
+def is_gpu_scheduled(function: tirx.PrimFunc) -> bool:
+    nests = find(function.body, tirx.For, tirx.AttrStmt)
+    return any(map(thread_of, nests)) or bool(find(function.body, tirx.stmt.ScopeIdDefStmt))
+
+
+def is_pure(root: IrNode) -> bool:
+    """Whether evaluating it a second time does no harm."""
+    return all(
+        isinstance(call.op, ir.Op) and call.op.get_attr("TCallEffectKind") in _HARMLESS
+        for call in find(root, ir.Call)
+    )
+
+
+def assigned_once(body: IrNode) -> set[IrNode]:
+    """TVMScript makes `j = i + 1` a buffer of one element. These are the ones that never change."""
+    stores = collections.Counter(store.buffer for store in find(body, tirx.BufferStore))
+    exposing = ("address_of", "buffer_data")
+    exposed = buffers_in([call for call in find(body, ir.Call) if operation(call) in exposing])
+    exposed += buffers_in(find(body, s_tir.MatchBufferRegion, tirx.TilePrimitiveCall))
+    return {
+        buffer
+        for buffer in (node.buffer for node in find(body, tirx.AllocBuffer))
+        if stores[buffer] == 1
+        and buffer.ty.storage_scope == "local"
+        and all(isinstance(size, tirx.IntImm) and size.value == 1 for size in buffer.ty.shape)
+    } - set(exposed)

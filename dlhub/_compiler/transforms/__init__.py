@@ -1,0 +1,1 @@
+"""From a program to a program: checks, widening, fusion, gradients and batching."""

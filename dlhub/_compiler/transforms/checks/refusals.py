@@ -1,0 +1,94 @@
+"""The statement that raises when a claim is false, and what it says."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from tvm import ir, tirx
+
+from dlhub._base.ffi import REFUSAL
+from dlhub._compiler.tir.aliases import Expr, Stmt
+from dlhub._compiler.tir.nodes import is_buffer
+from dlhub._compiler.tir.rewrites import refusal
+from dlhub._compiler.transforms.checks.claims import Claim, Kind
+from dlhub._compiler.transforms.checks.integers import int64, is_integer
+
+Refuse: TypeAlias = Callable[[Claim, Expr, Expr, Expr | None], Stmt]
+"""Takes a claim, the condition that it holds, its value and its length."""
+
+_MESSAGE_BYTES = 1024
+_NUMBERS = 10  # TVM gives a C function one type, so each call of snprintf passes as many
+_PROBLEMS = {
+    Kind.INDEX: "an index must be from 0 to below {length}, the length of {subject}, got {value}",
+    Kind.DIVISOR: "an integer divisor must not be 0, got 0",
+    Kind.INT32: "{subject} must fit in an int32, got {value}",
+}
+_REMEDIES = {
+    Kind.INDEX: "Pass sizes and indices that fit the arrays",
+    Kind.DIVISOR: "Pass other divisors, or divide floats",
+    Kind.INT32: "Declare the kernel's sizes as int64",
+}
+
+
+def plain(name: str) -> Refuse:
+    """A fixed message, which any host code can give."""
+
+    def refuse(claim: Claim, holds: Expr, value: Expr, length: Expr | None) -> Stmt:
+        problem = _PROBLEMS[claim.kind].format(
+            subject=claim.subject, length=_text(length), value=f"{_text(value)} out of range"
+        )
+        return refusal(holds, f"{name}: {problem}. {_REMEDIES[claim.kind]}")
+
+    return refuse
+
+
+def with_numbers(name: str, parameters: Sequence[ir.Var]) -> Refuse:
+    """A message that holds the value and the call's sizes. The C library formats it."""
+    named = [var for var in parameters if not is_buffer(var) and is_integer(var)]
+    sizes = [var for var in named if not var.name.endswith("elem_offset")][: _NUMBERS - 2]
+
+    def refuse(claim: Claim, holds: Expr, value: Expr, length: Expr | None) -> Stmt:
+        problem = _PROBLEMS[claim.kind].format(
+            subject=escaped(_text(claim.subject)), length="%lld", value="%lld"
+        )
+        where = ", ".join(f"{escaped(size.name)}=%lld" for size in sizes)
+        pattern = f"{escaped(name)}: {problem}{where and f' ({where})'}. {_REMEDIES[claim.kind]}"
+        shown = {Kind.INDEX: [length, value], Kind.INT32: [value], Kind.DIVISOR: []}[claim.kind]
+        return formatted(holds, pattern, [*shown, *sizes])
+
+    return refuse
+
+
+def reported(name: str, claim: Claim) -> str:
+    """The format of what a GPU's thread reports. Its one `%s` is for an index."""
+    problem = _PROBLEMS[claim.kind].format(
+        subject=escaped(_text(claim.subject)),
+        length=escaped(_text(claim.length)),
+        value="%s" if claim.kind is Kind.INDEX else "one that doesn't",
+    )
+    return (
+        f"{escaped(name)}: {problem}. The GPU found that after the call had returned, and the "
+        f"call's results are wrong. {_REMEDIES[claim.kind]}"
+    )
+
+
+def formatted(holds: Expr, pattern: str, numbers: Sequence[Expr]) -> Stmt:
+    """A statement that raises an ArgumentError unless `holds`. `numbers` fill its `%lld`s."""
+    space = tirx.tvm_stack_alloca("shape", _MESSAGE_BYTES // 8)
+    message, padded = ir.Var("message", space.ty), [*numbers, *[0] * _NUMBERS][:_NUMBERS]
+    arguments = [message, int64(_MESSAGE_BYTES), ir.StringImm(pattern), *map(int64, padded)]
+    calls = [
+        tirx.call_extern("int32", "snprintf", *arguments),
+        tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", ir.StringImm(REFUSAL), message),
+        tirx.tvm_throw_last_error(),
+    ]
+    raising = tirx.SeqStmt([tirx.Bind(message, space), *map(tirx.Evaluate, calls)])
+    return tirx.IfThenElse(tirx.Not(holds), raising, None)
+
+
+def escaped(text: str) -> str:
+    return text.replace("%", "%%")
+
+
+def _text(expression: object) -> str:
+    return re.sub(r"T\.(?:int64\((-?\w+)\)|Cast\(\"int64\", (\w+)\)|)", r"\1\2", str(expression))

@@ -1,0 +1,224 @@
+"""The ways to cut a dataflow into pieces that need nothing of each other, as shards are.
+
+    total[i] = sum(x[i, k] * x[i, k] for k in range(d))
+    y[i, j] = x[i, j] * rsqrt(total[i] / d)
+
+Each index that is a loop's variable alone ties that loop to that axis of the buffer. Here that
+makes two groups. One has `i` and the first axes of `x`, `total` and `y`: every stage runs along it
+one position at a time, so it is a split. The other has `j`, `k` and the second axes. Cutting it
+would leave each piece with a part of `total`, which `rsqrt` can't use, so it is not.
+
+A part of a sum may still reach an output, if nothing is done to it but scaling and more summing.
+The pieces' outputs are then added up. That is how a weight gets its gradient from a split batch.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import replace
+
+from tvm import ir, tirx
+
+from dlhub._compiler.tir.aliases import Buffer, Expr
+from dlhub._compiler.tir.nodes import children, dtype_of, is_float, operation
+from dlhub._compiler.transforms.gradients.dataflow import (
+    Dataflow,
+    Reduction,
+    Stage,
+    has_shape,
+    shape_of,
+)
+from dlhub._compiler.transforms.gradients.expressions import (
+    INDEX,
+    is_constant,
+    is_same,
+    loads,
+    rewritten,
+    variables,
+)
+from dlhub._kernels.derivations import Split
+
+Member = tuple[Buffer, Hashable]
+"""An axis of a buffer, or a loop of the stage that computes the buffer."""
+Group = frozenset[Member]
+
+
+def splits_of(flow: Dataflow) -> dict[Group, Split]:
+    """Each split, by the axes and loops that it cuts."""
+    stages, found = flow.needed_for(flow.outputs.values()), {}
+    for group in _groups(stages, flow):
+        inputs, outputs = (_axes_in(group, buffers) for buffers in (flow.inputs, flow.outputs))
+        sums = _PartialSums(flow, group)
+        if inputs and _cuts_each_once(group) and all(map(sums.admit, stages)):
+            summed = tuple(i for i, buffer in flow.outputs.items() if buffer in sums.buffers)
+            is_free = _is_free(flow, stages, group)
+            shared = sums.buffers.union(buffer for buffer, _ in group)
+            numbers = frozenset(i for i, stage in enumerate(stages) if stage.buffer in shared)
+            found[group] = Split(inputs, outputs, summed, sums.are_rescaled, is_free, numbers)
+    return dict(sorted(found.items(), key=lambda item: item[1]))
+
+
+def for_pieces(flow: Dataflow) -> Dataflow:
+    """The same dataflow with a size of its own for each split, so that it runs on any piece.
+
+    Where a value uses a split's old size, as a mean does, it goes on using the whole one.
+    """
+    sizes: dict[Member, Expr] = {}
+    for number, group in enumerate(splits_of(flow)):
+        sizes |= dict.fromkeys(group, ir.Var(f"piece{number}", INDEX))
+
+    def resized(like: Buffer, cut_as: Buffer) -> Buffer:
+        if not has_shape(like):
+            return like
+        shape = [sizes.get((cut_as, axis), size) for axis, size in enumerate(shape_of(like))]
+        return tirx.decl_buffer(shape, dtype_of(like), like.name)
+
+    stages = flow.needed_for(flow.outputs.values())
+    new = {
+        each: resized(each, each) for each in [*flow.inputs.values(), *(s.buffer for s in stages)]
+    }
+
+    def moved(root: Expr) -> Expr:
+        def replacement(node: Expr) -> Expr | None:
+            if isinstance(node, ir.TensorLoad):
+                return tirx.BufferLoad(new[node.source], [*map(moved, node.indices)])
+            return None
+
+        return rewritten(root, replacement)
+
+    def cut(stage: Stage) -> Stage:
+        loops = {k: sizes.get((stage.buffer, k), extent) for k, extent in stage.term.loops.items()}
+        term = replace(stage.term.mapped(moved), loops=loops)
+        return replace(stage, buffer=new[stage.buffer], term=term)
+
+    return Dataflow(
+        inputs={position: new[each] for position, each in flow.inputs.items()},
+        outputs={position: new[each] for position, each in flow.outputs.items()},
+        declared={i: resized(flow.declared[i], each) for i, each in flow.outputs.items()},
+        sizes=flow.sizes,
+        stages=list(map(cut, stages)),
+    )
+
+
+def _groups(stages: list[Stage], flow: Dataflow) -> Iterator[Group]:
+    """The axes and loops that are tied together, except where one of them must stay whole."""
+    ties, whole = defaultdict[Member, set[Member]](set), set[Member]()
+    for stage in stages:
+        term, own = stage.term, stage.buffer
+        accesses = [(load.source, load.indices) for load in loads(*term.parts)]
+        computed = [term.value, *term.conditions]
+        for buffer, indices in [(own, term.indices), *accesses]:
+            for axis, (index, size) in enumerate(zip(indices, shape_of(buffer), strict=True)):
+                if isinstance(index, ir.Var) and is_same(term.loops.get(index), size):
+                    ties[own, index].add((buffer, axis))
+                    ties[buffer, axis].add((own, index))
+                else:
+                    whole.add((buffer, axis))
+                    computed.append(index)
+        # A piece doesn't know where it starts, so a loop's variable may serve only as an index.
+        whole.update((own, loop) for loop in _outside_loads(computed))
+        whole.update((own, loop) for loop in variables(*term.loops.values()))
+    seen = set[Member]()
+    for buffer in flow.inputs.values():
+        for start in ((buffer, axis) for axis in range(len(shape_of(buffer)))):
+            group, pending = set[Member](), list[Member]([] if start in seen else [start])
+            while pending:
+                group.add(member := pending.pop())
+                pending += ties[member] - group
+            seen |= group
+            if group and group.isdisjoint(whole):
+                yield frozenset(group)
+
+
+def _outside_loads(roots: Collection[Expr]) -> set[Expr]:
+    """The variables in the expressions, not counting those in the indices of loads."""
+    seen, pending = set[Expr](), list(roots)
+    while pending:
+        if (node := pending.pop()) not in seen and not isinstance(node, ir.TensorLoad):
+            seen.add(node)
+            pending += children(node)
+    return {node for node in seen if isinstance(node, ir.Var)}
+
+
+def _axes_in(group: Group, buffers: dict[int, Expr]) -> tuple[tuple[int, int], ...]:
+    return tuple(
+        (position, axis)
+        for position, buffer in buffers.items()
+        for axis in range(len(shape_of(buffer)))
+        if (buffer, axis) in group
+    )
+
+
+def _cuts_each_once(group: Group) -> bool:
+    """Two axes of one buffer, or two loops of one stage, would pair each piece with the others."""
+    kinds = {(buffer, isinstance(part, int)) for buffer, part in group}
+    return len(kinds) == len(group)
+
+
+def _is_free(flow: Dataflow, stages: list[Stage], group: Group) -> bool:
+    """Whether the group's size is a variable that means nothing else."""
+    sizes: dict[Member, Expr] = {}
+    for buffer in [*flow.inputs.values(), *(stage.buffer for stage in stages)]:
+        sizes |= {(buffer, axis): size for axis, size in enumerate(shape_of(buffer))}
+    sizes |= {(s.buffer, loop): size for s in stages for loop, size in s.term.loops.items()}
+    size = sizes[next(iter(group))]
+    others = [each for member, each in sizes.items() if member not in group]
+    others += [part for stage in stages for part in stage.term.parts]
+    others += [each for each in flow.inputs.values() if not has_shape(each)]
+    return isinstance(size, ir.Var) and size not in variables(*others)
+
+
+class _PartialSums:
+    """The buffers of which each piece holds only one term, found stage by stage."""
+
+    def __init__(self, flow: Dataflow, group: Group) -> None:
+        self._group = group
+        self.buffers: set[Buffer] = set()
+        self.are_rescaled = False  # one is multiplied or divided by data
+        self._data = {each for each in flow.inputs.values() if is_float(each)}
+        # A cast to any other type would round the terms where the author rounds their sum.
+        self._roundings = {
+            "float32",
+            "float64",
+            *(dtype_of(flow.declared[i]) for i in flow.outputs),
+        }
+
+    def admit(self, stage: Stage) -> bool:
+        """Whether a piece can compute its share of the stage."""
+        term = stage.term
+        cut = [loop for loop in term.loops if (stage.buffer, loop) in self._group]
+        is_summed = bool(cut) and cut[0] not in variables(
+            *(i for i in term.indices if not loads(i))
+        )
+        if self._reads_one(*term.parts):
+            is_linear = not self._reads_one(*term.indices, *term.conditions)
+            if cut or not (is_linear and self._is_linear(term.value)):
+                return False
+        elif not is_summed:
+            return True
+        self.buffers.add(stage.buffer)
+        is_plain_sum = stage.reduction is Reduction.SUM and is_constant(stage.initial, 0)
+        return is_float(stage.buffer) and (stage.reduction is None or is_plain_sum)
+
+    def _reads_one(self, *roots: Expr) -> bool:
+        return any(load.source in self.buffers for load in loads(*roots))
+
+    def _is_linear(self, node: Expr) -> bool:
+        """Whether its values on the pieces add up to its value on the whole."""
+        if not self._reads_one(node):
+            return is_constant(node, 0)
+        if isinstance(node, ir.TensorLoad):
+            return not self._reads_one(*node.indices)
+        if isinstance(node, tirx.Cast):
+            is_kept = is_float(node) and dtype_of(node) in self._roundings
+            return is_kept and self._is_linear(node.value)
+        if isinstance(node, tirx.Add | tirx.Sub):
+            return self._is_linear(node.a) and self._is_linear(node.b)
+        if isinstance(node, tirx.Mul | tirx.Div):
+            is_swapped = isinstance(node, tirx.Mul) and self._reads_one(node.b)
+            partial, factor = (node.b, node.a) if is_swapped else (node.a, node.b)
+            self.are_rescaled |= bool(loads(factor) or self._data & variables(factor).keys())
+            return not self._reads_one(factor) and self._is_linear(partial)
+        if isinstance(node, tirx.Select) or operation(node) == "if_then_else":
+            condition, *branches = children(node)
+            return not self._reads_one(condition) and all(map(self._is_linear, branches))
+        return False
