@@ -249,3 +249,35 @@ def test_a_function_that_jit_would_drop_is_refused():
     seen = []
     with pytest.raises(dlhub.ArgumentError, match="append returns no array"):
         jax.jit(dlhub.bridge(seen.append, "torch"))(jnp.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("use", "count"),
+    [
+        (lambda f, x: (f(x), x)[1], 1),
+        (lambda f, x: f(x) + f(x), 2),
+        (lambda f, x: jax.lax.fori_loop(0, 3, lambda _, total: total + f(x), x), 3),
+        (lambda f, x: jax.grad(lambda x: jnp.sin(jax.checkpoint(f)(x)).sum())(x), 1),
+        (lambda f, x: jax.lax.cond(x[0, 0] > 9, f, jnp.sin, x), 0),
+    ],
+    ids=["unused", "repeated", "the same in each iteration", "checkpoint", "not taken"],
+)
+def test_jit_keeps_each_call_that_writes(use, count):
+    def add_one(x, calls):
+        calls += 1
+        return x
+
+    module, calls = nn.BatchNorm1d(4), np.zeros(1)
+    counting = functools.partial(dlhub.bridge(add_one, "numpy"), calls=calls)
+    jax.jit(functools.partial(use, dlhub.bridge(module, "torch")))(batch())
+    jax.jit(functools.partial(use, lambda x: x + counting(jax.lax.stop_gradient(x))))(batch())
+    jax.effects_barrier()
+    assert (module.num_batches_tracked, calls[0]) == (count, count)
+
+
+def test_a_weight_that_is_replaced_is_found_where_the_results_agree():
+    layer = nn.Linear(1, 1, bias=False)
+    _, pull = jax.vjp(dlhub.bridge(layer, "torch"), jnp.zeros(1))
+    layer.weight = nn.Parameter(layer.weight + 1)
+    with pytest.raises(dlhub.ArgumentError, match="a weight that it reads was replaced"):
+        pull(jnp.ones(1))

@@ -76,11 +76,14 @@ class _BridgedOperation(Operation):
         """The outputs, in the function's own framework."""
         flat, reruns = self._flat, self._reruns
         if reruns is None:
-            with flat.keeping_own_arrays() if is_trial else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                written = stack.enter_context(flat.keeping_own_arrays()) if is_trial else []
                 results, state = flat.function(entered.arrays), list[Array]()
+            self.has_effects |= bool(written)
         else:
             run = reruns.try_out if is_trial else reruns.record
             results, state = run(flat.function, entered.arrays)
+            self.has_effects |= reruns.writes
         for index in entered.written(flat.home):
             # An argument that is updated and then returned loses nothing.
             if not any(result is entered.arrays[index] for result in results):
@@ -145,6 +148,13 @@ class _BridgedOperation(Operation):
             )
         inputs = [type_of(self.name, array) for array in arrays]
         outputs = self.predict(inputs)
+        # Under shard_map there is no such count: each device's run is a call of its own.
+        if self.has_effects and getattr(context.module_context.axis_context, "num_devices", 1) > 1:
+            raise ArgumentError(
+                f"{self.name} writes an array of its own, such as a module's buffer, and each "
+                "device of a sharded program would repeat that write. Use dlhub.jax_function, "
+                "which returns the new buffers, or call it outside jit"
+            )
         for type_ in outputs:
             check_carried(f"{self.name}: the result", type_)
         slots = [Slot(Role.READ, *each) for each in zip(arrays, inputs, strict=True)]
@@ -152,7 +162,15 @@ class _BridgedOperation(Operation):
         gpus = jax.local_devices(backend="cuda") if platform == "cuda" else []
         function = ffi().convert(_Callback(self, self._flat, len(inputs)))
         functions = dict.fromkeys([gpu.local_hardware_id for gpu in gpus] or [0], function)
-        return custom_call(context, self.name, functions, slots, platform=platform, borrows=True)
+        return custom_call(
+            context,
+            self.name,
+            functions,
+            slots,
+            platform=platform,
+            borrows=True,
+            has_effects=self.has_effects,
+        )
 
 
 class _Callback:

@@ -87,6 +87,7 @@ def custom_call(
     borrows: bool,
     waits: bool = False,
     may_be_captured: bool = False,
+    has_effects: bool = False,
 ) -> list[jax.Array]:
     """The outputs of a call to the function of the device that it runs on, by that one's index."""
     target = _target(platform, may_be_captured)
@@ -113,7 +114,9 @@ def custom_call(
     # It is never called. Unlike a keepalive, a host callback lasts until the last run has ended.
     context.module_context.add_host_callback(lambda: site)
     shapes = [jax.eval_shape(_encode, jax.ShapeDtypeStruct(o.shape, str(o.dtype))) for o in outputs]
-    call = jax.ffi.ffi_call(target, shapes, input_output_aliases=aliases)
+    call = jax.ffi.ffi_call(
+        target, shapes, input_output_aliases=aliases, has_side_effect=has_effects
+    )
     results = call(*operands, site=np.int64(number))
     return [_decode(result, type_.dtype) for result, type_ in zip(results, outputs, strict=True)]
 

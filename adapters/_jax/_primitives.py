@@ -29,6 +29,8 @@ class Operation(ABC):
     name: str
     is_repeatable = True
     """Whether a second run gives the same outputs, and has no other effect."""
+    has_effects = False
+    """Whether it writes something besides its outputs. `predict` may be what finds that out."""
     partitioner: Partitioner | None = None
     """How it runs on shards. Without one, its operands are gathered."""
     needs_zero_gradients = True
@@ -140,11 +142,11 @@ def _varied(array: JaxValue, axes: frozenset[Hashable]) -> JaxValue:
     return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
 
 
-def _predict(*inputs: JaxValue, operation: Operation) -> list[JaxValue]:
+def _predict(*inputs: JaxValue, operation: Operation) -> tuple[list[JaxValue], JaxValue]:
     types = operation.predict([type_of(operation.name, each) for each in inputs])
     partition = operation.partitioner and operation.partitioner.by_types(inputs)
     mesh = explicit_mesh(inputs) or inputs[0].sharding.mesh
-    return [
+    outputs = [
         inputs[0].update(
             shape=type_.shape,
             dtype=str(type_.dtype),
@@ -155,6 +157,13 @@ def _predict(*inputs: JaxValue, operation: Operation) -> list[JaxValue]:
             types, partition.outputs if partition else [()] * len(types), strict=True
         )
     ]
+    return outputs, _callback_effects() if operation.has_effects else frozenset()
+
+
+@functools.cache
+def _callback_effects() -> JaxValue:
+    """Those of `jax.debug.callback`, which every transform allows. They have no public name."""
+    return jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
 
 
 def _lower(context: Context, *operands: JaxValue, operation: Operation, platform: str) -> Result:
@@ -298,7 +307,7 @@ def _split_for_checkpoint(
 _call = Primitive("dlhub_call")
 _call.multiple_results = True
 _call.def_impl(lambda *arrays, operation: operation([jnp.asarray(each) for each in arrays]))
-_call.def_abstract_eval(_predict)
+_call.def_effectful_abstract_eval(_predict)
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(_call, functools.partial(_lower, platform=_platform), platform=_platform)
 ask_for_devices(_call)

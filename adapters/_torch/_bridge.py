@@ -150,10 +150,10 @@ def differentiate(
         if not pairs:
             return [torch.zeros_like(leaf) for leaf in leaves]
         outputs, given = zip(*pairs, strict=True)
-        return list(
-            torch.autograd.grad(
-                outputs, leaves, given, create_graph=is_nested, materialize_grads=True
-            )
+        found = torch.autograd.grad(
+            outputs, leaves, given, create_graph=is_nested, materialize_grads=True
         )
+        # A sparse embedding's is sparse, which no other framework takes.
+        return [each if each.layout is torch.strided else each.to_dense() for each in found]
 
     return results, pull

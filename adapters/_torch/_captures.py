@@ -39,6 +39,7 @@ class Captures(TorchDispatchMode):
         self._own = {0, *map(address_of, arguments)}
         self.read: dict[int, Tensor] = {}  # by id
         self.written: dict[int, Overwritten] = {}  # by address
+        self.written_addresses: set[int] = set()  # those of the arguments too
         self._storages: dict[int, Tensor] = {}  # by id, an alias of what each tensor first held
         self._replaced: dict[tuple[torch.nn.Module, str], Tensor] = {}
 
@@ -71,7 +72,8 @@ class Captures(TorchDispatchMode):
     def note_writes(self, values: Iterable[Argument]) -> None:
         """Call it before they are written."""
         for tensor in _tensors(values):
-            if (address := address_of(tensor)) not in self._own and address not in self.written:
+            self.written_addresses.add(address := address_of(tensor))
+            if address not in self._own and address not in self.written:
                 self.written[address] = Overwritten(tensor, bytes_of(tensor).clone())
 
     def note_results(self, result: Result, operands: Iterable[Argument]) -> None:
@@ -93,16 +95,26 @@ class Captures(TorchDispatchMode):
         with register_module_buffer_registration_hook(note_buffer), self:
             yield
 
+    def has_changed_any(self) -> bool:
+        """Whether the run has left anything for `undo` to do."""
+        return bool(self.written or self._replaced or self._rebound())
+
+    def _rebound(self) -> list[tuple[Tensor, Tensor]]:
+        """The tensors whose `data` has been set, each with what it was."""
+        pairs = [(self.read[key], alias) for key, alias in self._storages.items()]
+        # New memory and a new shape at once is how a cache grows.
+        return [
+            (tensor, alias)
+            for tensor, alias in pairs
+            if (address_of(tensor) != address_of(alias)) != (tensor.shape != alias.shape)
+        ]
+
     def undo(self) -> None:
         """Leave the captured tensors as they were before the run."""
         for (module, name), old in self._replaced.items():
             module._buffers[name] = old
-        for key, alias in self._storages.items():
-            tensor = self.read[key]
-            is_rebound = address_of(tensor) != address_of(alias)
-            is_resized = tensor.shape != alias.shape
-            if is_rebound != is_resized:  # both at once is how a cache grows
-                tensor.data = alias
+        for tensor, alias in self._rebound():
+            tensor.data = alias
         for tensor, before in self.written.values():
             bytes_of(tensor)[: len(before)] = before
 

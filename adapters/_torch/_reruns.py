@@ -40,7 +40,7 @@ class TorchReruns:
         self._name = name
         self._read: list[Tensor] = []
         self._written: list[tuple[Tensor, int]] = []  # each with its size in bytes
-        self._was_tried = self._drew_uncompiled = False
+        self._was_tried = self._drew_uncompiled = self.writes = False
 
     def try_out(
         self, function: ArrayFunction, arrays: list[Tensor]
@@ -71,6 +71,7 @@ class TorchReruns:
         with _uncompiled(), captures.watching():
             results = function(arrays)
         self._written = [(tensor, len(before)) for tensor, before in captures.written.values()]
+        self.writes = captures.has_changed_any()
         self._read = [
             tensor
             for tensor in captures.read.values()
@@ -94,19 +95,37 @@ class TorchReruns:
                 storage = bytes_of(tensor)[:size]
                 undo.callback(storage.copy_, storage.clone())
                 storage.copy_(start)
-            yield functools.partial(self._run_again, function, undo)
+            watched: list[Captures] = []
+            yield functools.partial(self._run_again, function, undo, watched)
+            if watched and not self._was_tried:  # else one may have been replaced before the call
+                self._check_same_weights(watched[0])
 
     def _run_again(
-        self, function: ArrayFunction, undo: contextlib.ExitStack, arrays: list[Tensor]
+        self,
+        function: ArrayFunction,
+        undo: contextlib.ExitStack,
+        watched: list[Captures],
+        arrays: list[Tensor],
     ) -> list[Array]:
         with contextlib.ExitStack() as stack:
             if self._drew_uncompiled:  # compiled code would draw other numbers
                 stack.enter_context(_uncompiled())
             if self._read or self._written:  # it may write more now, as after `module.train()`
-                captures = Captures(arrays)
+                watched.append(captures := Captures(arrays))
                 undo.callback(captures.undo)
                 stack.enter_context(captures.watching())
             return function(arrays)
+
+    def _check_same_weights(self, captures: Captures) -> None:
+        before, now = (
+            {id(tensor) for tensor in tensors if isinstance(tensor, torch.nn.Parameter)}
+            for tensors in (self._read, captures.read.values())
+        )
+        if before - now and now - before - {id(tensor) for tensor, _ in self._written}:
+            raise ArgumentError(
+                f"{self._name}: a weight that it reads was replaced between the call and its "
+                "gradient. Take the gradient first, or use dlhub.jax_function, which passes them"
+            )
 
     def _header(self, generators: bytes) -> Tensor:
         return from_bytes(self._versions() + generators)

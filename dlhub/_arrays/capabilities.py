@@ -253,6 +253,10 @@ class Reruns(Protocol):
     A state is a list of arrays, of which the first isn't all 0.
     """
 
+    @property
+    def writes(self) -> bool:
+        """Whether the function was seen to write an array that isn't among those it was given."""
+
     def try_out(
         self, function: ArrayFunction, arrays: list[Array]
     ) -> tuple[list[Array], list[Array]]:

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from dlhub import _native
 from dlhub._arrays.capabilities import ArrayFunction, Reruns
+from dlhub._arrays.comparing import are_same
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.memory import duplicate
 from dlhub._arrays.needs import Needs
@@ -108,9 +109,12 @@ class FlatFunction:
         return converted
 
     @contextlib.contextmanager
-    def keeping_own_arrays(self) -> Iterator[None]:
-        """Surround an extra run, to undo its writes to the arguments that don't cross."""
-        saved, home = [], self.home
+    def keeping_own_arrays(self) -> Iterator[list[Array]]:
+        """Surround an extra run, to undo its writes to the arguments that don't cross.
+
+        It gives a list, which afterwards has those that were written.
+        """
+        saved, written, home = [], list[Array](), self.home
         with StreamScope(None, [home]) as scope:
             for array in self.own_arrays:
                 with contextlib.suppress(ExchangeError):  # one of strings, say, stays as it is
@@ -119,11 +123,13 @@ class FlatFunction:
                         values = own.values(scope)
                         saved.append((own, duplicate(values, values.device, Needs(), scope)))
         try:
-            yield
+            yield written
         finally:
             with StreamScope(None, [home]) as scope:
                 for own, values in saved:
-                    own.write_back(values, own.values(scope), scope)
+                    if not are_same(values, own.values(scope), scope):
+                        written.append(own.array)
+                        own.write_back(values, own.values(scope), scope)
 
     def lost_write(self, index: int, problem: str) -> ExchangeError:
         """The refusal of a write to an argument that can't be given to the caller."""

@@ -231,3 +231,15 @@ def test_without_private_interfaces_xla_gathers():
         print(jax.jit(dlhub.kernel(lambda x: x * 2))(x).tolist())
     """
     assert run_python(source, DLHUB_NO_PRIVATE_APIS="1") == "[0.0, 2.0, 4.0, 6.0]"
+
+
+def test_a_modules_buffers_are_not_updated_once_for_each_device():
+    mesh, module = jax.sharding.Mesh(jax.devices()[:2], ("d",)), torch.nn.BatchNorm1d(2)
+    values = np.arange(8, dtype=np.float32).reshape(4, 2)
+    x = jax.device_put(values, jax.NamedSharding(mesh, jax.P("d")))
+    with pytest.raises(dlhub.ArgumentError, match=r"each device.*dlhub.jax_function"):
+        jax.jit(dlhub.bridge(module, "torch"))(x)
+    apply, *weights = dlhub.jax_function(module)
+    _, state = jax.jit(apply)(*jax.device_put(weights, jax.NamedSharding(mesh, jax.P())), x)
+    assert (state["num_batches_tracked"], module.num_batches_tracked) == (1, 0)
+    np.testing.assert_allclose(state["running_mean"], 0.1 * values.mean(0), rtol=1e-6)
