@@ -193,7 +193,7 @@ def module_types() -> tuple[Any, Any, Any]:
     reducers: Reducers = {
         JaxModule: lambda given: (torch_module, (), given.__getstate__()),
         FlatApply: lambda given: (torch_module_function, given.parts()),
-        TorchApply: lambda given: (jax_function, (given._skeleton,)),
+        TorchApply: lambda given: (jax_function, (given._skeleton.outline,)),
     }
     copyreg.dispatch_table.update(reducers)
     return JaxModule, FlatApply, TorchApply

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -83,15 +84,43 @@ class Recurrent(nn.LSTM):
         return super().forward(x)[0]
 
 
-class Checkpointed(nn.Linear):
+class Checkpointed(nn.Sequential):
     def forward(self, x):
         return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+
+class Custom(nn.Module):
+    """A linear layer, with any `forward`, buffers and other attributes."""
+
+    def __init__(self, forward, buffers=(), **attributes):
+        super().__init__()
+        self.layer, self.run = nn.Linear(4, 4), forward
+        for name, tensor in dict(buffers).items():
+            self.register_buffer(name, tensor)
+        for name, make in attributes.items():
+            setattr(self, name, make(self))
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def shared_layers():
+    linear, norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+    return nn.Sequential(linear, norm, nn.Tanh(), linear, norm)
 
 
 MODULES = {
     "tied, in place, with a new buffer": Tied,
     "recurrent": lambda: Recurrent(4, 3),
-    "checkpointed": lambda: Checkpointed(4, 3),
+    "checkpointed": lambda: Checkpointed(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3)),
+    "a weight in a list": lambda: Custom(
+        lambda self, x: x @ self.held[0] + self.layer.bias, held=lambda self: [self.layer.weight]
+    ),
+    "a bound method": lambda: Custom(
+        lambda self, x: self.call(x), call=lambda self: self.layer.forward
+    ),
+    "shared layers": shared_layers,
+    "traced": lambda: torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 3))),
     "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
     "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
     "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(),
@@ -161,12 +190,105 @@ def test_it_runs_under_vmap_scan_and_many_threads():
         assert_allclose(list(threads.map(shifted, np.arange(40.0))), range(40), atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_a_language_model_with_tied_weights_dropout_and_checkpoints():
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=4, vocab_size=9, n_positions=3)
+    model, ids = transformers.GPT2LMHeadModel(config), np.arange(6).reshape(2, 3)
+
+    def gradient():
+        apply, params, state = dlhub.jax_function(model)
+        inputs = {"labels": ids, "use_cache": False, "key": jax.random.key(0)}
+        return jax.jit(jax.grad(lambda params: apply(params, state, ids, **inputs)[0].loss))(params)
+
+    with_dropout = dlhub.convert(gradient(), "torch")
+    model.gradient_checkpointing_enable()
+    assert_same(gradient(), with_dropout, atol=1e-6)
+    model.eval()(torch.tensor(ids), labels=torch.tensor(ids)).loss.backward()
+    assert_same(gradient(), ((name, p.grad) for name, p in model.named_parameters()), atol=1e-5)
+
+
+def test_no_attribute_carries_over_from_one_call_to_the_next():
+    def forward(self, x):
+        self.seen.append(x)
+        if not hasattr(self, "doubled"):
+            self.doubled = 2 * self.layer.bias
+        return self.doubled + len(self.seen)
+
+    apply, params, state = dlhub.jax_function(Custom(forward, seen=lambda _: []))
+    for bias in (1.0, 2.0):
+        y, _ = apply(params | {"layer.bias": jnp.full(4, bias)}, state, X)
+        assert_array_equal(y, 2 * bias + 1)
+
+
+def test_a_buffer_may_grow():
+    def forward(self, x):
+        self.rows = torch.cat([self.rows, x])
+        return x
+
+    apply, params, state = dlhub.jax_function(Custom(forward, {"rows": torch.zeros(0, 4)}))
+    for _ in range(2):
+        _, state = apply(params, state, X)
+    assert_array_equal(state["rows"], np.concatenate([X, X]))
+
+
+@both_ways
+def test_any_frameworks_argument_is_copied_and_the_result_is_jaxs(wrap):
+    apply, params, state = dlhub.jax_function(Custom(lambda self, x: x.mul_(2)))
+    for x in (torch.ones(2), np.ones(2)):
+        y = wrap(lambda x=x: apply(params, state, x)[0])()
+        assert isinstance(y, jax.Array)
+        assert (y.dtype, y.tolist(), x.tolist()) == (np.float32, [2, 2], [1, 1])
+
+
+@both_ways
+def test_a_sparse_gradient_and_an_integer_parameter(wrap):
+    module = nn.Embedding(3, 1, sparse=True)
+    module.order = nn.Parameter(torch.tensor([2, 2, 0]), requires_grad=False)
+    module.register_forward_pre_hook(lambda self, args: self.order.gather(0, args[0]))
+    apply, params, state = dlhub.jax_function(module)
+
+    def total(weight):
+        return apply(params | {"weight": weight}, state, jnp.arange(3))[0].sum()
+
+    assert wrap(jax.grad(total))(params["weight"]).tolist() == [[1], [0], [2]]
+
+
+def test_a_compiled_module_is_compiled_once():
+    graphs, module = [], nn.Sequential(nn.Linear(4, 3), nn.Tanh())
+    compiled = torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph)
+    apply, params, state = dlhub.jax_function(compiled)
+    for _ in range(3):
+        assert_allclose(apply(params, state, X)[0], module(torch.tensor(X)).detach(), atol=1e-6)
+    assert len(graphs) == 1
+
+
+@both_ways
+def test_a_patched_forward_is_refused_and_leaves_the_module_as_it_was(wrap):
+    module = nn.BatchNorm1d(4)
+    module.forward = lambda x: nn.BatchNorm1d.forward(module, x)
+    apply, params, state = dlhub.jax_function(module)
+    for _ in range(2):
+        with pytest.raises(dlhub.ArgumentError, match="through a closure"):
+            wrap(apply)(params, state, X)
+    assert (module.num_batches_tracked, module.running_mean.any()) == (0, False)
+
+
 def patched():
     module = nn.Linear(4, 4)
     module.forward = lambda x: x @ module.weight
     return module
 
 
+def changing(change, *buffers, **attributes):
+    """A module that calls `change` on itself as it runs."""
+    return lambda: Custom(lambda self, x: (change(self), x)[1], *buffers, **attributes)
+
+
+def one(_):
+    return torch.ones(1)
+
+
+@both_ways
 @pytest.mark.parametrize(
     ("module", "message"),
     [
@@ -174,12 +296,22 @@ def patched():
         (lambda: nn.LazyLinear(2), "weight has no shape yet"),
         (lambda: nn.Linear(4, 4).double(), r"\['weight'\] is float64.*x64"),
         (patched, "reaches weight through a closure"),
+        (changing(print, lock=lambda _: threading.Lock()), "one that copy.deepcopy takes.*lock"),
+        (changing(lambda m: m.view + 1, view=lambda m: m.layer.weight.T), "reads view, a view"),
+        (changing(lambda m: m.total.add_(1), total=one), "updates total.*register_buffer"),
+        (changing(lambda m: setattr(m, "total", m.total + 1), total=one), "updates total"),
+        (changing(lambda m: m.layer.bias.data.clamp_(-9, 9)), "writes its parameter layer.bias"),
+        (
+            changing(lambda m: setattr(m.layer.bias, "data", torch.ones(4))),
+            "writes its parameter layer.bias",
+        ),
+        (changing(lambda m: setattr(m, "n", None), {"n": torch.ones(1)}), "removes its buffer n"),
     ],
 )
-def test_a_module_that_is_no_pure_function_is_refused(module, message):
+def test_a_module_that_is_no_pure_function_is_refused(wrap, module, message):
     def call():
         apply, params, state = dlhub.jax_function(module())
-        jax.jit(apply)(params, state, X)
+        wrap(apply)(params, state, X)
 
     with pytest.raises(dlhub.Error, match=message):
         call()
@@ -198,7 +330,7 @@ def test_a_write_to_a_parameter_is_refused():
         (lambda apply, p: apply(p | {"bais": X}, {}, X), "has 'bais'.*Did you mean 'bias'"),
         (lambda apply, p: apply({"weight": p["weight"]}, {}, X), r"\['bias'\].*\(2,\), got None"),
         (lambda apply, p: apply(p | {"bias": X[0]}, {}, X), r"shape \(2,\), got \(4,\)"),
-        (lambda apply, p: apply(p, {}, X, key=0), "key must be one PRNG key, got int"),
+        (lambda apply, p: apply(p, {}, X, key=0), "key must be one PRNG key, got int.*by position"),
     ],
 )
 def test_a_wrong_call_is_refused(call, message):
