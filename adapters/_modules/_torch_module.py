@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from dlhub._base import tracers
 from dlhub._base.aliases import Argument, Array, Nested, Result
@@ -19,6 +20,7 @@ from dlhub._exchange.trees import Tree, is_array
 from dlhub._transforms.bridge import bridge
 from dlhub._transforms.pickling import pickled_function
 from dlhub.adapters._jax._pullbacks import Rearranging
+from dlhub.adapters._torch._modes import are_transforms_active
 
 _DOUBLES = (torch.float64, torch.complex128)
 
@@ -68,12 +70,40 @@ class JaxModule(torch.nn.Module):
         function = self._function
         params = function.params.tensors_of(self)
         buffers = function.state.tensors_of(self) if function.state else []
-        _refuse_doubles(function.name, [*params, *buffers], (args, kwargs))
+        _check_tensors(function.name, [*params, *buffers], (args, kwargs))
         # The gradient needs the state that the call started from, which is about to be overwritten.
         result, updates = function.bridged(params, [b.clone() for b in buffers], args, kwargs)
-        for buffer, update in zip(buffers, updates, strict=True):
-            buffer.copy_(update.detach())
+        if function.state:
+            self._keep_state(function.state.slots, buffers, updates)
         return result
+
+    def _keep_state(
+        self, slots: list["_Slot"], buffers: list[Tensor], updates: list[Tensor]
+    ) -> None:
+        name, is_transformed = self._function.name, are_transforms_active()
+        triples = list(zip(slots, buffers, updates, strict=True))
+        for slot, buffer, update in triples:
+            # Keys, and the counts that are folded into them, are uint32.
+            if slot.unsigned_dtype == "uint32" and _is_backward() and _differ(buffer, update):
+                raise ArgumentError(
+                    f"{name} advances the state's {slot.name} while torch.utils.checkpoint runs it "
+                    "again, so the gradient would be that of other random numbers. Pass the key as "
+                    "an argument, or use jax.checkpoint inside the function"
+                )
+        for slot, buffer, update in triples:
+            # torch.func refuses a write to a tensor that it wasn't given, even of the same values.
+            if is_transformed and not _differ(buffer, update):
+                continue
+            try:
+                buffer.copy_(update.detach())
+            except RuntimeError as error:
+                if not is_transformed:
+                    raise
+                raise ArgumentError(
+                    f"{name} updates the state's {slot.name}, which torch.func allows only for a "
+                    "tensor that is among the transform's arguments, and mapped under vmap. Pass "
+                    "the buffers in, through torch.func.functional_call"
+                ) from error
 
     def extra_repr(self) -> str:
         return self._function.name
@@ -143,13 +173,22 @@ class _Layout:
             leaves[slot.place] = slot.decode(array)
         return self.structure.unflatten(leaves)
 
-    def arrays_of(self, tree: Nested) -> list[Array] | None:
-        """The inverse of `filled`. None if the tree has another layout."""
-        leaves, structure = jax.tree.flatten(tree)
-        rest = [None if is_array(leaf) else leaf for leaf in leaves]
-        if structure != self.structure or rest != self.leaves:
-            return None
-        return [slot.encode(jnp.asarray(leaves[slot.place])) for slot in self.slots]
+    def difference(self, tree: Nested) -> str | None:
+        """How a tree differs from this layout, if it does in more than its arrays."""
+        found, structure = jax.tree.flatten_with_path(tree)
+        if structure != self.structure:
+            return f"{structure} in place of {self.structure}"
+        for (path, leaf), own in zip(found, self.leaves, strict=True):
+            if (None if is_array(leaf) else leaf) != own:
+                new = "an array" if is_array(leaf) else repr(leaf)
+                old = "an array" if own is None else repr(own)
+                return f"{new} in place of {old} as state{jax.tree_util.keystr(path)}"
+        return None
+
+    def arrays_of(self, tree: Nested) -> list[Array]:
+        """The arrays of a tree with this layout, as JAX's."""
+        leaves = jax.tree.leaves(tree)
+        return [jnp.asarray(leaves[slot.place]) for slot in self.slots]
 
     def parts(self) -> tuple[Nested, ...]:
         """A tree goes in place of the structure, whose own pickle loses Equinox's sentinels."""
@@ -181,24 +220,37 @@ class FlatApply(Rearranging):
     ) -> tuple[Result, list[Array]]:
         if self.state is None:
             return self.applies(self.params.filled(params), *args, **kwargs), []
-        found = self.applies(self.params.filled(params), self.state.filled(state), *args, **kwargs)
+        given = self.state.filled(state)
+        arrays = self.state.arrays_of(given)  # now, since the function may change its containers
+        found = self.applies(self.params.filled(params), given, *args, **kwargs)
         if not isinstance(found, tuple | list) or len(found) != 2:
             raise ArgumentError(
                 f"{self.name} was given a state, so it must return (result, new_state), got "
                 f"{type_name(found)}. Return both, or leave state out"
             )
-        if (updates := self.state.arrays_of(found[1])) is None:
+        if difference := self.state.difference(found[1]):
             raise ArgumentError(
                 f"{self.name} must return a state that differs only in its arrays from the one it "
-                f"was given, {self.state.structure}, got {jax.tree.structure(found[1])}. Keep its "
-                "containers, and make each value that changes an array"
+                f"was given, got {difference}. Keep its containers, and make each value that "
+                "changes an array"
             )
-        for slot, old, new in zip(self.state.slots, state, updates, strict=True):
+        updates = []
+        for slot, old, new in zip(
+            self.state.slots, arrays, self.state.arrays_of(found[1]), strict=True
+        ):
             if new.shape != old.shape:
                 raise ArgumentError(
                     f"{self.name} must return the state's {slot.name} with the shape {old.shape}, "
                     f"got {new.shape}. Give the first state the shape that it will keep"
                 )
+            # A float is rounded to its buffer's dtype, which `.to` may have changed.
+            are_floats = all(jnp.issubdtype(each.dtype, jnp.floating) for each in (old, new))
+            if new.dtype != old.dtype and not are_floats:
+                raise ArgumentError(
+                    f"{self.name} must return the state's {slot.name} as {old.dtype}, got "
+                    f"{new.dtype}. Cast it, or give the first state the dtype that it will keep"
+                )
+            updates.append(slot.encode(new))
         return found[0], jax.lax.stop_gradient(updates)
 
     def parts(self) -> tuple[Nested, ...]:
@@ -217,13 +269,28 @@ class FlatApply(Rearranging):
         return self
 
 
-def _refuse_doubles(name: str, own: list[Tensor], arguments: Nested) -> None:
-    """The bridge narrows integers for JAX, and would narrow these too."""
-    if jax.enable_x64.value:
-        return
+def _check_tensors(name: str, own: list[Tensor], arguments: Nested) -> None:
+    """The bridge narrows integers for JAX, and would narrow doubles too."""
     for tensor in own + Tree("", arguments, open_container).leaves:
-        if isinstance(tensor, Tensor) and tensor.dtype in _DOUBLES:
+        if not isinstance(tensor, Tensor):
+            continue
+        if tensor.is_meta:
+            raise ExchangeError(
+                f"{name} got a meta tensor, which has no values. Give the module real ones with "
+                "to_empty and load_state_dict, and call it on real tensors"
+            )
+        if tensor.dtype in _DOUBLES and not jax.enable_x64.value:
             raise ExchangeError(
                 f"{name} got a tensor of {tensor.dtype}, which JAX would silently narrow while x64 "
                 "is off. Cast it, or call jax.config.update('jax_enable_x64', True)"
             )
+
+
+def _is_backward() -> bool:
+    return bool(ModuleTracker().is_bw)
+
+
+def _differ(old: Tensor, new: Tensor) -> bool:
+    """Under `vmap`, whether they do in any example."""
+    differs = ((old != new) & ~(old.isnan() & new.isnan())).any()
+    return bool(torch.func.debug_unwrap(differs).any())

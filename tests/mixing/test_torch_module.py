@@ -124,6 +124,57 @@ def test_it_works_under_torch_func_checkpoint_and_compile():
     assert_close(module.scale.grad, 3 * xs.sum(0))
 
 
+def test_tied_weights_keywords_and_a_dict_of_results():
+    @jax.jit
+    def apply(params, x, *, extra):
+        return {"y": x * params["a"] * params["b"] ** 2 + extra["shift"], "largest": x.argmax()}
+
+    module = dlhub.torch_module(apply, {"a": jnp.ones(2), "b": jnp.ones(2)})
+    module.b = module.a
+    found = module(torch.tensor([1.0, 2.0]), extra={"shift": torch.ones(2)})
+    found["y"].sum().backward()
+    assert (found["y"].tolist(), found["largest"], module.a.grad.tolist()) == ([2, 3], 1, [3, 6])
+
+
+def test_a_state_under_torch_func_is_left_alone_or_passed_in():
+    def shifted(scale, shift, x, *, learns=False):
+        return x * scale + shift[0], shift + x if learns else shift
+
+    module = dlhub.torch_module(shifted, jnp.full(2, 2.0), jnp.array([1, np.nan]))
+    xs = torch.arange(6.0).reshape(3, 2)
+    assert_close(torch.vmap(module)(xs), 2 * xs + 1)
+    assert torch.func.grad(lambda x: module(x).sum())(xs[0]).tolist() == [2, 2]
+    with pytest.raises(dlhub.ArgumentError, match=r"shifted updates the state.*functional_call"):
+        torch.vmap(module)(xs, learns=True)
+
+    def learn(state, x):
+        return torch.func.functional_call(module, {"state": state}, x, {"learns": True})
+
+    torch.vmap(learn)(states := torch.ones(3, 2), xs)
+    assert_close(states, xs + 1)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_never_gives_the_gradient_of_other_random_numbers(is_reentrant):
+    def noisy(scale, key, x):
+        return x * scale * jax.random.normal(key), jax.random.split(key)[0]
+
+    module, x = dlhub.torch_module(noisy, jnp.ones(2), jax.random.key(0)), torch.ones(2)
+    y = torch.utils.checkpoint.checkpoint(
+        lambda x: module(x).square(), x.requires_grad_(), use_reentrant=is_reentrant
+    )
+    with pytest.raises(dlhub.ArgumentError, match=r"noisy advances the state.*jax.checkpoint"):
+        y.sum().backward()
+
+
+def test_a_module_on_the_meta_device_is_refused_until_it_is_loaded():
+    module = dlhub.torch_module(scaled, {"scale": jnp.ones(2)}).to("meta")
+    with pytest.raises(dlhub.ExchangeError, match=r"scaled got a meta tensor.*to_empty"):
+        module(torch.ones(2))
+    module.to_empty(device="cpu").load_state_dict({"scale": torch.full((2,), 3.0)})
+    assert module(torch.ones(2)).tolist() == [3, 3]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -144,6 +195,8 @@ def test_bad_arguments_are_refused(arguments, message):
     [
         (lambda x, state: x, r"must return \(result, new_state\)"),
         (lambda x, state: (x, {"a": x}), "differs only in its arrays"),
+        (lambda x, state: (x, {"a": x, "b": 1}), r"got 1 in place of an array as state\['b'\]"),
+        (lambda x, state: (x, {"a": x, "b": x > 0}), "state's b as float32, got bool"),
         (
             lambda x, state: (x, {"a": x, "b": x[:1]}),
             r"state's b with the shape \(2,\), got \(1,\)",
@@ -156,3 +209,9 @@ def test_a_wrong_state_is_refused_and_none_of_it_is_kept(returned, message):
     with pytest.raises(dlhub.ArgumentError, match=message):
         module(torch.ones(2))
     assert not module.a.any()
+
+
+def test_an_integer_in_the_state_never_truncates_a_float():
+    module = dlhub.torch_module(lambda params, total, x: (x, total + x.sum()), {}, jnp.int32(0))
+    with pytest.raises(dlhub.ArgumentError, match="as int32, got float32"):
+        module(torch.tensor([0.5]))
