@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from dlhub._arrays.registry import framework_named
 from dlhub._base.aliases import Argument
@@ -19,6 +19,9 @@ from dlhub._kernels.sources import checked_outputs, checked_signature, is_ffi_me
 from dlhub._libraries.library import checked_path
 from dlhub._libraries.saving import check_destination, check_members, replace_file
 from dlhub._signatures.signature import Signature
+
+if TYPE_CHECKING:
+    from dlhub._compiler.jobs import CompileOptions
 
 
 @overload
@@ -78,16 +81,26 @@ def kernel(
     align, copy = check_alignment(align), check_flag("copy", copy)
     strided = bool(check_flag("strided", strided, optional=False))
     schedule = bool(check_flag("schedule", schedule, optional=False))
-    options = {"target": target, "align": align, "strided": strided, "schedule": schedule}
+    keywords = {"target": target, "align": align, "strided": strided, "schedule": schedule}
     if source is ...:
-        return lambda function: kernel(function, parsed, outputs=named, copy=copy, **options)
+        return lambda function: kernel(function, parsed, outputs=named, copy=copy, **keywords)
     if is_python_function(source) and not is_ffi_method(source):
-        return _generic(source, parsed, named, options | {"copy": copy})
+        if named is not None:
+            raise ArgumentError(
+                "outputs is for a function that writes its arguments, got a Python function, whose "
+                "results are its outputs. Leave outputs out"
+            )
+        options = _compile_options(**keywords)
+        from dlhub._compiler.tracing import trace
+
+        tracer = functools.partial(trace, options=options, copy=copy)
+        return GenericKernel(checked_template(source, parsed, tracer))
     if _is_tir(source):
+        options = _compile_options(**keywords)
         from dlhub._compiler.read import read
 
         ffi()  # or an interrupt while it is read would come back as an error
-        program, parsed, returned = read(source, signature=parsed, outputs=named, **options)
+        program, parsed, returned = read(source, options, signature=parsed, outputs=named)
         return Kernel(program, parsed, returned=returned, copy=copy)
     if option := "target" if target is not None else None if schedule else "schedule":
         raise ArgumentError(
@@ -116,17 +129,15 @@ def model(source: Argument, *, target: Argument = None, schedule: bool = True) -
         )
     if is_torch:
         framework_named("torch")  # refuses one that is too old
-    require("tvm", "tvm")
-    from dlhub._compiler.models.read import read_model
-    from dlhub._compiler.targets import parse_target
+    options = _compile_options(target=target, schedule=schedule)
+    from dlhub._compiler.read_model import read_model
 
-    wanted = None if target is None else parse_target(target)
     structure = None
     if is_torch:
         from dlhub.adapters._torch._export import import_program
 
         source, structure = import_program(source)
-    return read_model(source, wanted, structure, schedule=schedule)
+    return read_model(source, options, structure)
 
 
 def save(
@@ -155,24 +166,12 @@ def save(
     replace_file(file, compile_library(kernels, target, gradients=gradients))
 
 
-def _generic(
-    function: Callable[..., object],
-    signature: Signature | None,
-    outputs: object,
-    options: dict[str, Any],
-) -> Kernel:
-    if outputs is not None:
-        raise ArgumentError(
-            "outputs is for a function that writes its arguments, got a Python function, whose "
-            "results are its outputs. Leave outputs out"
-        )
+def _compile_options(**keywords: Any) -> "CompileOptions":
+    """The record that goes with a program from here on. This is what first imports the compiler."""
     require("tvm", "tvm")
-    from dlhub._compiler.targets import parse_target
-    from dlhub._compiler.tracing import trace
+    from dlhub._compiler.jobs import CompileOptions
 
-    if options["target"] is not None:
-        parse_target(options["target"])  # a wrong one is refused now
-    return GenericKernel(checked_template(function, signature, functools.partial(trace, **options)))
+    return CompileOptions.parse(**keywords)
 
 
 def _is_tir(source: object) -> bool:

@@ -159,8 +159,9 @@ def _reduce_generic_kernel(given: GenericKernel) -> Reduced:
     )
     if isinstance(found, Kernel) and core_of(found) is core and module != "__main__":
         return imported, (module, name)
-    template = given._template
-    made = rules.ByValue(template.function), template.signature, template.trace.keywords
+    template, bound = given._template, given._template.trace.keywords
+    keywords = bound["options"].spelled() | {"copy": bound["copy"]}
+    made = rules.ByValue(template.function), template.signature, keywords
     return generic_kernel, (*made, name, core.key), _rule_of(given)
 
 
@@ -215,7 +216,7 @@ class _ForeignProgramOfFormat1(ForeignProgram):
 
 
 def _generic_kernel_of_format_1(template: Template, name: str, key: str) -> Kernel:
-    options = template.trace.keywords
+    options = template.trace.keywords  # these were `dlhub.kernel`'s own
     return generic_kernel(template.function, template.signature, options, name, key)
 
 

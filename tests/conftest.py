@@ -1,6 +1,7 @@
 """Settings that must come before the frameworks are imported."""
 
 import os
+import sys
 
 import hypothesis
 import pytest
@@ -10,6 +11,13 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_builds():
+    """No test is given the code of a kernel that another one has left alive."""
+    if route := sys.modules.get("dlhub._compiler.compile"):
+        route._held.clear()
 
 
 def pytest_collection_modifyitems(items):

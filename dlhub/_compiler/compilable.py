@@ -2,18 +2,21 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dlhub._base.devices import Device
 from dlhub._base.environment import require_linux
 from dlhub._base.errors import ArgumentError, Error
 from dlhub._base.locks import RenewedLock
+from dlhub._compiler.compile import Code, compiled
+from dlhub._compiler.jobs import CompileOptions, Job
 from dlhub._compiler.linking import Compiled, Part, link
 from dlhub._compiler.targets import CompileTarget, cpu_extensions
 from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._cuda import driver
 from dlhub._kernels.program import Build, Program
 from dlhub._libraries.archive import Archive
-from dlhub._libraries.manifest import Record
+from dlhub._libraries.manifest import Record, build_record
 from dlhub._libraries.programs import SavedProgram
 
 _PICKLED = "kernel"
@@ -24,21 +27,31 @@ class Compilable(Program):
 
     devices: frozenset[str]
 
-    def __init__(
-        self, name: str, devices: frozenset[str], target: CompileTarget | None, *, schedule: bool
-    ) -> None:
-        self.name, self.devices, self._target, self.schedule = name, devices, target, schedule
+    def __init__(self, name: str, devices: frozenset[str], options: CompileOptions) -> None:
+        self.name, self.devices, self.options = name, devices, options
         self._gpu: str | None = None  # the architecture that it first ran on
+        self._running: dict[str, Code] = {}  # by target. While it is held, equal programs share it
         self._pickled: dict[str, Archive] = {}
         self._pickling = RenewedLock()
 
     @abstractmethod
-    def _build(self, target: TvmTarget, device: Device) -> Build:
-        """Compile it for a TVM target, to run in this process."""
+    def job(self, target: TvmTarget, symbol: str | None = None) -> Job:
+        """What to compile: for this process, or as `symbol` in a library."""
 
     @abstractmethod
-    def _part(self, symbol: str, target: TvmTarget) -> Part:
-        """Compile it for a TVM target, to be linked."""
+    def _build(self, job: Job, device: Device) -> Build:
+        """Compile it, and load it to run on `device`."""
+
+    def _part(self, job: Job) -> Part:
+        """Compile it to be linked, with the manifest's record of the build."""
+        build, part = self._compile(job)
+        return replace(part, record={"symbol": job.symbol} | build_record(build) | part.record)
+
+    def _compile(self, job: Job) -> tuple[Build, Part]:
+        code, part = compiled(job)
+        if not job.to_link:
+            self._running[str(job.target)] = code
+        return replace(code.build, filled=self.filled), part
 
     @property
     def _entry(self) -> Record:
@@ -46,15 +59,14 @@ class Compilable(Program):
         return {}
 
     def build(self, device: Device) -> Build:
-        if device.type == "cpu":
-            return self._build(self.target_for(device), device)
-        build = self._build(self.target_for(device), device)
-        self._gpu = self._gpu or driver.architecture(device.index)
+        build = self._build(self.job(self.target_for(device)), device)
+        if device.type == "cuda":
+            self._gpu = self._gpu or driver.architecture(device.index)
         return build
 
     def target_for(self, device: Device) -> TvmTarget:
         """What it is compiled for, to run on a device of this process."""
-        wanted = self._target or CompileTarget(device.type)
+        wanted = self.options.target or CompileTarget(device.type)
         if device.type == "cpu":
             return wanted.for_this_cpu()
         return wanted.for_gpu(driver.architecture(device.index))
@@ -73,7 +85,7 @@ class Compilable(Program):
         return chosen
 
     def _resolve(self, name: str, target: CompileTarget) -> TvmTarget:
-        target = target if target.options else self._target or target
+        target = target if target.options else self.options.target or target
         if target.device == "cpu":
             return target.for_any_cpu()
         try:
@@ -89,7 +101,7 @@ class Compilable(Program):
         for device, target in targets.items():
             # The first keeps the name. A user's names start with a letter, so no other clashes.
             symbol = f"_{device}_{name}" if parts else name
-            part = parts[device] = self._part(symbol, target)
+            part = parts[device] = self._part(self.job(target, symbol))
             if device == "cpu":
                 part.record["extensions"] = cpu_extensions(target)
             else:
@@ -101,8 +113,6 @@ class Compilable(Program):
         devices = self.devices if self._gpu or len(self.devices) == 1 else {"cpu"}
         with self._pickling:
             for device in sorted(devices - self._pickled.keys()):
-                compiled = self.export(
-                    _PICKLED, self.targets(self.name, [CompileTarget(device)]), {}
-                )
-                self._pickled[device] = Archive.of(self.name, link({_PICKLED: compiled}))
+                member = self.export(_PICKLED, self.targets(self.name, [CompileTarget(device)]), {})
+                self._pickled[device] = Archive.of(self.name, link({_PICKLED: member}))
             return SavedProgram(self.name, _PICKLED, self._pickled)

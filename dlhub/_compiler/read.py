@@ -10,6 +10,7 @@ from tvm import tirx
 from dlhub._base.errors import ArgumentError
 from dlhub._compiler.analysis.dataflow import usage
 from dlhub._compiler.analysis.effects import Effects
+from dlhub._compiler.jobs import CompileOptions
 from dlhub._compiler.signatures.access import check_access, named_positions, with_access
 from dlhub._compiler.signatures.agreement import check_agreement
 from dlhub._compiler.signatures.parameters import declared_parameters
@@ -26,20 +27,17 @@ _GENERALITY = (Strides.PACKED, Strides.PITCHED, Strides.STRIDED)
 
 def read(
     source: tirx.PrimFunc | tvm.IRModule,
+    options: CompileOptions,
     *,
-    signature: Signature | None,
-    outputs: tuple[str | int, ...] | None,
-    target: object,
-    align: int | None,
-    strided: bool,
-    schedule: bool = True,
+    signature: Signature | None = None,
+    outputs: tuple[str | int, ...] | None = None,
 ) -> tuple[TirProgram, Signature, tuple[int, ...]]:
     """The program, its signature, and the positions of the `inout` buffers that `outputs` names."""
     name, function = _only_function(source)
     if "target" in function.attrs:
-        target = function.attrs["target"] if target is None else target
+        options = replace(options, target=options.target or parse_target(function.attrs["target"]))
         function = function.without_attr("target")
-    wanted = None if target is None else parse_target(target)
+    wanted = options.target
     devices = {"cuda"} if is_gpu_scheduled(function) else {"cpu", "cuda"}
     if wanted and wanted.device not in devices:
         raise ArgumentError(
@@ -64,7 +62,7 @@ def read(
         else:
             check_access(name, parameter, use, named=position in named)
         may_change = _may_take_strides(function.params[position], position, parameter, effects)
-        if strided and may_change and not function.params[position].ty.strides:
+        if options.strided and may_change and not function.params[position].ty.strides:
             parameter = replace(parameter, strides=Strides.STRIDED)
         if _GENERALITY.index(parameter.strides) > _GENERALITY.index(declared[position].strides):
             if not may_change or function.params[position].ty.strides:
@@ -80,12 +78,10 @@ def read(
     program = TirProgram(
         name,
         function,
+        options,
         devices=frozenset({wanted.device} if wanted else devices),
-        target=wanted,
-        align=align,
         strides=strides,
         filled=frozenset(position for position in outs if usages[position].is_filled),
-        schedule=schedule,
     )
     # Parsing applies the language's limits, so that a saved signature always loads.
     return program, parse_signature(str(Signature(tuple(parameters)))), tuple(sorted(named - outs))

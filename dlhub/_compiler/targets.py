@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tvm
@@ -39,6 +39,8 @@ class CompileTarget:
 
     device: str
     options: Mapping[str, Any] = field(default_factory=dict)
+    # Plain data that parses to the same again. A kernel's fingerprint holds the rest, as its repr.
+    spelling: object = field(default=None, repr=False, compare=False)
 
     @property
     def architecture(self) -> str | None:
@@ -70,6 +72,12 @@ class CompileTarget:
 
 
 def parse_target(target: object) -> CompileTarget:
+    """Check the user's `target=`: a name, a TVM target or its dict."""
+    spelling = dict(target) if isinstance(target, Mapping) else str(target)
+    return replace(_parsed(target), spelling=spelling)
+
+
+def _parsed(target: object) -> CompileTarget:
     if isinstance(target, str):
         name = target.strip().lower()
         if name in _NAMED:

@@ -46,8 +46,8 @@ class _Reader:
             with ThreadPoolExecutor(1) as thread:  # where no tracer of the caller's is watching
                 return thread.submit(_values, value).result()
         if isinstance(value, Kernel) and not isinstance(value, GenericKernel):
-            digest = core_of(value).program.digest
-            return value.__name__ if digest.startswith(UNKNOWN_CODE) else digest
+            found = core_of(value).program.fingerprint
+            return value.__name__ if found.startswith(UNKNOWN_CODE) else found
         if id(value) in self._seen:
             return "again"
         self._seen[id(value)] = value

@@ -48,7 +48,7 @@ def labelled(label: str) -> KernelCore | None:
 
 
 def code_label(core: KernelCore) -> str:
-    return _hashed((core.program.digest, str(core.signature), core.contract.returned))
+    return _hashed((core.program.fingerprint, str(core.signature), core.contract.returned))
 
 
 def rule_label(rule: GradientRule | None) -> str:

@@ -14,7 +14,7 @@ from dlhub._signatures.signature import Parameter, Signature
 
 ELEMENT_ALIGNMENT = 0
 TVM_ALIGNMENT = 64
-UNKNOWN_CODE = "?"  # starts a digest that means nothing in another process
+UNKNOWN_CODE = "?"  # starts a fingerprint that means nothing in another process
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,12 @@ class Program(ABC):
     stored: "Gradients" = ()
 
     @cached_property
-    def digest(self) -> str:
-        """Equal only for the same code. Where that can't be told, it is equal to no other."""
+    def fingerprint(self) -> str:
+        """What identifies the program in a saved torch graph, or in a gradient rule that calls it.
+
+        It follows the source, not the machine code: a kernel keeps it on any device, and once it
+        is saved and loaded. Where there is no source to go by, it is equal to no other.
+        """
         return UNKNOWN_CODE + uuid.uuid4().hex
 
     @abstractmethod

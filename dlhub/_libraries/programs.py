@@ -24,7 +24,7 @@ class SavedProgram(Program):
         self._model = next(iter(entries.values())).get("model")
         # That of its source, where it was recorded, so that a graph takes one for the other.
         unique = " ".join([key, *(archive.digest for archive in archives.values())])
-        self.digest = next(iter(entries.values())).get("digest", unique)
+        self.fingerprint = next(iter(entries.values())).get("digest", unique)
         self.is_model = bool(self._model) or any("weights" in r for r in self._records.values())
         if self._model:
             self.results = tuple(parse_signature(self._model["results"]))
@@ -65,7 +65,7 @@ class ForeignProgram(Program):
     """A function of a library that has no manifest."""
 
     def __init__(self, name: str, archive: Archive) -> None:
-        self.name, self.archive, self.digest = name, archive, f"{name} {archive.digest}"
+        self.name, self.archive, self.fingerprint = name, archive, f"{name} {archive.digest}"
         self.devices = frozenset({"cuda"}) if imports.CUDA in archive.kinds else None
         if is_executable(archive):  # the VM would run a CPU's code on device pointers
             self.devices = self.devices or frozenset({"cpu"})

@@ -14,6 +14,7 @@ from dlhub._compiler.cpu import levels, masks, math, runtime, scratch, threads
 from dlhub._compiler.cpu.math.instructions import CpuInstructions
 from dlhub._compiler.cpu.schedule import program as cpu
 from dlhub._compiler.host import callers
+from dlhub._compiler.printing import after
 from dlhub._compiler.targets import cpu_levels
 from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._compiler.tir.nodes import has_blocks
@@ -59,37 +60,38 @@ def _compiled(
         CpuInstructions(texts),
     )
     short = sums.SHORT if schedule else sums.SHORT_AS_WRITTEN
-    passes = [
-        on_each(lambda function: cpu.scheduled(function, target) if schedule else function),
-        tirx.transform.BindTarget(target.with_host(target)),
-        on_each(lambda function: with_hidden_divisors(sealed(function, is_float_sum))),
-        on_each(_as_opaque_loops),
-        on_each(lambda function: sums.with_cascaded_sums(function, short)),
-        on_each(math.with_vectorizable_calls),
-        tirx.transform.FlattenBuffer(),
-        s_tir.transform.LoopPartition(),
-        on_each(lambda function: masks.with_masks(function, target)),
-        tirx.transform.VectorizeLoop(),
-        s_tir.transform.InjectVirtualThread(),
-        s_tir.transform.InjectDoubleBuffer(),
-        tirx.transform.UnrollLoop(),
-        on_each(_simplified),
+    host = target.with_host(target)
+    passes = {
+        "schedule": on_each(lambda f: cpu.scheduled(f, target) if schedule else f),
+        "bind_target": tirx.transform.BindTarget(host),
+        "seal": on_each(lambda f: with_hidden_divisors(sealed(f, is_float_sum))),
+        "lower_blocks": on_each(_as_opaque_loops),
+        "cascade_sums": on_each(lambda f: sums.with_cascaded_sums(f, short)),
+        "prepare_math": on_each(math.with_vectorizable_calls),
+        "flatten_buffers": tirx.transform.FlattenBuffer(),
+        "partition_loops": s_tir.transform.LoopPartition(),
+        "mask": on_each(lambda f: masks.with_masks(f, target)),
+        "vectorize": tirx.transform.VectorizeLoop(),
+        "virtual_threads": s_tir.transform.InjectVirtualThread(),
+        "double_buffers": s_tir.transform.InjectDoubleBuffer(),
+        "unroll": tirx.transform.UnrollLoop(),
+        "simplify": on_each(_simplified),
         # Nothing is simplified from here on.
-        on_each(threads.with_chunked_loops),
-        tirx.transform.AnnotateEntryFunc(),
-        tirx.transform.MakePackedAPI(),
-        lambda module: callers.with_caller(module, caller, target.with_host(target)),
-        lambda module: expanded(module, instructions),
-        on_each(functions.called_by),
-        callers.with_typed_arrays,
-        scratch.with_memory_placed,
-        tirx.transform.LowerTVMBuiltin(),
-        tirx.transform.LowerIntrin(),
-        on_each(instructions.with_own_divisions),
-        finish,
-    ]
-    for step in passes:
-        module = step(module)
+        "chunk_loops": on_each(threads.with_chunked_loops),
+        "mark_entry": tirx.transform.AnnotateEntryFunc(),
+        "pack_arguments": tirx.transform.MakePackedAPI(),
+        "add_caller": lambda module: callers.with_caller(module, caller, host),
+        "expand": lambda module: expanded(module, instructions),
+        "define_math": on_each(functions.called_by),
+        "type_arrays": callers.with_typed_arrays,
+        "place_memory": scratch.with_memory_placed,
+        "lower_builtins": tirx.transform.LowerTVMBuiltin(),
+        "lower_intrinsics": tirx.transform.LowerIntrin(),
+        "lower_divisions": on_each(instructions.with_own_divisions),
+        "dispatch": finish,
+    }
+    for name, step in passes.items():
+        module = after(f"cpu.{name}", step(module))
     llvm_ir = "\n".join([runtime.LLVM_IR, masks.LLVM_IR, levels.LLVM_IR, *sorted(texts)])
     for name, function in module.functions_items()[:1]:
         module[name] = importing(function, llvm_ir)

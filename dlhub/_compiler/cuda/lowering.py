@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+from collections.abc import Callable
 
 import tvm
 import tvm_ffi
@@ -22,8 +23,15 @@ from dlhub._compiler.transforms.identities import identity
 _LEFT_OUT = [f"tirx.{a}{b}Legalize" for a in ("BF16", "FP8") for b in ("Compute", "Storage")]
 
 
-def lowered(module: tvm.IRModule, target: TvmTarget) -> tuple[tvm.IRModule, tvm.IRModule]:
-    """The host's functions, which are still sealed, and the device's, ready for its generator."""
+def lowered(
+    module: tvm.IRModule,
+    target: TvmTarget,
+    after: Callable[[str, tvm.IRModule], tvm.IRModule] = lambda name, module: module,
+) -> tuple[tvm.IRModule, tvm.IRModule]:
+    """The host's functions, which are still sealed, and the device's, ready for its generator.
+
+    `after` sees each pass's result. A schedule that is only being tried out shows nothing.
+    """
     gpu, of_blocks = CudaInstructions(target), any(map(has_blocks, module.functions.values()))
 
     def before(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -38,10 +46,13 @@ def lowered(module: tvm.IRModule, target: TvmTarget) -> tuple[tvm.IRModule, tvm.
     lower, _, _ = tirx.get_tir_pipeline("s_tir" if of_blocks else "tirx")
     outer = tvm.transform.PassContext.current()
     with tvm.transform.PassContext(outer.opt_level, config=outer.config, disabled_pass=_LEFT_OUT):
-        module = lower(on_each(before)(tirx.transform.BindTarget(target)(module)))
+        module = after("cuda.seal", on_each(before)(tirx.transform.BindTarget(target)(module)))
+        module = after("cuda.lower", lower(module))
     host, devices = split_host_device_mods(module)
-    device = expanded(on_each(on_device)(next(iter(devices.values()), tvm.IRModule({}))), gpu)
-    return host, tirx.transform.LowerIntrin()(device)
+    device = next(iter(devices.values()), tvm.IRModule({}))
+    device = after("cuda.cascade_sums", on_each(on_device)(device))
+    device = after("cuda.expand", expanded(device, gpu))
+    return host, after("cuda.lower_intrinsics", tirx.transform.LowerIntrin()(device))
 
 
 def with_safe_names(kernel: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -17,6 +17,7 @@ from dlhub._compiler.cuda import device_code, faults, launches, runtime
 from dlhub._compiler.cuda.compilers import DeviceCode
 from dlhub._compiler.cuda.lowering import lowered, with_safe_names
 from dlhub._compiler.host import callers, heap
+from dlhub._compiler.printing import after
 from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._compiler.tir.nodes import takes_scratch
 from dlhub._compiler.tir.rewrites import importing, on_each
@@ -38,11 +39,14 @@ def generate(
 ) -> Generated:
     """`caller` is one more function, as host/callers.py describes."""
     connect_generated_code()
-    host, device = lowered(on_each(faults.with_fault_word)(module), target)
-    device = on_each(lambda kernel: faults.with_guards_defined(with_safe_names(kernel)))(device)
+    module = after("cuda.report_faults", on_each(faults.with_fault_word)(module))
+    host, device = lowered(module, target, after)
+    device = after("cuda.rename", on_each(with_safe_names)(device))
+    device = after("cuda.define_guards", on_each(faults.with_guards_defined)(device))
     texts = {runtime.LLVM_IR, faults.LLVM_IR}
-    host = expanded(callers.with_caller(host, caller, target), CpuInstructions(texts))
-    host = callers.with_typed_arrays(host)
+    host = after("cuda.add_caller", callers.with_caller(host, caller, target))
+    host = after("cuda.expand_host", expanded(host, CpuInstructions(texts)))
+    host = after("cuda.type_arrays", callers.with_typed_arrays(host))
     if not launches.are_plain(host, kernels := launches.launched_kernels(device)):
         if not to_link:
             load_cuda_runtime()
@@ -52,7 +56,8 @@ def generate(
                 linked.import_module(codegen_build(device, target))
         return Generated(device_code.keep_loaded(linked), {}, takes_scratch=False, pooled=True)
 
-    code = _device_code(on_each(launches.with_grid_offsets)(device), target, to_link=to_link)
+    device = after("cuda.offset_grids", on_each(launches.with_grid_offsets)(device))
+    code = _device_code(device, target, to_link=to_link)
     own = launches.Launches(kernels, code)
     allocating = {name for name, function in host.functions_items() if takes_scratch(function)}
     for name, function in host.functions_items():
@@ -61,7 +66,7 @@ def generate(
     # A caller opens the arena for all that it calls.
     for name in [host.get_global_var(callers.NAME)] if caller and allocating else allocating:
         heap.wrap(host, name, runtime.in_arena)
-    linked = _host_code(host, target, texts | {own.llvm_ir})
+    linked = _host_code(after("cuda.launch", host), target, texts | {own.llvm_ir})
     return Generated(linked, device_code.requirements(code), bool(allocating), pooled=False)
 
 
@@ -76,7 +81,7 @@ def _device_code(device: tvm.IRModule, target: TvmTarget, *, to_link: bool) -> D
 
 
 def _host_code(host: tvm.IRModule, target: TvmTarget, texts: set[str]) -> RuntimeModule:
-    host = finalize_host_passes()(host)
+    host = after("cuda.lower_host", finalize_host_passes()(host))
     for name, function in host.functions_items()[:1]:
         host[name] = importing(function, "\n".join(sorted(texts)))
     return codegen_build(host, target.host)

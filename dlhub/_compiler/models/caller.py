@@ -14,9 +14,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tvm
-import tvm_ffi
 from tvm import ir, relax, tirx
 
+from dlhub._arrays.reading import view
+from dlhub._arrays.view import View
 from dlhub._base.errors import Error
 from dlhub._compiler.host.callers import array
 from dlhub._compiler.host.heap import ON_HEAP
@@ -38,7 +39,7 @@ class _Array(NamedTuple):
 
 def caller(
     name: str, module: tvm.IRModule, entry: str, symbol: str, bounds: Sequence[Record]
-) -> tuple[tirx.PrimFunc, list[tvm_ffi.core.Tensor]]:
+) -> tuple[tirx.PrimFunc, list[View]]:
     """The function and its weights, for a graph that has been through TVM's CallTIRRewrite."""
     graph = _Graph(name, module[entry])
     inputs = [_buffer(p.name, p.ty) if _is_tensor(p) else p for p in graph.parameters]
@@ -77,7 +78,7 @@ def caller(
         ),
     )
     function = tirx.PrimFunc([*inputs, *outputs, addresses], body)
-    return function.with_attr("global_symbol", symbol), list(weights.values())
+    return function.with_attr("global_symbol", symbol), list(map(view, weights.values()))
 
 
 class _Graph:

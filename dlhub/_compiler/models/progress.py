@@ -14,7 +14,10 @@ class Progress:
     def __init__(self, task: str) -> None:
         self.stage, self._task = "starting", task
         self._done = threading.Event()
-        self._reporter = threading.Thread(target=self._report, daemon=True)
+        self._reporter = threading.Thread(target=self._repeat, daemon=True)
+
+    def report(self, stage: str) -> None:
+        self.stage = stage
 
     def __enter__(self) -> "Progress":
         self._start = time.monotonic()
@@ -26,7 +29,7 @@ class Progress:
         self._done.set()
         self._reporter.join()
 
-    def _report(self) -> None:
+    def _repeat(self) -> None:
         self._done.wait(QUIET_SECONDS)
         if time.monotonic() - self._start < QUIET_SECONDS:
             return

@@ -4,7 +4,6 @@ import ast
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from tvm import ir, te, tirx
 
@@ -12,6 +11,7 @@ from dlhub._base.dtypes import BCOMPLEX, COMPLEX, DType
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._base.interrupts import keeping_interrupts
 from dlhub._compiler.arithmetic.building import as_written, hooked
+from dlhub._compiler.jobs import CompileOptions
 from dlhub._compiler.read import read
 from dlhub._compiler.targets import refusing_deep_nests
 from dlhub._compiler.tir.aliases import Expr, IrNode
@@ -30,8 +30,8 @@ from dlhub._kernels.kernel import Kernel
 from dlhub._signatures.signature import Signature
 
 
-def trace(template: Template, form: Form, *, copy: bool | None, **options: Any) -> Kernel:
-    """`options` are those of `read`."""
+def trace(template: Template, form: Form, *, options: CompileOptions, copy: bool | None) -> Kernel:
+    """Run the template's function on placeholders for one form of call, and read the result."""
     try:
         function = _traced(template, form)
     except ArgumentError as error:
@@ -44,7 +44,7 @@ def trace(template: Template, form: Form, *, copy: bool | None, **options: Any) 
             raise error from error.__cause__
     inputs = list(form.inputs)
     outputs = tuple(range(len(inputs), len(function.params)))
-    program, declared, _ = read(function, signature=None, outputs=outputs, **options)
+    program, declared, _ = read(function, options, outputs=outputs)
     symbols = Symbols(form.inputs)
     parameters = [replace(p, shape=tuple(map(symbols.written_out, p.shape))) for p in declared]
     for position, given in enumerate(inputs):
@@ -52,7 +52,7 @@ def trace(template: Template, form: Form, *, copy: bool | None, **options: Any) 
         parameters[position] = replace(parameters[position], default=given.default, strides=layout)
     if any(given.strides for given in inputs):
         layouts = (replace(a, strides=b.strides) for a, b in zip(declared, parameters, strict=True))
-        program, _, _ = read(function, signature=Signature(tuple(layouts)), outputs=(), **options)
+        program, _, _ = read(function, options, signature=Signature(tuple(layouts)), outputs=())
     pairs = enumerate(zip(inputs, parameters, strict=False))
     program.python_floats = frozenset(i for i, (old, new) in pairs if old.dtype != new.dtype)
     return Kernel(program, Signature(tuple(parameters)), copy=copy)

@@ -12,7 +12,7 @@ from dlhub._signatures.parser import parse_signature
 from dlhub._signatures.signature import Kind, Parameter, Signature
 
 Tracer: TypeAlias = "functools.partial[Kernel]"
-"""Makes the kernel for a `Template` and a `Form`. Its keywords are `dlhub.kernel`'s options."""
+"""Makes the kernel for a `Template` and a `Form`. Its keywords are `options` and `copy`."""
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import tvm
 from torch import nn
 
 import dlhub
+from dlhub._compiler import compile as route
 from dlhub._compiler.cpu.schedule import program as cpu
-from dlhub._compiler.models import lowering
 from dlhub._compiler.tir.nodes import find
 
 BATCH = torch.export.Dim("batch")
@@ -18,13 +18,14 @@ BATCH = torch.export.Dim("batch")
 @pytest.fixture
 def kernels(monkeypatch):
     """The kernels of each model that is compiled, by their names."""
-    found, generate = {}, lowering.generate
+    found, generate = {}, route._generate
 
-    def noting(module, *args, **options):
-        found.update({v.name_hint: f for v, f in module.functions_items()})
-        return generate(module, *args, **options)
+    def noting(job, lowered):
+        if job.is_model:
+            found.update({v.name_hint: f for v, f in lowered.kernels.functions_items()})
+        return generate(job, lowered)
 
-    monkeypatch.setattr(lowering, "generate", noting)
+    monkeypatch.setattr(route, "_generate", noting)
     return found
 
 

@@ -13,16 +13,17 @@ from tvm.script import tirx as T
 
 import dlhub
 from dlhub._base.devices import CPU
+from dlhub._compiler.compile import compiled
 from dlhub._compiler.cuda import device_code
+from dlhub._compiler.jobs import CompileOptions
 from dlhub._compiler.read import read
-from dlhub._compiler.targets import CompileTarget, compiling
+from dlhub._compiler.targets import CompileTarget
 from dlhub._kernels.kernel import core_of
 from dlhub._kernels.program import ELEMENT_ALIGNMENT
 
 
-def program_of(function, **options):
-    defaults = {"signature": None, "outputs": None, "target": None, "align": None, "strided": False}
-    return read(function, **defaults | options)[0]
+def program_of(function, outputs=None, **options):
+    return read(function, CompileOptions.parse(**options), outputs=outputs)[0]
 
 
 def applying(operator, shape=None):
@@ -73,8 +74,7 @@ def test_strided_takes_any_strides():
 
 
 def test_a_buffer_seen_through_another_shape_stays_packed():
-    options = {"signature": None, "outputs": None, "target": None, "align": None, "strided": True}
-    assert "strided" not in str(read(through_a_view, **options)[1])
+    assert "strided" not in str(read(through_a_view, CompileOptions(strided=True))[1])
 
 
 @pytest.mark.parametrize(
@@ -156,10 +156,9 @@ def for_cuda(function, **options):
     """The CUDA source that reaches the compiler, and the build."""
     program, target = program_of(function, **options), CompileTarget("cuda").for_gpu("sm_80")
     spy = mock.patch.object(device_code, "compile_source", wraps=device_code.compile_source)
-    with compiling(program.name, target), spy as compile_source:
-        prepared, build = program._prepare(target)
-        _, build = program._compile(prepared, build, "k", target, to_link=True)
-    return compile_source.call_args and compile_source.call_args.args[0], build
+    with spy as compile_source:
+        code, _ = compiled(program.job(target, "k"))
+    return compile_source.call_args and compile_source.call_args.args[0], code.build
 
 
 def gpu_copy(lanes):

@@ -11,6 +11,7 @@ from tvm.script import tirx as T
 
 import dlhub
 from dlhub._base.devices import CPU
+from dlhub._compiler.jobs import CompileOptions
 from dlhub._compiler.read import read
 from dlhub._signatures.signature import Access, Kind
 from dlhub._signatures.sizes import evaluate
@@ -31,7 +32,7 @@ def script(shape, body):
 
 
 def reading(function, outputs=None):
-    return read(function, signature=None, outputs=outputs, target=None, align=None, strided=False)
+    return read(function, CompileOptions(), outputs=outputs)
 
 
 def survives_poison(function, **sizes):

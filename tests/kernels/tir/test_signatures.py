@@ -7,14 +7,14 @@ from tvm.script import ir as I
 from tvm.script import tirx as T
 
 import dlhub
+from dlhub._compiler.jobs import CompileOptions
 from dlhub._compiler.read import read
 from dlhub._signatures.parser import parse_signature
 
 
-def signature_of(function, signature=None, **options):
-    defaults = {"outputs": None, "target": None, "align": None, "strided": False}
+def signature_of(function, signature=None, outputs=None, **options):
     given = signature and parse_signature(signature)
-    return str(read(function, signature=given, **defaults | options)[1])
+    return str(read(function, CompileOptions.parse(**options), signature=given, outputs=outputs)[1])
 
 
 def declaring(*buffers):

@@ -1,0 +1,174 @@
+"""The one route from a program to machine code, for kernels and models, on the CPU and on CUDA.
+
+`lower` lists the passes in order, up to where the devices part. cpu/pipeline.py and
+cuda/pipeline.py each go on from there. DLHUB_PRINT_PASSES shows the program after any of them.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import tvm
+from tvm import tirx
+
+from dlhub._arrays.view import View
+from dlhub._base.aliases import RuntimeModule
+from dlhub._compiler import arguments
+from dlhub._compiler.analysis.effects import Effects
+from dlhub._compiler.cpu import pipeline as cpu
+from dlhub._compiler.cuda import pipeline as cuda
+from dlhub._compiler.cuda import schedule as gpu
+from dlhub._compiler.cuda.scans import without_lockstep
+from dlhub._compiler.jobs import CompileOptions, Job, JobKind
+from dlhub._compiler.keys import build_key
+from dlhub._compiler.linking import Part
+from dlhub._compiler.models import lowering as graphs
+from dlhub._compiler.models.bytecode import Bytecode
+from dlhub._compiler.models.caller import caller
+from dlhub._compiler.models.folding import folded
+from dlhub._compiler.models.packing import with_packed_weights
+from dlhub._compiler.models.progress import Progress
+from dlhub._compiler.models.sorting import with_merge_sorts
+from dlhub._compiler.printing import after, chosen_passes
+from dlhub._compiler.targets import compiling
+from dlhub._compiler.tir.aliases import TvmTarget
+from dlhub._compiler.tir.rewrites import starting_with, without_vector_loops
+from dlhub._compiler.transforms import checks, reductions
+from dlhub._kernels.program import Build
+from dlhub._libraries.manifest import Record
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A program that is ready for its device's pipeline."""
+
+    kernels: tvm.IRModule
+    build: Build  # what the passes have found that the code needs. It has no function yet
+    caller: tirx.PrimFunc | None = None  # a static model's: see host/callers.py
+    weights: Sequence[View] | None = None  # what that one takes as its last argument
+    bytecode: Bytecode | None = None  # any other model's, with its weights
+
+    @property
+    def functions(self) -> tvm.IRModule:
+        """All that becomes machine code. No weight is among it."""
+        callers = {} if self.caller is None else {"the caller": self.caller}
+        return tvm.IRModule({**self.kernels.functions, **callers})
+
+
+@dataclass(frozen=True)
+class Code:
+    """Machine code. While something holds it, every job with the same key gets this one."""
+
+    module: RuntimeModule
+    build: Build
+    record: Record  # what the manifest says of the device code inside it
+
+
+_held: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
+
+
+def compiled(job: Job) -> tuple[Code, Part]:
+    """The machine code for `job`, and the whole program: that code with a model's weights.
+
+    A kernel's key is taken before the first pass. A model's is taken after `lower`, which has to
+    run in any case to fold and pack the weights. By then they are arguments, so another checkpoint
+    has the same key, unless one of its numbers has been written into a kernel.
+    """
+    progress = Progress(f"compiling {job.name} for {'cuda' if job.on_gpu else 'cpu'}")
+    with progress if job.is_model else contextlib.nullcontext(), compiling(job.name, job.target):
+        lowered = functools.cache(lambda: lower(job, progress.report))
+        key = build_key(job, lowered().functions if job.is_model else job.module)
+        code = _held.get(key) if key and not chosen_passes() else None
+        if code is None:
+            progress.report(f"generating code for {len(lowered().kernels.functions)} kernels")
+            code = _generate(job, lowered())
+        if key:
+            _held.setdefault(key, code)
+        if not job.is_model:
+            return code, Part(code.module, code.record)
+        bytecode = lowered().bytecode
+        module = bytecode.linked(code.module) if bytecode else code.module
+        return code, Part(module, code.record, lowered().weights)
+
+
+def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lowered:
+    """Run the passes that come before a device's own, in order. Call it within `compiling`.
+
+    `report` is told what is being done, in words for a user who is waiting.
+    """
+    name, module = job.name, after("read", job.module.clone())
+
+    # A model's operators become kernels.
+    if job.is_model:
+        report("lowering operators")
+        module = after("expand_sorts", with_merge_sorts(module, on_gpu=job.on_gpu))
+        if job.on_gpu:
+            module = after("expand_scans", without_lockstep(module))
+        module = after("legalize", graphs.legalized(job, module))
+        report("folding constants and fusing")
+        module = after("fold_constants", folded(module, functools.partial(_for_folding, name)))
+        module = after("fuse", graphs.fused(job, module))
+        module = after("copy_results", graphs.with_fresh_results(module, job.entry))
+
+    # Each kernel is made safe, and fit to run on its device.
+    build = Build(None, generated=True, checks_sizes=True)
+    kernels = graphs.kernels_of(module).functions_items()
+    for count, (variable, function) in enumerate(kernels, 1):
+        if job.is_model and function.attrs.get("tirx.is_host_func"):
+            continue  # it only compares sizes
+        report(f"scheduling kernel {count} of {len(kernels)}")
+        # The first checks are kept aside until the loops are scheduled, as they'd be in the way.
+        if job.on_gpu:
+            function, first = checks.checked_on_gpu(name, function)
+            after("check", starting_with(first, function))
+            function, effects = gpu.scheduled(name, function, job.target)
+            if job.strides:  # a vector load would need each row aligned
+                function = without_vector_loops(function)
+            scheduled = after("cuda.schedule", function)
+        else:
+            function, first = checks.checked(name, function, sizes=job.kind is not JobKind.CONSTANT)
+            after("check", starting_with(first, function))
+            # Its schedule is the first of cpu/pipeline.py's passes, since each CPU gets its own.
+            scheduled = after("start_reductions", reductions.with_starts_first(function))
+            effects = Effects(scheduled)
+        function, nonempty = arguments.refusing_empty(job, scheduled, effects)
+        function = after("refuse_empty", starting_with(first, function))
+        if job.kind is JobKind.KERNEL:
+            function, build = arguments.declared(job, function, scheduled, effects)
+            function, build = after("declare", function), replace(build, nonempty=nonempty)
+        module[variable] = function
+    if not job.is_model:
+        return Lowered(graphs.with_symbols(module, prefix=""), build)
+
+    # What is left of a model's graph becomes the code that allocates arrays and calls the kernels.
+    if job.options.schedule and not job.on_gpu:
+        report("packing weights")
+        module = after("pack_weights", with_packed_weights(module))
+    module = after("allocate", graphs.with_allocations(module, job.prefix))
+    if job.kind is JobKind.VM_MODEL:
+        bytecode = Bytecode(job, module)
+        return Lowered(after("write_bytecode", bytecode.kernels), build, bytecode=bytecode)
+    main, weights = caller(name, module, job.entry, job.symbol, job.bounds)
+    return Lowered(graphs.kernels_of(module), build, after("write_caller", main), weights)
+
+
+def _generate(job: Job, lowered: Lowered) -> Code:
+    kernels, main = lowered.kernels, lowered.caller
+    if not job.on_gpu:
+        module = cpu.generate(kernels, job.target, schedule=job.options.schedule, caller=main)
+        return Code(module, replace(lowered.build, pooled=False), {})
+    module, record, scratch, pooled = cuda.generate(
+        kernels, job.target, to_link=job.to_link, caller=main
+    )
+    build = replace(lowered.build, takes_scratch=scratch, pooled=pooled, on_runtime=pooled)
+    return Code(module, build, record)
+
+
+def _for_folding(name: str, function: tirx.PrimFunc, target: TvmTarget) -> RuntimeModule:
+    """It runs only once, so a schedule would take longer to compile than it could save."""
+    symbol = str(function.attrs["global_symbol"])
+    module, options = tvm.IRModule({symbol: function}), CompileOptions(schedule=False)
+    code, _ = compiled(Job(JobKind.CONSTANT, name, module, options, target, symbol))
+    return code.module
