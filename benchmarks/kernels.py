@@ -10,6 +10,7 @@ import torch
 import dlhub
 from benchmarks.timing import Case
 from benchmarks.workloads import WORKLOADS, Workload
+from dlhub._compiler.compile import forget_builds
 
 
 def cases() -> Iterator[Case]:
@@ -25,6 +26,7 @@ def first_calls() -> Iterator[Case]:
         arrays = workload.arrays()
 
         def ours(workload: Workload = workload, arrays: list[np.ndarray] = arrays) -> object:
+            forget_builds()
             return dlhub.kernel(workload.function())(*arrays)
 
         def peer(workload: Workload = workload, arrays: list[np.ndarray] = arrays) -> object:

@@ -17,7 +17,7 @@ hypothesis.settings.load_profile("seeded")
 def _own_builds():
     """No test is given the code of a kernel that another one has left alive."""
     if route := sys.modules.get("dlhub._compiler.compile"):
-        route._held.clear()
+        route.forget_builds()
 
 
 def pytest_collection_modifyitems(items):

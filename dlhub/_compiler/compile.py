@@ -93,6 +93,11 @@ def compiled(job: Job) -> tuple[Code, Part]:
         return code, Part(module, code.record, lowered().weights)
 
 
+def forget_builds() -> None:
+    """Compile the next jobs afresh, as a test or a benchmark of the compiler has to."""
+    _held.clear()
+
+
 def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lowered:
     """Run the passes that come before a device's own, in order. Call it within `compiling`.
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from tvm import te
 
 import dlhub
-from dlhub._compiler import compile as route
+from dlhub._compiler.compile import forget_builds
 from support import kernels
 from support.comparison import exported
 
@@ -23,7 +23,7 @@ X = torch.tensor([1.0, 2, 3])
 def interrupting(error, position):
     """Raise `error` in the Python function that is called by TVM's C++ at this position."""
     count = itertools.count()
-    route._held.clear()  # or an earlier run's code might be found, and nothing compiled
+    forget_builds()  # or an earlier run's code might be found, and nothing compiled
 
     def on_call(frame, event, argument):
         # The C++ of a walk or a map leaves no frame between its caller and its callback.
