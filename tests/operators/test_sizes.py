@@ -112,3 +112,17 @@ def test_a_branch_that_the_export_took_is_not_taken_for_other_sizes():
     assert model(torch.ones(5)).tolist() == [2] * 5
     with pytest.raises(dlhub.ArgumentError, match="exported for sizes with"):
         model(torch.ones(4))
+
+
+def test_a_convolution_takes_a_bias_of_dynamic_length():
+    def arguments(outputs):
+        generator = torch.Generator().manual_seed(outputs)
+        shapes = (1, 2, 6), (outputs, 2, 3), (outputs,)
+        return [torch.randn(shape, generator=generator) for shape in shapes]
+
+    program = exported(
+        lambda self, x, weight, bias: F.conv1d(x, weight, bias),
+        *arguments(4),
+        sizes=(None, ROWS, ROWS),
+    )
+    assert_close(dlhub.model(program)(*arguments(5)), F.conv1d(*arguments(5)))

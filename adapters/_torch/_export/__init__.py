@@ -1,16 +1,13 @@
 """From a torch.export program to Relax.
 
-An operator is translated by a rule in `operators/`, or decomposed by torch into operators that have
-one, or refused by name. `tests/operators` compares every rule with torch.
+An operator is mapped onto the operator set by a rule in `operators/`, or decomposed by torch into
+operators that have one, or refused by name. `tests/operators` compares every rule with torch.
 """
 
 from typing import Any
 
-import tvm
-
-from dlhub._compiler.arithmetic.building import as_written
+from dlhub._compiler.models.builder import building
 from dlhub._compiler.models.progress import Progress
-from dlhub._compiler.targets import compiling
 from dlhub._kernels.models.structure import Node
 from dlhub.adapters._torch._export._decompositions import decomposed
 from dlhub.adapters._torch._export._interface import describe_inputs, describe_outputs
@@ -25,5 +22,5 @@ def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:
         check_operators(program)
         structure = describe_inputs(source), describe_outputs(program)
         progress.stage = "translating to Relax"
-        with compiling("model", tvm.target.Target("llvm")), as_written():
+        with building():
             return translate(program, source), structure

@@ -14,23 +14,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from tvm import tirx
 
 from dlhub._base.errors import Error
+from dlhub._compiler.ops.scalars import Scalar
+from dlhub._compiler.ops.shapes import Shape, all_of, any_of, count, negation, same, size, static
 from dlhub.adapters._torch._export._operation import aten
-from dlhub.adapters._torch._export._scalars import Scalar
-from dlhub.adapters._torch._export._shapes import Shape, count, same, size, static
-from dlhub.adapters._torch._export._sizes import Sizes
+from dlhub.adapters._torch._export._sizes import ProgramSizes
 
 Node: TypeAlias = Any
 """A node of a graph of torch's."""
 
 _RESHAPES = (aten.reshape, aten.reshape_as, aten.flatten)
 _PACKINGS = (aten.contiguous, aten.ravel, aten.to)
-_TRUE, _FALSE = tirx.const(True, "bool"), tirx.const(False, "bool")
 
 
-def aliasing_conditions(program: Any, sizes: Sizes) -> Iterator[tuple[Node, Scalar]]:
+def aliasing_conditions(program: Any, sizes: ProgramSizes) -> Iterator[tuple[Node, Scalar]]:
     """For each view or copy that an update can tell apart, the condition that it stays one.
 
     `program` is as it was exported, with its updates.
@@ -49,7 +47,7 @@ def aliasing_conditions(program: Any, sizes: Sizes) -> Iterator[tuple[Node, Scal
             )
         was_view = sizes.proves(_is_view(node, _in_example))
         is_view, is_empty = _is_view(node, sizes), same(count(list(map(sizes, given.shape))), 0)
-        yield node, tirx.any(is_view if was_view else tirx.Not(is_view), is_empty)
+        yield node, any_of(is_view if was_view else negation(is_view), is_empty)
 
 
 class _Memory:
@@ -194,21 +192,21 @@ def _is_view(node: Node, translate: Callable[[Any], Scalar]) -> Scalar:
     if node.target.overloadpacket in _RESHAPES:
         return _can_be_viewed(shape, strides, list(map(translate, node.meta["val"].shape)))
     if node.target.overloadpacket is aten.to:  # it guesses a layout, which only a 1 can change
-        return tirx.any(_FALSE, *(same(length, 1) for length in shape if static(length) is None))
+        return any_of(*(same(length, 1) for length in shape if static(length) is None))
     is_packed = (
-        tirx.any(same(shape[axis], 1), same(strides[axis], count(shape[axis + 1 :])))
+        any_of(same(shape[axis], 1), same(strides[axis], count(shape[axis + 1 :])))
         for axis in range(given.ndim)
     )
-    return tirx.all(_TRUE, *is_packed)
+    return all_of(*is_packed)
 
 
 def _can_be_viewed(shape: Shape, strides: Shape, new_shape: Shape) -> Scalar:
     """Neighbouring axes of length over 1 must join evenly, unless the new shape parts them too."""
-    conditions = [_TRUE]
+    conditions = []
     for outer, inner in itertools.combinations(range(len(shape)), 2):
         are_no_neighbours = [same(shape[outer], 1), same(shape[inner], 1)]
-        are_no_neighbours += [tirx.Not(same(length, 1)) for length in shape[outer + 1 : inner]]
+        are_no_neighbours += [negation(same(length, 1)) for length in shape[outer + 1 : inner]]
         joins = same(strides[outer], strides[inner] * shape[inner])
         parted = [same(count(shape[inner:]), count(new_shape[k:])) for k in range(len(new_shape))]
-        conditions.append(tirx.any(*are_no_neighbours, joins, *parted))
-    return tirx.all(*conditions)
+        conditions.append(any_of(*are_no_neighbours, joins, *parted))
+    return all_of(*conditions)

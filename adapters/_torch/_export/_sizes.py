@@ -1,4 +1,4 @@
-"""torch's symbolic numbers as TVM's, under the names that they were exported with."""
+"""torch's symbolic numbers as a model's sizes, under the names that they were exported with."""
 
 import functools
 import itertools
@@ -9,17 +9,12 @@ from typing import Any
 
 import sympy
 import torch
-import tvm
-from tvm import ir, tirx
 
 from dlhub._base.errors import Error
-from dlhub.adapters._torch._export._scalars import (
-    Scalar,
-    c_function,
-    cast,
-    dtype_of,
-)
-from dlhub.adapters._torch._export._shapes import size
+from dlhub._compiler.ops import arithmetic, functions
+from dlhub._compiler.ops.scalars import Scalar, c_function, cast, dtype_of
+from dlhub._compiler.ops.shapes import all_of, any_of, negation, same, size, static
+from dlhub._compiler.ops.sizes import Sizes
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # torch traces as if every dynamic size were at least this, and then allows smaller ones too.
@@ -32,12 +27,13 @@ def _real(value: Scalar) -> Scalar:
 
 def _divisor(value: Scalar) -> Scalar:
     """Sizes are computed before they are checked, and an empty array must not trap there."""
-    return value if isinstance(value, tirx.IntImm) else tirx.max(value, size(1))
+    return arithmetic.maximum(value, size(1)) if static(value) is None else value
 
 
 def _power(base: Scalar, exponent: Scalar) -> Scalar:
-    if isinstance(exponent, tirx.IntImm) and exponent.value > 0:
-        return functools.reduce(operator.mul, [base] * exponent.value)
+    """As a product where it can be one, since that can be reasoned about."""
+    if (times := static(exponent) or 0) > 0:
+        return functools.reduce(operator.mul, [base] * times)
     return cast(c_function("pow", _real(base), _real(exponent)), dtype_of(base))
 
 
@@ -45,8 +41,8 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
 _FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     "Add": operator.add,
     "Mul": operator.mul,
-    "Max": tirx.Max,
-    "Min": tirx.Min,
+    "Max": arithmetic.maximum,
+    "Min": arithmetic.minimum,
     "FloorDiv": lambda a, b: a // _divisor(b),
     "CleanDiv": lambda a, b: a // _divisor(b),
     "Mod": lambda a, b: a % _divisor(b),
@@ -57,29 +53,30 @@ _FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     "IntTrueDiv": lambda a, b: _real(a) / _real(b),
     "FloatTrueDiv": operator.truediv,
     "ToFloat": _real,
-    "TruncToFloat": tirx.trunc,
+    "TruncToFloat": functions.trunc,
     "TruncToInt": lambda a: cast(a, "int64"),
-    "FloorToInt": lambda a: cast(tirx.floor(a), "int64"),
-    "CeilToInt": lambda a: cast(tirx.ceil(a), "int64"),
-    "RoundToInt": lambda a: cast(tirx.nearbyint(a), "int64"),
-    "OpaqueUnaryFn_sqrt": lambda a: tirx.sqrt(_real(a)),
-    "Abs": lambda a: tirx.Max(a, -a),
-    "Equality": tirx.EQ,
-    "Unequality": tirx.NE,
+    "FloorToInt": lambda a: cast(functions.floor(a), "int64"),
+    "CeilToInt": lambda a: cast(functions.ceil(a), "int64"),
+    "RoundToInt": lambda a: cast(functions.rint(a), "int64"),
+    "OpaqueUnaryFn_sqrt": lambda a: functions.sqrt(_real(a)),
+    "Abs": lambda a: arithmetic.maximum(a, -a),
+    "Equality": arithmetic.equal,
+    "Unequality": arithmetic.not_equal,
     "StrictLessThan": operator.lt,
     "LessThan": operator.le,
     "StrictGreaterThan": operator.gt,
     "GreaterThan": operator.ge,
-    "And": tirx.And,
-    "Or": tirx.Or,
-    "Not": tirx.Not,
+    "And": all_of,
+    "Or": any_of,
+    "Not": negation,
 }
 
 
-class Sizes:
+class ProgramSizes(Sizes):
     """The variables that stand for a program's dynamic sizes, and what is known of them."""
 
     def __init__(self, program: Any) -> None:
+        super().__init__()
         self._ranges = program.range_constraints
         examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
         lengths: list[Any] = [n for x in examples if isinstance(x, torch.Tensor) for n in x.shape]
@@ -87,10 +84,6 @@ class Sizes:
             (n.node.shape_env for n in lengths if isinstance(n, torch.SymInt)), None
         )
         self._values: dict[Any, Scalar] = {}
-        self._analyzer = tvm.sym.Analyzer()
-        self.variables: list[Scalar] = []  # those that the inputs' shapes define
-        self.lowest: dict[str, int] = {}
-        self.highest: dict[str, int] = {}
 
     def __call__(self, number: Any) -> Scalar:
         """The expression for an int or a symbolic number of torch's."""
@@ -116,7 +109,7 @@ class Sizes:
                 (root,) = unknown
                 step, offset = int(length.coeff(root)), self._translate(length.subs(root, 0))
                 self._values[root] = (own[name, axis] - offset) // size(step)
-        self._derived = [tirx.EQ(own[place], self._translate(lengths[place])) for place in own]
+        self._derived = [same(own[place], self._translate(lengths[place])) for place in own]
         return {
             name: [own.get((name, axis), self(length)) for axis, length in enumerate(x.shape)]
             for name, x in inputs.items()
@@ -132,12 +125,6 @@ class Sizes:
         return not isinstance(number, SYMBOLIC) or number.node.expr.free_symbols <= set(
             self._values
         )
-
-    def proves(self, condition: Scalar) -> bool:
-        return bool(self._analyzer.can_prove(condition))
-
-    def simplified(self, value: Scalar) -> Scalar:
-        return self._analyzer.simplify(size(value))
 
     def assumptions(self) -> Iterator[Scalar]:
         """What the export took for granted of the sizes, such as the branch that an `if` took."""
@@ -156,29 +143,20 @@ class Sizes:
         sources = self._environment.var_to_sources.get(length, ())
         names = (self._environment.source_name_to_debug_name.get(s.name, "") for s in sources)
         taken = {variable.name for variable in self.variables}
-        # Ranges and checks are kept by name, so no two sizes may share one.
         fallbacks = (fallback + "_" * extra for extra in itertools.count())
         name = next(
             n for n in itertools.chain(filter(str.isidentifier, names), fallbacks) if n not in taken
         )
-        variable = ir.Var(name, "int64")
-        self.variables.append(variable)
-        ends = self._ranges.get(length)
-        if ends is not None and ends.lower > _TRACED_MINIMUM:
-            self.lowest[name] = int(ends.lower)
-        if ends is not None and ends.upper.is_Integer:
-            self.highest[name] = int(ends.upper)
-        bound = tvm.sym.ConstIntBound
-        self._analyzer.update(
-            variable, bound(self.lowest.get(name, 0), self.highest.get(name, bound.POS_INF))
-        )
-        return variable
+        if (ends := self._ranges.get(length)) is None:
+            return self.add(name)
+        lowest = int(ends.lower) if ends.lower > _TRACED_MINIMUM else None
+        return self.add(name, lowest, int(ends.upper) if ends.upper.is_Integer else None)
 
     def _translate(self, number: Any) -> Scalar:
         if number in self._values:
             return self._values[number]
         if number in (sympy.true, sympy.false):
-            return tirx.const(bool(number), "bool")
+            return cast(bool(number), "bool")
         if number.is_Number:
             return size(int(number)) if number.is_Integer else cast(float(number), "float64")
         if (function := _FUNCTIONS.get(type(number).__name__)) is None:

@@ -6,18 +6,20 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
-from tvm import relax, te
 
 from dlhub._base.errors import Error
+from dlhub._compiler.ops.creation import full
+from dlhub._compiler.ops.scalars import cast, dtype_of
+from dlhub._compiler.ops.shapes import Tensor, compute, is_tensor, static
+from dlhub._compiler.ops.sizes import condition_text
+from dlhub._compiler.ops.views import reshape
 from dlhub._compiler.targets import detail
 from dlhub.adapters._torch._dtypes import FROM_TORCH
 from dlhub.adapters._torch._export import operators  # noqa: F401 (it fills RULES)
 from dlhub.adapters._torch._export._aliasing import aliasing_conditions
-from dlhub.adapters._torch._export._builder import Builder
-from dlhub.adapters._torch._export._operation import RULES, Operation, compute, condition_text
-from dlhub.adapters._torch._export._scalars import cast, dtype_of
-from dlhub.adapters._torch._export._shapes import Tensor, static
-from dlhub.adapters._torch._export._sizes import SYMBOLIC, Sizes
+from dlhub.adapters._torch._export._operation import RULES, Operation, ProgramBuilder
+from dlhub.adapters._torch._export._promotion import dtype_name
+from dlhub.adapters._torch._export._sizes import SYMBOLIC, ProgramSizes
 
 # Arguments that the result's type already reflects, or that don't change a value.
 _INERT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
@@ -31,8 +33,8 @@ def translate(program: Any, source: Any) -> Any:
 
     `source` is the program as it was before it was decomposed.
     """
-    sizes = Sizes(program)
-    builder = Builder(sizes)
+    sizes = ProgramSizes(program)
+    builder = ProgramBuilder(sizes)
     nodes = program.graph.find_nodes(op="placeholder")
     specs = dict(zip(nodes, program.graph_signature.input_specs, strict=True))
     examples = {
@@ -41,16 +43,16 @@ def translate(program: Any, source: Any) -> Any:
         if spec.kind is InputKind.USER_INPUT and isinstance(node.meta["val"], torch.Tensor)
     }
     params = {
-        name: relax.Var(name, relax.TensorType(shape, _dtype(examples[name])))
+        name: builder.parameter(name, shape, dtype_name(examples[name].dtype))
         for name, shape in sizes.declare(examples).items()
     }
     weights = program.state_dict | program.constants
 
     def argument(node: Any, spec: Any) -> Any:
         if node.name in params:
-            return builder.tensor(params[node.name])
+            return params[node.name]
         is_weight = spec.kind is not InputKind.USER_INPUT and node.users
-        return builder.weight(weights[spec.target]) if is_weight else node.meta["val"]
+        return builder.constant(weights[spec.target]) if is_weight else node.meta["val"]
 
     def body() -> list[Tensor]:
         for condition in sizes.assumptions():
@@ -68,9 +70,9 @@ def translate(program: Any, source: Any) -> Any:
             )
         arguments = [argument(node, spec) for node, spec in specs.items()]
         results = _run(builder, program.graph_module, arguments)
-        return [result for result in results if isinstance(result, te.Tensor)]
+        return list(filter(is_tensor, results))
 
-    return builder.module(list(params.values()), body)
+    return builder.module(body)
 
 
 def check_operators(program: Any) -> None:
@@ -94,8 +96,9 @@ def check_operators(program: Any) -> None:
             is_used = isinstance(example, torch.Tensor) and node.users
             if is_used and (example.is_complex() or example.dtype not in FROM_TORCH):
                 raise Error(
-                    f"model: its tensors must hold real numbers, got {_dtype(example)} from "
-                    f"{node.target}. Keep the parts in real tensors, or leave that step in torch"
+                    f"model: its tensors must hold real numbers, got {dtype_name(example.dtype)} "
+                    f"from {node.target}. Keep the parts in real tensors, or leave that step in "
+                    "torch"
                 )
     if lacking:
         raise Error(
@@ -115,17 +118,13 @@ def _listed(nodes: Sequence[Any]) -> str:
     return ", ".join(sorted(set(map(named, nodes))))
 
 
-def _dtype(example: Any) -> str:
-    return str(example.dtype).removeprefix("torch.")
-
-
 def _is_arithmetic(node: Any) -> bool:
     """Whether it computes a number from sizes, for which torch then has the formula."""
     is_number = isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
     return is_number and node.target not in (*RULES, operator.getitem)
 
 
-def _run(builder: Builder, module: Any, arguments: Sequence[Any]) -> list[Any]:
+def _run(builder: ProgramBuilder, module: Any, arguments: Sequence[Any]) -> list[Any]:
     """Emit a graph, and give its results."""
     values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
 
@@ -152,7 +151,7 @@ def _run(builder: Builder, module: Any, arguments: Sequence[Any]) -> list[Any]:
 def _choose(op: Operation, condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
     """`torch.cond`."""
     builder = op.builder
-    if isinstance(condition, te.Tensor):
+    if is_tensor(condition):
         condition = condition(*[0] * condition.ndim)
     chosen = builder.choice(
         compute((), lambda: cast(condition, "bool"), "condition"),
@@ -174,8 +173,8 @@ def _apply(op: Operation, args: Sequence[Any], named: dict[str, Any]) -> Any:
     empty = {position: _empty(op, position) for position in used}
     if any(tensor is None for tensor in empty.values()):
         returned = _call_rule(op, args, named)
-        if not is_list and not isinstance(returned, te.Tensor):
-            op.builder.sizes.learn(op.examples[0], returned)
+        if not is_list and not is_tensor(returned):
+            op.sizes.learn(op.examples[0], returned)
             return returned
         parts = returned if is_list else [returned]
         empty = {i: parts[i] if tensor is None else tensor for i, tensor in empty.items()}
@@ -186,7 +185,7 @@ def _apply(op: Operation, args: Sequence[Any], named: dict[str, Any]) -> Any:
             op.refuse(f"for a result of {op.dtype_of(position)}", "Cast its operands first")
         for length in op.shape_of(position):  # torch's formula may hold only from 2 up
             op.require(length >= 0, "longer axes")
-        results[position] = op.reshape(tensor, op.shape_of(position))
+        results[position] = reshape(op, tensor, op.shape_of(position))
     return results if is_list else results[0]
 
 
@@ -211,13 +210,12 @@ def _call_rule(op: Operation, args: Sequence[Any], named: dict[str, Any]) -> Any
 def _empty(op: Operation, position: int) -> Tensor | None:
     """A result that never has an element, so that no rule needs to handle that."""
     example = op.examples[position]
-    if not isinstance(example, torch.Tensor) or not all(
-        map(op.builder.sizes.is_known, example.shape)
-    ):
+    if not isinstance(example, torch.Tensor) or not all(map(op.sizes.is_known, example.shape)):
         return None
-    return op.compute(lambda *_: 0, position) if 0 in map(static, op.shape_of(position)) else None
+    shape = op.shape_of(position)
+    return full(op, shape, 0, dtype=op.dtype_of(position)) if 0 in map(static, shape) else None
 
 
 def _learn_sizes(op: Operation, position: int, tensor: Tensor) -> None:
     for length, value in zip(op.examples[position].shape, tensor.shape, strict=False):
-        op.builder.sizes.learn(length, value)
+        op.sizes.learn(length, value)

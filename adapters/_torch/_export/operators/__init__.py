@@ -1,10 +1,9 @@
 """The rules, one module for each family of operators. Importing a module registers its rules."""
 
 from dlhub.adapters._torch._export.operators import (  # noqa: F401
-    _arithmetic,
     _creation,
     _data_dependent,
-    _functions,
+    _elementwise,
     _indexing,
     _kernels,
     _normalization,
@@ -13,7 +12,6 @@ from dlhub.adapters._torch._export.operators import (  # noqa: F401
     _products,
     _reductions,
     _resampling,
-    _scans,
     _scatters,
     _views,
 )

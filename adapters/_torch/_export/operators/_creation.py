@@ -1,41 +1,38 @@
 """Tensors made from numbers, and copies in another dtype."""
 
-import math
 from typing import Any
 
-from tvm import tirx
-
+from dlhub._compiler.ops import creation, elementwise
+from dlhub._compiler.ops.scalars import Scalar
+from dlhub._compiler.ops.shapes import Shape, Tensor
 from dlhub.adapters._torch._export._operation import Operation, aten, prims, translates
-from dlhub.adapters._torch._export._scalars import (
-    Scalar,
-    accumulator_dtype,
-    bits,
-    cast,
-    dtype_of,
-    like,
-)
-from dlhub.adapters._torch._export._shapes import Shape, Tensor, broadcast, same, size
 
 
-@translates(aten.full.default, aten.full_like.default, aten.fill.Scalar)
-def full(op: Operation, _like: Shape | Tensor, value: Scalar) -> Tensor:
-    return op.compute(lambda *_: value)
+@translates(aten.full.default, aten.full_like.default, aten.fill.Scalar, aten.copy.default)
+def full(op: Operation, _like: Shape | Tensor, value: Scalar | Tensor) -> Tensor:
+    return creation.full(op, op.shape, value, dtype=op.dtype)
 
 
 @translates(aten.scalar_tensor.default)
 def scalar_tensor(op: Operation, value: Scalar) -> Tensor:
-    return op.compute(lambda: value)
+    return full(op, (), value)
 
 
 @translates(aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
-def empty(op: Operation, _shape: Shape, _layout: Any = None) -> Tensor:
-    return op.compute(lambda *_: 0)
+def empty(op: Operation, shape: Shape, _layout: Any = None) -> Tensor:
+    return full(op, shape, 0)
 
 
 @translates(aten.arange.start_step)
 def arange(op: Operation, start: Scalar, _end: Scalar, step: Scalar) -> Tensor:
-    dtype = accumulator_dtype(op.dtype)
-    return op.compute(lambda i: cast(start, dtype) + cast(i, dtype) * cast(step, dtype))
+    return creation.arange(op, op.shape[0], start, step, dtype=op.dtype)
+
+
+@translates(prims.iota.default)
+def iota(
+    op: Operation, _length: Scalar, start: Scalar, step: Scalar, _requires_grad: bool
+) -> Tensor:
+    return arange(op, start, None, step)
 
 
 @translates(
@@ -47,21 +44,7 @@ def arange(op: Operation, start: Scalar, _end: Scalar, step: Scalar) -> Tensor:
 def hamming_window(
     op: Operation, length: Scalar, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46
 ) -> Tensor:
-    def element(i: Scalar) -> Scalar:
-        turns = cast(i, "float64") / cast(
-            tirx.max(size(length) - int(not periodic), size(1)), "float64"
-        )
-        wave = tirx.cos(turns * like(turns, math.tau)) * like(turns, -beta) + like(turns, alpha)
-        return tirx.Select(same(length, 1), like(turns, 1), wave)
-
-    return op.compute(element)
-
-
-@translates(prims.iota.default)
-def iota(
-    op: Operation, _length: Scalar, start: Scalar, step: Scalar, _requires_grad: bool
-) -> Tensor:
-    return arange(op, start, None, step)
+    return creation.cosine_window(op, length, alpha, beta, periodic=periodic, dtype=op.dtype)
 
 
 @translates(
@@ -72,7 +55,7 @@ def iota(
     prims.convert_element_type.default,
 )
 def converted(op: Operation, x: Tensor) -> Tensor:
-    return op.cast(x, op.dtype)
+    return elementwise.astype(op, x, op.dtype)
 
 
 @translates(aten._to_sparse.default)
@@ -81,15 +64,6 @@ def to_sparse(op: Operation, x: Tensor, _block_size: Any, _dense_axes: Any) -> T
     return x
 
 
-@translates(aten.copy.default)
-def copy(op: Operation, _old: Tensor, source: Tensor) -> Tensor:
-    return op.compute(lambda *i: broadcast(source, i))
-
-
 @translates(aten.view.dtype)
 def reinterpreted(op: Operation, x: Tensor) -> Tensor:
-    if dtype_of(x) == op.dtype:
-        return x
-    if bits(dtype_of(x)) != bits(op.dtype) or "bool" in (dtype_of(x), op.dtype):
-        op.refuse(f"from {dtype_of(x)} to {op.dtype}", "View it as a number of the same width")
-    return op.compute(lambda *i: tirx.reinterpret(op.dtype, x(*i)))
+    return elementwise.bitcast(op, x, op.dtype)

@@ -1,15 +1,15 @@
 """dlhub's own operator: a kernel's TIR becomes one of the model's functions."""
 
-from tvm import tirx
-
 from dlhub._compiler.models.embedding import embedded
+from dlhub._compiler.ops.elementwise import astype
+from dlhub._compiler.ops.scalars import Scalar, constant
+from dlhub._compiler.ops.shapes import Tensor
 from dlhub._compiler.tir_program import TirProgram
 from dlhub._signatures.signature import Kind
 from dlhub._transforms.traced_call import TracedCall
 from dlhub.adapters._torch import _operators
 from dlhub.adapters._torch._export._operation import Operation, translates
-from dlhub.adapters._torch._export._scalars import Scalar, cast
-from dlhub.adapters._torch._export._shapes import Tensor
+from dlhub.adapters._torch._export._promotion import torch_cast
 
 
 @translates(_operators.CALL)
@@ -22,7 +22,7 @@ def call(op: Operation, site: str, integers: list[Scalar], tensors: list[Tensor]
             "Make that kernel from its source in this process, or leave its call in torch",
         )
     arrays = [
-        op.cast(tensor, _dtype(traced, position)) if position in traced.scalars else tensor
+        astype(op, tensor, _dtype(traced, position)) if position in traced.scalars else tensor
         for position, tensor in zip(traced.positions, tensors, strict=True)
     ]
     scalars = [
@@ -40,4 +40,4 @@ def _dtype(traced: TracedCall, position: int) -> str:
 
 
 def _scalar(value: Scalar, dtype: str) -> Scalar:
-    return tirx.const(value, dtype) if isinstance(value, int | float) else cast(value, dtype)
+    return constant(value, dtype) if isinstance(value, int | float) else torch_cast(value, dtype)

@@ -1,94 +1,30 @@
-"""Softmax and the normalizations, each as one kernel."""
+"""Softmax and the normalizations."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tvm import relax, te, tirx
 
-from dlhub.adapters._torch._export import _scalars as scalars
-from dlhub.adapters._torch._export._operation import Operation, aten, compute, translates
-from dlhub.adapters._torch._export._scalars import (
-    Scalar,
-    cast,
-    like,
-    widened,
-    working_dtype,
-)
-from dlhub.adapters._torch._export._shapes import Shape, Tensor, broadcast, count
-from dlhub.adapters._torch._export.operators._reductions import Axes, Element, largest
-
-_SHORT = 4096  # a float32 total of this many terms is as near as torch's, and faster than float64
+from dlhub._compiler.ops import elementwise, normalization
+from dlhub._compiler.ops.scalars import Scalar, working_dtype
+from dlhub._compiler.ops.shapes import Shape, Tensor
+from dlhub.adapters._torch._export._operation import Operation, aten, translates
+from dlhub.adapters._torch._export.operators._arguments import reduced_axes
 
 
 @translates(aten._softmax.default, aten._log_softmax.default, aten._safe_softmax.default)
 def softmax(op: Operation, x: Tensor, dim: int, _half_to_float: bool = False) -> Tensor:
-    x, axes, dtype = op.cast(x, op.dtype), Axes(x, dim), working_dtype(op.dtype)
-    peak = axes.reduce(largest, lambda *i: widened(x(*i)))
-    powers = compute(x.shape, lambda *i: tirx.exp(widened(x(*i)) - peak(*i)), "powers")
-    total = axes.reduce(te.sum, powers) if op.proves(axes.count <= _SHORT) else axes.total(powers)
-    if op.node.target is aten._log_softmax.default:
-        logarithm = axes.each(lambda *i: tirx.log(cast(total(*i), dtype)), "logarithm")
-        return op.compute(lambda *i: (widened(x(*i)) - peak(*i)) - logarithm(*i))
-    scale = axes.each(lambda *i: tirx.const(1, dtype) / cast(total(*i), dtype), "scale")
-    if op.node.target is aten._softmax.default:
-        return op.compute(lambda *i: powers(*i) * scale(*i))
-    # Attention gives zeros, not NaN, where every key is masked.
-    nothing, zero = tirx.const(-math.inf, dtype), tirx.const(0, dtype)
-    return op.compute(
-        lambda *i: tirx.Select(tirx.EQ(peak(*i), nothing), zero, powers(*i) * scale(*i))
-    )
-
-
-def _short_moments(x: Tensor, axes: Axes) -> tuple[Element, Element]:
-    """The mean and the variance in the working dtype, which an offset in `x` doesn't disturb."""
-    terms = cast(axes.count, working_dtype(scalars.dtype_of(x)))
-
-    def first(*i: Scalar) -> Scalar:
-        return widened(x(*axes.first(i)))
-
-    def square(*i: Scalar) -> Scalar:
-        deviation = widened(x(*i)) - mean(*i)
-        return deviation * deviation
-
-    excess = axes.reduce(te.sum, lambda *i: widened(x(*i)) - first(*i))
-    mean = axes.each(lambda *i: first(*i) + excess(*i) / terms, "mean")
-    squares = axes.reduce(te.sum, square)
-    return mean, lambda *i: squares(*i) / terms
-
-
-def _standardized(
-    op: Operation, x: Tensor, axes: Axes, eps: float
-) -> tuple[Element, Element, Element]:
-    """The elements at zero mean and unit variance, the mean, and one over the deviation."""
-    dtype = working_dtype(scalars.dtype_of(x))
-    is_short = op.proves(tirx.all(axes.count > 0, axes.count <= _SHORT))
-    mean, variance = _short_moments(x, axes) if is_short else axes.moments(x)
-    center = axes.each(lambda *i: cast(mean(*i), dtype), "center")
-
-    def inverse_deviation(*i: Scalar) -> Scalar:
-        spread = variance(*i)
-        return cast(like(spread, 1) / tirx.sqrt(spread + like(spread, eps)), dtype)
-
-    scale = axes.each(inverse_deviation, "scale")
-    return lambda *i: (widened(x(*i)) - center(*i)) * scale(*i), center, scale
-
-
-def _affine(value: Scalar, weight: Any, bias: Any, index: Sequence[Scalar]) -> Scalar:
-    dtype = scalars.dtype_of(value)
-    if weight is not None:
-        value = value * cast(broadcast(weight, index), dtype)
-    return value if bias is None else value + cast(broadcast(bias, index), dtype)
+    x, axes = elementwise.astype(op, x, op.dtype), reduced_axes(x, dim)
+    if op.name == "log_softmax":
+        return normalization.log_softmax(op, x, axes)
+    return normalization.softmax(op, x, axes, zero_if_masked=op.name == "safe_softmax")
 
 
 @translates(aten.native_layer_norm.default)
 def layer_norm(
     op: Operation, x: Tensor, shape: Shape, weight: Any, bias: Any, eps: float
 ) -> list[Tensor]:
-    standard, mean, scale = _standardized(op, x, Axes(x, range(x.ndim - len(shape), x.ndim)), eps)
-    result = op.compute(lambda *i: _affine(standard(*i), weight, bias, i))
-    return [result, op.compute(mean, 1), op.compute(scale, 2)]
+    axes, dtype = range(-len(shape), 0), op.dtype_of(1)
+    return normalization.layer_norm(op, x, axes, weight, bias, eps=eps, statistics_dtype=dtype)
 
 
 @translates(aten.native_group_norm.default)
@@ -103,15 +39,8 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> list[Tensor]:
-    batch, channels, *others = x.shape
-    members = channels // groups
-    x = op.reshape(x, [batch, groups, members, count(others)])
-    standard, mean, scale = _standardized(op, x, Axes(x, (2, 3)), eps)
-
-    def element(*i: Scalar) -> Scalar:
-        return cast(_affine(standard(*i), weight, bias, [i[1] * members + i[2]]), op.dtype)
-
-    return [compute(x.shape, element, op.name), op.compute(mean, 1), op.compute(scale, 2)]
+    dtype = op.dtype_of(1)
+    return normalization.group_norm(op, x, groups, weight, bias, eps=eps, statistics_dtype=dtype)
 
 
 @translates(aten._native_batch_norm_legit_no_training.default)
@@ -125,30 +54,18 @@ def batch_norm(
     _momentum: float,
     eps: float,
 ) -> list[Tensor]:
-    """`x * scale + shift`, as in torch, which a convolution before it can absorb."""
-    dtype, shape = working_dtype(op.dtype), [x.shape[1], *[1] * (x.ndim - 2)]
+    """Statistics that are weights are folded now, into one scale and one shift."""
     statistics = (weight, bias, mean, variance)
-    if all(each is None or op.builder.data(each) is not None for each in statistics):
-        w, b, m, v = (
-            neutral if each is None else op.builder.data(each).double()
-            for each, neutral in zip(statistics, (1, 0, 0, 1), strict=True)
-        )
-        gain: Any = w / (v + eps) ** 0.5
-        scale, shift = (
-            op.builder.weight(each.to(getattr(torch, dtype)).reshape(-1, *shape[1:]))
-            for each in (gain, b - m * gain)
-        )
-    else:
-
-        def factor(c: Scalar, *_: Scalar) -> Scalar:
-            deviation = tirx.sqrt(cast(variance(c), dtype) + cast(eps, dtype))
-            return _affine(cast(1, dtype) / deviation, weight, None, [c])
-
-        scale = op.stored(compute(shape, factor, "scale"))
-        shift = compute(
-            shape,
-            lambda *i: _affine(-cast(mean(i[0]), dtype) * scale(*i), None, bias, i[:1]),
-            "shift",
-        )
-    scaled = op.relax(relax.op.multiply, op.cast(x, dtype), scale)
-    return [op.cast(op.relax(relax.op.add, scaled, shift), op.dtype)]
+    if any(each is not None and op.builder.data(each) is None for each in statistics):
+        return [normalization.batch_norm(op, x, mean, variance, weight, bias, eps=eps)]
+    w, b, m, v = (
+        neutral if each is None else op.builder.data(each).double()
+        for each, neutral in zip(statistics, (1, 0, 0, 1), strict=True)
+    )
+    gain: Any = w / (v + eps) ** 0.5
+    dtype = getattr(torch, working_dtype(op.dtype))
+    scale, shift = (
+        op.builder.constant(each.to(dtype).reshape(-1, *[1] * (x.ndim - 2)))
+        for each in (gain, b - m * gain)
+    )
+    return [normalization.scale_and_shift(op, x, scale, shift)]

@@ -1,29 +1,45 @@
 """A Relax function under construction, whose values are handed out as te tensors."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import tvm
 from tvm import ir, relax, s_tir, te, tirx
 
+from dlhub._compiler.arithmetic.building import as_written
+from dlhub._compiler.ops.scalars import Scalar, dtype_of
+from dlhub._compiler.ops.shapes import Shape, Tensor, size
+from dlhub._compiler.ops.sizes import Sizes
+from dlhub._compiler.targets import compiling
 from dlhub._compiler.tir.nodes import find
 from dlhub._compiler.tir.rewrites import refusal
 from dlhub._exchange.convert import convert
-from dlhub.adapters._torch._export._scalars import Scalar, dtype_of
-from dlhub.adapters._torch._export._shapes import Tensor
-from dlhub.adapters._torch._export._sizes import Sizes
 
 _OPAQUE = 8  # TVM's number for a kernel that it must not fuse
 
 
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """A `Builder` is used within this, which keeps TVM from simplifying arithmetic on data."""
+    with compiling("model", tvm.target.Target("llvm")), as_written():
+        yield
+
+
 class Builder:
-    """Emits bindings, each a Relax operator or a kernel made of the computes that a rule wrote."""
+    """Emits bindings, each a Relax operator or a kernel made of the computes of an operator.
+
+    Declare each input with `parameter`, and then give `module` the function that computes the
+    results. Operators reach the builder through a `GraphContext`.
+    """
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
         self._blocks = relax.BlockBuilder()
         self._values: dict[Any, Any] = {}  # by each placeholder's operation
-        self._weights: dict[Any, Any] = {}  # torch's tensors, likewise
-        self._constants: dict[object, Any] = {}  # by the memory that each was copied from
+        self._parameters: list[Any] = []
+        self._weights: dict[Any, tuple[Any, Hashable]] = {}  # by each placeholder's operation
+        self._constants: dict[Hashable, Any] = {}  # by the memory that each was copied from
         self._read_sizes: list[Scalar] = []  # the variables that were read from tensors
         self._first_checks: dict[str, Any] = {}
         self._depth = 0  # of the blocks that are open
@@ -36,26 +52,33 @@ class Builder:
         self._values[tensor.op] = value
         return tensor
 
-    def weight(self, data: Any) -> Tensor:
-        """The placeholder for one of torch's tensors, which is copied only if it is used."""
-        shape = [self.sizes(length) for length in data.shape]
-        tensor = te.placeholder(shape, str(data.dtype).removeprefix("torch."), name="weight")
-        self._weights[tensor.op] = data.detach().to_dense()
+    def parameter(self, name: str, shape: Shape, dtype: str) -> Tensor:
+        """The placeholder for the function's next input."""
+        self._parameters.append(relax.Var(name, relax.TensorType(list(map(size, shape)), dtype)))
+        return self.tensor(self._parameters[-1])
+
+    def weight(self, array: Any, dtype: str, memory: Hashable) -> Tensor:
+        """The placeholder for any framework's array, which is copied only if it is used.
+
+        Weights whose `memory` is equal are tied, and become one constant.
+        """
+        tensor = te.placeholder(list(map(size, array.shape)), dtype, name="weight")
+        self._weights[tensor.op] = array, memory
         return tensor
 
     def data(self, tensor: Tensor) -> Any:
-        """torch's tensor behind a weight; else None."""
-        return self._weights.get(tensor.op)
+        """The array behind a weight; else None."""
+        return self._weights[tensor.op][0] if tensor.op in self._weights else None
 
     def value(self, tensor: Tensor) -> Any:
         """The Relax expression for a tensor."""
         (tensor,) = self.stored("compute", [tensor])
-        if (data := self.data(tensor)) is None:
+        if tensor.op not in self._weights:
             return self._values[tensor.op]
-        # Tied weights are one constant. The copy is aligned, and safe from further training.
-        memory = (data.device, data.data_ptr(), data.dtype, data.shape, data.stride())
+        array, memory = self._weights[tensor.op]
         if memory not in self._constants:
-            copy = convert(data, "tvm", device="cpu", copy=True)
+            # The copy is aligned, and safe from further training.
+            copy = convert(array, "tvm", device="cpu", copy=True)
             ty = relax.TensorType(list(tensor.shape), dtype_of(tensor))
             self._constants[memory] = ir.GenericConst(copy, ty)
         return self._constants[memory]
@@ -133,9 +156,9 @@ class Builder:
             self._blocks.match_cast(value, relax.TensorType(lengths, value.ty.dtype))
         )
 
-    def module(self, params: list[Any], body: Callable[[], list[Tensor]]) -> Any:
+    def module(self, body: Callable[[], list[Tensor]]) -> Any:
         """The module whose `main` returns the tuple that `body` builds."""
-        self._blocks.begin_scope(params)
+        self._blocks.begin_scope(self._parameters)
         sequence = self._block(body)
         blocks = list(sequence.blocks)
         if self._first_checks:
@@ -144,7 +167,7 @@ class Builder:
             blocks.insert(0, self._blocks._end_block())
         self._blocks.end_scope()
         whole = relax.SeqExpr(blocks, sequence.body)
-        main = relax.Function(params, whole, relax.AnyType(), is_pure=False)
+        main = relax.Function(self._parameters, whole, relax.AnyType(), is_pure=False)
         ends = {"tir_var_lower_bound": self.sizes.lowest, "tir_var_upper_bound": self.sizes.highest}
         self._blocks.add_func(main.with_attrs({"global_symbol": "main", **ends}), "main")
         module = relax.transform.Normalize()(self._blocks.get())

@@ -1,17 +1,28 @@
-"""Shapes and indices, whose entries are int64 expressions."""
+"""Tensors, shapes, indices and conditions on them. Sizes and indices are int64 expressions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from tvm import te, tirx
 
-from dlhub.adapters._torch._export._scalars import Scalar
+from dlhub._compiler.ops.scalars import Scalar
 
 Tensor: TypeAlias = Any
-"""A te tensor: a placeholder for a value of the graph, or a compute that is yet to be emitted."""
+"""A te tensor: a placeholder for an array that is stored, or a computation of one."""
 Index: TypeAlias = Sequence[Scalar]
 Shape: TypeAlias = Sequence[Scalar]
+Element: TypeAlias = Callable[..., Scalar]
+"""An array as a function: it takes one index for each axis, and gives the element there."""
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, te.Tensor)
+
+
+def compute(shape: Shape, element: Element, name: str) -> Tensor:
+    """`te.compute`, for any callable and for sizes that are Python ints."""
+    return te.compute([size(length) for length in shape], lambda *i: element(*i), name=name)
 
 
 def size(value: Scalar) -> Scalar:
@@ -20,7 +31,7 @@ def size(value: Scalar) -> Scalar:
 
 
 def static(value: Scalar) -> int | None:
-    """A size, if it is the same in every call."""
+    """A size as a Python int if it is a constant, and else None."""
     return int(size(value).value) if isinstance(size(value), tirx.IntImm) else None
 
 
@@ -28,13 +39,26 @@ def same(a: Scalar, b: Scalar) -> Scalar:
     return tirx.EQ(size(a), size(b))
 
 
+def all_of(*conditions: Scalar) -> Scalar:
+    return tirx.all(tirx.const(True, "bool"), *conditions)
+
+
+def any_of(*conditions: Scalar) -> Scalar:
+    return tirx.any(tirx.const(False, "bool"), *conditions)
+
+
+def negation(condition: Scalar) -> Scalar:
+    return tirx.Not(condition)
+
+
 def count(shape: Shape) -> Scalar:
+    """How many elements an array of this shape has."""
     return math.prod(shape, start=size(1))
 
 
-def axis_of(tensor: Tensor, dim: int) -> int:
-    """torch counts axes from either end, and gives a 0-d tensor one."""
-    return dim % max(int(tensor.ndim), 1)
+def axis_of(x: Tensor, axis: int) -> int:
+    """An axis that may count from the end, counted from the start."""
+    return range(x.ndim)[axis]
 
 
 def replaced(entries: Sequence[Scalar], axis: int, *new: Scalar) -> list[Scalar]:
@@ -44,14 +68,15 @@ def replaced(entries: Sequence[Scalar], axis: int, *new: Scalar) -> list[Scalar]
 
 def broadcast(operand: Tensor | Scalar, index: Index) -> Scalar:
     """The element of `operand` that broadcasting puts at `index`. A scalar is everywhere."""
-    if not isinstance(operand, te.Tensor):
+    if not is_tensor(operand):
         return operand
     trailing = zip(index[len(index) - operand.ndim :], operand.shape, strict=True)
     return operand(*(size(0) if static(length) == 1 else i for i, length in trailing))
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> list[Scalar]:
-    result = [size(1)] * max(map(len, shapes))
+    """The shape that these broadcast to. It doesn't check that they are compatible."""
+    result = [size(1)] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, length in enumerate(shape, len(result) - len(shape)):
             if static(length) != 1:
@@ -77,8 +102,8 @@ def unflattened(position: Scalar, shape: Shape) -> list[Scalar]:
 
 
 def inside(index: Index, shape: Shape) -> Scalar:
-    ends = [tirx.all(i >= 0, i < length) for i, length in zip(index, shape, strict=True)]
-    return tirx.all(tirx.const(True, "bool"), *ends)
+    """The condition that an array of this shape has an element at `index`."""
+    return all_of(*(tirx.all(i >= 0, i < length) for i, length in zip(index, shape, strict=True)))
 
 
 def from_either_end(index: Scalar, length: Scalar) -> Scalar:
