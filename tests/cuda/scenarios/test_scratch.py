@@ -80,10 +80,11 @@ def test_a_graph_keeps_its_own(run, case, source):
 
 
 def test_threads_run_one_model_on_their_own_streams():
-    results = []
+    results, together = [], threading.Barrier(3)
 
     def run():
         with torchlike.on(gpu.Stream()):
+            together.wait()
             results.append(kernels.model(torchlike.array(X)))
 
     threads = [threading.Thread(target=run) for _ in range(3)]

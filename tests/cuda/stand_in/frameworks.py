@@ -1,6 +1,7 @@
 """Frameworks that keep to the real ones' rules for streams and memory, at their least forgiving."""
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import weakref
@@ -108,18 +109,20 @@ class Framework(dlhub.Adapter):
     devices, layout = ("cuda",), "any"
 
     def __init__(self, name, base=Array):
-        self.name, self.array_type, self.streams = name, type(name, (base,), {}), {}
+        self.name, self.array_type = name, type(name, (base,), {})
+        self.streams = {}  # the default on each device
+        self._current = contextvars.ContextVar(name)  # each thread has its own, as in torch
 
     def stream(self, index=0):
-        return self.streams.get(index) or gpu.legacy(index)
+        return self._current.get({}).get(index) or self.streams.get(index) or gpu.legacy(index)
 
     @contextlib.contextmanager
     def on(self, stream):
-        outer, self.streams = self.streams, self.streams | {stream.device: stream}
+        outer = self._current.set(self._current.get({}) | {stream.device: stream})
         try:
             yield stream
         finally:
-            self.streams = outer
+            self._current.reset(outer)
 
     def array(self, values, device=0):
         values = np.asarray(values, getattr(values, "dtype", np.float32))
