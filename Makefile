@@ -18,7 +18,7 @@ test: build/venv-test/ready
 	$(TEST)/pytest $(IN_PARALLEL) --durations 20
 
 # A little of every layer, in under two minutes and with no download.
-QUICK := tests/test_api_reference.py tests/test_layers.py tests/test_dtypes.py tests/test_view.py \
+QUICK := tests/test_api_reference.py tests/test_dtypes.py tests/test_view.py \
     tests/test_convert.py tests/test_display.py tests/test_bridge*.py tests/test_callbacks.py \
     tests/native tests/adapters tests/kernels/test_signatures.py tests/kernels/test_calls.py \
     tests/kernels/test_staging.py tests/kernels/tir/test_signatures.py \

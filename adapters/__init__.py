@@ -3,10 +3,10 @@
 Importing this only declares them. Each is imported when its framework is first met.
 """
 
-from dlhub import _native
 from dlhub._arrays import quirks
 from dlhub._arrays.registry import BuiltIn, declare
 from dlhub._base import tracers
+from dlhub._base.extension import _native
 from dlhub._exchange.containers import add_registry
 from dlhub.adapters._late_imports import import_with
 from dlhub.adapters._pytrees import open_jax_node, open_torch_node

@@ -4,7 +4,6 @@ import cupy
 import ml_dtypes
 import numpy as np
 
-from dlhub import _native
 from dlhub._arrays.adapter import Adapter, StreamSource
 from dlhub._arrays.capabilities import NativeRoute, Receiver, Streams
 from dlhub._arrays.framework import Framework
@@ -14,6 +13,7 @@ from dlhub._base.aliases import Array, Place, StreamLike
 from dlhub._base.devices import Device
 from dlhub._base.dtypes import STANDARD_DTYPES, DType, parse_dtype
 from dlhub._base.errors import ExchangeError
+from dlhub._base.extension import _native
 from dlhub._cuda.streams import Stream
 
 _DTYPES = {dtype: np.dtype(str(dtype)) for dtype in STANDARD_DTYPES} | {

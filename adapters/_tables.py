@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dlhub import _native
 from dlhub._arrays.adapter import StreamSource
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
 from dlhub._arrays.registry import framework_named
@@ -14,6 +13,7 @@ from dlhub._base.aliases import Array
 from dlhub._base.devices import CPU
 from dlhub._base.dtypes import DType, encode_dtype
 from dlhub._base.errors import ExchangeError, type_name
+from dlhub._base.extension import _native
 
 _Values: TypeAlias = np.ndarray[Any, Any]
 

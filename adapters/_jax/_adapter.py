@@ -8,7 +8,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dlhub import _native
 from dlhub._arrays.adapter import Adapter, StreamSource
 from dlhub._arrays.capabilities import Reader, Receiver, Streams
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
@@ -29,6 +28,7 @@ from dlhub._base.dtypes import (
     scalar_of,
 )
 from dlhub._base.errors import ExchangeError
+from dlhub._base.extension import _native
 from dlhub._cuda.streams import Stream
 from dlhub.adapters._jax._donation import forbid_donation
 

@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dlhub import _native
 from dlhub._base.aliases import Argument, Array, Context, PackedFunction
 from dlhub._base.devices import Device, encode_device
 from dlhub._base.dtypes import BFLOAT, BOOL, COMPLEX, FLOAT, INT, UINT, DType, encode_dtype
 from dlhub._base.errors import ExchangeError, require
+from dlhub._base.extension import _native
 from dlhub._base.ffi import ffi
 from dlhub._cuda import driver
 from dlhub._signatures.binding import ArrayType

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import jax
 
-from dlhub import _native
 from dlhub._arrays.view import Shape, View, owner_of
 from dlhub._base.aliases import Array
+from dlhub._base.extension import _native
 
 
 @dataclass

@@ -5,7 +5,6 @@ import sys
 import ml_dtypes
 import numpy as np
 
-from dlhub import _native
 from dlhub._arrays.adapter import Adapter, StreamSource
 from dlhub._arrays.capabilities import NativeRoute, Reader, Receiver
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
@@ -17,6 +16,7 @@ from dlhub._base.aliases import Array, Place
 from dlhub._base.devices import CPU, encode_device
 from dlhub._base.dtypes import SCALARS, DType, encode_dtype
 from dlhub._base.errors import ExchangeError
+from dlhub._base.extension import _native
 
 _NUMPY_DTYPES = [
     *map(np.dtype, "?bhilqBHILQefdFD"),

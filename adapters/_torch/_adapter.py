@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dlhub import _native
 from dlhub._arrays.adapter import Adapter, StreamSource
 from dlhub._arrays.capabilities import Reader, Receiver, Streams
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
@@ -18,6 +17,7 @@ from dlhub._base.aliases import Array, Place, StreamLike
 from dlhub._base.devices import Device, encode_device
 from dlhub._base.dtypes import DType, encode_dtype
 from dlhub._base.errors import ExchangeError, type_name
+from dlhub._base.extension import _native
 from dlhub._cuda.streams import Stream
 from dlhub.adapters._torch._dtypes import FROM_TORCH, SHELLS, TO_TORCH
 from dlhub.adapters._torch._holders import awaited, may_be_freed, may_be_saved

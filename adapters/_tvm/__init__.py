@@ -2,7 +2,6 @@
 
 import tvm_ffi
 
-from dlhub import _native
 from dlhub._arrays.adapter import Adapter, StreamSource
 from dlhub._arrays.capabilities import NativeRoute, Reader, Receiver, Streams
 from dlhub._arrays.framework import Framework
@@ -12,6 +11,7 @@ from dlhub._base.aliases import Array, Place, StreamLike
 from dlhub._base.devices import DEVICE_TYPES, Device, decode_device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ExchangeError
+from dlhub._base.extension import _native
 from dlhub._base.ffi import ffi
 from dlhub._cuda.streams import Stream
 from dlhub._kernels.program import TVM_ALIGNMENT

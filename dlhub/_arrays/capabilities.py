@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from dlhub import _native
 from dlhub._arrays.adapter import Adapter, StreamSource, minds_writes
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
 from dlhub._arrays.needs import Flag, Layout, Needs
@@ -18,6 +17,7 @@ from dlhub._base.aliases import Argument, Array, Nested, Place, Result
 from dlhub._base.devices import CUDA, Device, decode_device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ExchangeError
+from dlhub._base.extension import _native
 from dlhub._cuda.streams import Stream
 
 ArrayFunction: TypeAlias = Callable[[list[Array]], list[Array]]

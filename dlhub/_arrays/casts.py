@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from dlhub import _native
 from dlhub._arrays.cast_code import integer_range
 from dlhub._arrays.device_casts import cast_on_device, fits_on_device
 from dlhub._arrays.framework import Framework
@@ -19,6 +18,7 @@ from dlhub._arrays.view import View, has_flag
 from dlhub._base.devices import CPU, Device
 from dlhub._base.dtypes import BCOMPLEX, BOOL, COMPLEX, HANDLE, INT, UINT, DType, encode_dtype
 from dlhub._base.errors import ExchangeError
+from dlhub._base.extension import _native
 
 # The ways to end the refusal of an integer that doesn't fit.
 CAST_FAILS = ". Choose a wider dtype, or clip the values first"

@@ -2,7 +2,6 @@
 
 import math
 
-from dlhub import _native
 from dlhub._arrays.framework import origin_of
 from dlhub._arrays.memory import duplicate
 from dlhub._arrays.needs import Needs
@@ -10,6 +9,7 @@ from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, item_bits, redescribe
 from dlhub._base.devices import CPU
 from dlhub._base.dtypes import INT, decode_dtype
+from dlhub._base.extension import _native
 
 
 def are_same(first: View, second: View, scope: StreamScope) -> bool:

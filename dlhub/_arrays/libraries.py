@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from dlhub import _native
 from dlhub._arrays.adapter import Adapter
 from dlhub._arrays.capabilities import NativeRoute, Receiver
 from dlhub._arrays.copy_only import Reason
@@ -30,6 +29,7 @@ from dlhub._arrays.view import View, redescribe, with_flag, without_flag
 from dlhub._base.aliases import Array
 from dlhub._base.dtypes import STANDARD_DTYPES, DType, encode_dtype
 from dlhub._base.errors import ArgumentError, ExchangeError, type_name
+from dlhub._base.extension import _native
 
 _Importer = Callable[[View], Array]
 _FLOAT32 = DType("float32")

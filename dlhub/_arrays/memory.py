@@ -4,7 +4,6 @@ import itertools
 import math
 import weakref
 
-from dlhub import _native
 from dlhub._arrays.adapter import can_copy
 from dlhub._arrays.framework import Framework, mark_pooled, origin_of
 from dlhub._arrays.needs import Flag, Layout, Needs
@@ -14,6 +13,7 @@ from dlhub._arrays.view import Shape, View, has_flag, item_bits, mark_ready_on, 
 from dlhub._base.devices import CPU, Device, encode_device
 from dlhub._base.dtypes import INT, UINT, DType, decode_dtype, encode_dtype
 from dlhub._base.errors import ExchangeError
+from dlhub._base.extension import _native
 from dlhub._cuda import driver
 from dlhub._cuda.releases import Lease
 

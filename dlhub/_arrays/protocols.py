@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from dlhub import _native
 from dlhub._arrays.needs import Flag
 from dlhub._arrays.quirks import quirks_of
 from dlhub._arrays.view import View, claim, mark_ready_on, with_flag
@@ -15,6 +14,7 @@ from dlhub._base.aliases import Array
 from dlhub._base.devices import CPU, Device, decode_device, encode_device
 from dlhub._base.dtypes import DType, encode_dtype, parse_dtype
 from dlhub._base.errors import ExchangeError, type_name
+from dlhub._base.extension import _native
 from dlhub._cuda import driver
 from dlhub._cuda.streams import UNORDERED, Stream, checked_handle
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 from typing import Literal, NamedTuple
 
-from dlhub import _native
 from dlhub._arrays.adapter import Adapter, has_own_view, minds_writes
 from dlhub._arrays.capabilities import NativeRoute
 from dlhub._arrays.framework import Framework, origin_of
@@ -20,6 +19,7 @@ from dlhub._base.devices import CPU, Device
 from dlhub._base.dtypes import decode_dtype
 from dlhub._base.environment import release_of
 from dlhub._base.errors import ArgumentError, Error, ExchangeError, require, suggestion, type_name
+from dlhub._base.extension import _native
 from dlhub._base.options import check_alignment
 
 ENTRY_POINT_GROUP = "dlhub.adapters"

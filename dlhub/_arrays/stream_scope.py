@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from dlhub import _native
 from dlhub._arrays.framework import Framework, mark_origin, origin_of, pool_array
 from dlhub._arrays.view import View, mark_ready_on, owner_of, ready_stream, redescribe
 from dlhub._base.devices import Device
 from dlhub._base.errors import ArgumentError, ExchangeError
+from dlhub._base.extension import _native
 from dlhub._cuda import driver, releases
 from dlhub._cuda.releases import Lease
 from dlhub._cuda.streams import LEGACY, Stream, check_device, checked_handle

@@ -7,13 +7,13 @@ import atexit
 import numbers
 from typing import Any, Protocol
 
-from dlhub import _native
 from dlhub._arrays.needs import Flag, Needs
 from dlhub._base import html
 from dlhub._base.aliases import Array, StreamLike
 from dlhub._base.devices import CPU, Device, decode_device, encode_device
 from dlhub._base.dtypes import DType, decode_dtype, encode_dtype
 from dlhub._base.errors import ArgumentError, ExchangeError, naming_errors, type_name
+from dlhub._base.extension import _native
 from dlhub._base.text import array_text, byte_size
 from dlhub._cuda.streams import Stream
 

@@ -3,8 +3,8 @@
 import functools
 from types import ModuleType
 
-from dlhub import _native
 from dlhub._base.errors import ArgumentError, Error, OutOfMemoryError
+from dlhub._base.extension import _native
 from dlhub._base.interrupts import carry_interrupts
 
 REFUSAL = "dlhub.ArgumentError"  # the kind of error with which generated code refuses a call

@@ -2,8 +2,8 @@
 
 import numbers
 
-from dlhub import _native
 from dlhub._base.errors import ArgumentError, type_name
+from dlhub._base.extension import _native
 from dlhub._base.limits import MAX_THREADS
 
 

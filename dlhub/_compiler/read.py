@@ -8,8 +8,8 @@ import tvm_ffi
 from tvm import tirx
 
 from dlhub._base.errors import ArgumentError
-from dlhub._compiler.analysis.dataflow import usage
 from dlhub._compiler.analysis.effects import Effects
+from dlhub._compiler.analysis.usage import usage
 from dlhub._compiler.jobs import CompileOptions
 from dlhub._compiler.signatures.access import check_access, named_positions, with_access
 from dlhub._compiler.signatures.agreement import check_agreement

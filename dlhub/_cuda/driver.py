@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import NamedTuple
 
-from dlhub import _native
 from dlhub._base.devices import Device
 from dlhub._base.errors import Error, ExchangeError
+from dlhub._base.extension import _native
 
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_HANDLE = 1, 2, 400
 _RELAXED_CAPTURE, _NON_BLOCKING = 2, 1

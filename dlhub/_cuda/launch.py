@@ -4,9 +4,9 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from dlhub import _native
 from dlhub._base.devices import Device
 from dlhub._base.errors import ArgumentError
+from dlhub._base.extension import _native
 from dlhub._cuda import driver
 from dlhub._cuda.streams import LEGACY, Event, Stream
 

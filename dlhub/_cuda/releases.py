@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from dlhub import _native
 from dlhub._base.devices import Device
+from dlhub._base.extension import _native
 from dlhub._cuda import driver
 from dlhub._cuda.streams import Stream
 

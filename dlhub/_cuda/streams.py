@@ -5,10 +5,10 @@ import numbers
 import os
 from dataclasses import dataclass, field
 
-from dlhub import _native
 from dlhub._base.aliases import StreamLike
 from dlhub._base.devices import Device
 from dlhub._base.errors import ArgumentError, type_name
+from dlhub._base.extension import _native
 from dlhub._cuda import driver
 
 LEGACY, PER_THREAD = 0, 2

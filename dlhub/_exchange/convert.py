@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar, cast
 
-from dlhub import _native
 from dlhub._arrays.protocols import is_array_like
 from dlhub._arrays.reading import checked_framework
 from dlhub._arrays.stream_scope import StreamScope
@@ -22,6 +21,7 @@ from dlhub._base.aliases import (
     StreamLike,
 )
 from dlhub._base.errors import ArgumentError, naming_errors, suggestion, type_name
+from dlhub._base.extension import _native
 from dlhub._base.options import Options, checked_options
 from dlhub._exchange import recipes
 from dlhub._exchange.containers import open_container

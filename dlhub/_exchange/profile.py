@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Self
 
-from dlhub import _native
 from dlhub._arrays.registry import built_in_packages
 from dlhub._base import copy_log, html, text
 from dlhub._base.errors import ArgumentError
+from dlhub._base.extension import _native
 from dlhub._exchange.report import Step
 
 # Strides, sizes and positions vary from call to call, and the reason stays the same.

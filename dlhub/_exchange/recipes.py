@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlhub import _native
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.needs import Needs
 from dlhub._base import copy_log
 from dlhub._base.aliases import Argument, Array, FrameworkLike
 from dlhub._base.dtypes import decode_dtype, encode_dtype
+from dlhub._base.extension import _native
 from dlhub._base.options import Options, checked_options
 from dlhub._exchange.containers import Parts, open_container
 from dlhub._exchange.conversion import needs_of, requested_cast

@@ -7,7 +7,6 @@ import ctypes
 import warnings
 from dataclasses import replace
 
-from dlhub import _native
 from dlhub._arrays.copy_only import Reason
 from dlhub._arrays.memory import allocate
 from dlhub._arrays.needs import Needs
@@ -21,6 +20,7 @@ from dlhub._base.aliases import Argument, Array, FrameworkLike, Result, StreamLi
 from dlhub._base.devices import CPU, Device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, CopyWarning, ExchangeError, naming_errors
+from dlhub._base.extension import _native
 from dlhub._base.text import byte_size
 from dlhub._cuda.launch import launching, uncapturable
 from dlhub._exchange.plan import record

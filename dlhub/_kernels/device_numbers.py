@@ -1,12 +1,12 @@
 """The 0-d CUDA array that a Python number stands for in a call."""
 
-from dlhub import _native
 from dlhub._arrays.needs import Flag
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._arrays.view import View, mark_ready_on
 from dlhub._base.aliases import Array
 from dlhub._base.devices import Device, encode_device
 from dlhub._base.dtypes import DType, encode_dtype
+from dlhub._base.extension import _native
 from dlhub._cuda import numbers
 
 

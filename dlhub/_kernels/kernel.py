@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
 
-from dlhub import _native
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.reading import is_traced
 from dlhub._arrays.registry import framework_named
@@ -13,6 +12,7 @@ from dlhub._arrays.view import View
 from dlhub._base import html, tracers
 from dlhub._base.aliases import Argument, Array, FrameworkLike, Result, StreamLike
 from dlhub._base.errors import ArgumentError, type_name
+from dlhub._base.extension import _native
 from dlhub._base.ffi import ffi
 from dlhub._base.options import check_flag
 from dlhub._exchange.report import Plan

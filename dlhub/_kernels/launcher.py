@@ -5,10 +5,10 @@ from typing import TypedDict
 
 import numpy as np
 
-from dlhub import _native
 from dlhub._arrays.needs import Needs
 from dlhub._base.devices import Device, encode_device
 from dlhub._base.dtypes import INT, UINT, DType, encode_dtype
+from dlhub._base.extension import _native
 from dlhub._kernels.contract import Contract, Use
 from dlhub._kernels.program import Build
 from dlhub._signatures.scalars import SCALAR_TYPES

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from dlhub import _native
 from dlhub._arrays.copy_only import CopyOnlyArray, Reason
 from dlhub._arrays.memory import allocate, check_staging, copy_into
 from dlhub._arrays.needs import Needs
@@ -12,6 +11,7 @@ from dlhub._arrays.view import View
 from dlhub._base.devices import CPU
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ExchangeError
+from dlhub._base.extension import _native
 from dlhub._exchange.plan import ArrayPlan
 from dlhub._exchange.report import Step
 from dlhub._exchange.staging import CallerArray

@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from dlhub import _native
 from dlhub._base.aliases import PackedFunction
 from dlhub._base.environment import require_linux
 from dlhub._base.errors import Error
+from dlhub._base.extension import _native
 from dlhub._base.ffi import ffi
 from dlhub._cuda import driver
 

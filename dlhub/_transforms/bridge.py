@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from types import MethodType, ModuleType
 from typing import Any
 
-from dlhub import _native
 from dlhub._arrays.capabilities import CallingConvention, Precompiled
 from dlhub._arrays.framework import Framework
 from dlhub._arrays.reading import checked_framework, is_traced, read
@@ -15,6 +14,7 @@ from dlhub._arrays.view import View
 from dlhub._base import tracers
 from dlhub._base.aliases import Argument, Array, FrameworkLike, Result
 from dlhub._base.errors import ArgumentError, Error, naming_errors, type_name
+from dlhub._base.extension import _native
 from dlhub._base.options import Options, checked_options
 from dlhub._exchange.containers import PLAIN_VALUES, Parts, open_container
 from dlhub._exchange.convert import convert_tree

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from dlhub import _native
 from dlhub._arrays.capabilities import ArrayFunction, Reruns
 from dlhub._arrays.comparing import are_same
 from dlhub._arrays.framework import Framework
@@ -16,6 +15,7 @@ from dlhub._arrays.reading import checked_framework, read
 from dlhub._arrays.stream_scope import StreamScope
 from dlhub._base.aliases import Array, Gradient
 from dlhub._base.errors import ArgumentError, ExchangeError, naming_errors
+from dlhub._base.extension import _native
 from dlhub._base.options import Options
 from dlhub._exchange.conversion import Conversion
 from dlhub._exchange.recipes import open_natively

@@ -4,7 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from dlhub._compiler.analysis.algebra import Atom, Facts, Loop, Poly, Quotient, Unknown, poly
+from dlhub._compiler.analysis.facts import Facts
+from dlhub._compiler.analysis.polynomials import Atom, Iteration, Poly, Quotient, Unknown, poly
+from dlhub._compiler.analysis.ranges import Ranges
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.scopes import Loop, Scope
 
 _MAX_REWRITES = 200
 
@@ -14,13 +18,13 @@ class Region:
     """The elements at `indices`, for all values of `loops` that leave no guard negative."""
 
     indices: tuple[Poly, ...]
-    loops: tuple[Loop, ...] = ()  # outermost first
+    loops: tuple[Iteration, ...] = ()  # outermost first
     guards: tuple[Poly, ...] = ()
 
     def where(self, *guards: Poly) -> "Region":
         return replace(self, guards=tuple(dict.fromkeys(self.guards + guards)))
 
-    def over(self, *loops: Loop) -> "Region":
+    def over(self, *loops: Iteration) -> "Region":
         return replace(self, loops=loops + self.loops)
 
     def rewritten(self, values: dict[Atom, Poly]) -> "Region":
@@ -29,7 +33,7 @@ class Region:
         for loop in self.loops:
             if loop not in values:
                 extent = loop.extent.replace(values)
-                loops.append(loop if extent == loop.extent else Loop(extent))
+                loops.append(loop if extent == loop.extent else Iteration(extent))
                 values |= {} if loops[-1] is loop else {loop: poly(loops[-1])}
         return Region(
             tuple(index.replace(values) for index in self.indices),
@@ -58,10 +62,10 @@ class Box:
     def region(self) -> Region:
         indices, loops = [], []
         for start, stop in self.ranges:
-            if stop - start == poly(1):
+            if stop - start == 1:
                 indices.append(start)
             else:
-                loops.append(Loop(stop - start))
+                loops.append(Iteration(stop - start))
                 indices.append(start + loops[-1])
         return Region(tuple(indices), tuple(loops), tuple(self.guards))
 
@@ -87,6 +91,19 @@ def join(boxes: Iterable[Box]) -> list[Box]:
             box = pair[1]
         joined.append(box)
     return joined
+
+
+def fills(
+    shape: Iterable[Expr],
+    indices: Iterable[Expr],
+    loops: Iterable[Loop],
+    scope: Scope,
+    ranges: Ranges,
+) -> bool:
+    """Whether `indices` reach every element of `shape`, over some of the loops of their scope."""
+    counts = tuple(filter(None, (ranges.meaning(loop, scope).iteration for loop in loops)))
+    box = box_inside(Region(tuple(ranges.value(i, scope) for i in indices), counts), ranges.sizes)
+    return box == Box(tuple((poly(0), ranges.value(size, scope)) for size in shape))
 
 
 def box_inside(region: Region, facts: Facts) -> Box | None:
@@ -117,17 +134,17 @@ def box_inside(region: Region, facts: Facts) -> Box | None:
 def _simpler(region: Region, facts: Facts) -> Iterator[Region]:
     """Regions within `region` whose loops are closer to one for each axis."""
     for loop in reversed(region.loops):  # it moves no index, so its first iteration will do
-        if loop.extent == poly(1) or not any(loop in index.mentions for index in region.indices):
+        if loop.extent == 1 or not any(loop in index.mentions for index in region.indices):
             yield region.rewritten({loop: poly(0)}).where(loop.extent - 1)
     if any(not loop.extent.mentions.isdisjoint(region.loops) for loop in region.loops):
         return
     for loop, guard in itertools.product(region.loops, region.guards):  # a guard cuts it short
         limit = guard + loop + 1
         if limit.mentions.isdisjoint(region.loops) and facts.imply(loop.extent - limit):
-            shorter = Loop(limit)
+            shorter = Iteration(limit)
             yield region.rewritten({loop: poly(shorter)}).over(shorter)
     for outer, inner in itertools.permutations(region.loops, 2):  # two are the halves of a split
-        whole = Loop(outer.extent * inner.extent)
+        whole = Iteration(outer.extent * inner.extent)
         merged = region.rewritten({inner: poly(whole) - inner.extent * outer})
         if not merged.uses(outer):
             yield merged.rewritten({outer: poly(0)}).over(whole).where(inner.extent)
@@ -137,5 +154,5 @@ def _simpler(region: Region, facts: Facts) -> Iterator[Region]:
         for step in divisors:
             fixed = step.mentions.isdisjoint(region.loops)
             if fixed and not any(other.divide(step)[1] for other in divisors):
-                outer, inner = Loop(loop.extent // step), Loop(step)
+                outer, inner = Iteration(loop.extent // step), Iteration(step)
                 yield region.rewritten({loop: step * outer + inner}).over(outer, inner)

@@ -5,7 +5,7 @@ from tvm import ir, tirx
 
 from dlhub._compiler.tir.aliases import Expr, IrNode
 from dlhub._compiler.tir.dtypes import INDEX_TYPES, element_of
-from dlhub._compiler.tir.indices import COMPARISONS
+from dlhub._compiler.tir.expressions import COMPARISONS
 from dlhub._compiler.tir.nodes import (
     assigned_once,
     dtype_of,

@@ -20,7 +20,7 @@ from dlhub._compiler.arithmetic.sealing import kind_of
 from dlhub._compiler.arithmetic.terms import converted, filled, like, number_of, reinterpreted
 from dlhub._compiler.tir.aliases import Expr
 from dlhub._compiler.tir.dtypes import bits_of, element_of, is_narrow_float, with_element
-from dlhub._compiler.tir.indices import COMPARISONS, DIVISIONS
+from dlhub._compiler.tir.expressions import COMPARISONS, DIVISIONS
 from dlhub._compiler.tir.nodes import dtype_of, is_float, is_math, operation
 from dlhub._compiler.tir.rewrites import on_each
 

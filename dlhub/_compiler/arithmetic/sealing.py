@@ -18,7 +18,7 @@ from dlhub._compiler.arithmetic.data import Data
 from dlhub._compiler.arithmetic.terms import like
 from dlhub._compiler.tir.aliases import Expr, IrNode, Stmt
 from dlhub._compiler.tir.dtypes import INDEX_TYPES, bits_of, element_of, is_narrow_float
-from dlhub._compiler.tir.indices import COMPARISONS, DIVISIONS, same
+from dlhub._compiler.tir.expressions import COMPARISONS, DIVISIONS, same
 from dlhub._compiler.tir.nodes import (
     children,
     dtype_of,
@@ -55,6 +55,12 @@ _KINDS = {operator: kind for kind, operator in _OPERATORS.items()}
 def kind_of(node: IrNode) -> Any:
     """The class of node that a sealed call stands for. None for anything else."""
     return _KINDS.get(node.op) if isinstance(node, ir.Call) else None
+
+
+def functions_in(root: IrNode) -> list[Expr]:
+    """The calls that are more than arithmetic or a choice."""
+    calls = find(root, ir.Call)
+    return [call for call in calls if operation(call) != "if_then_else" and not kind_of(call)]
 
 
 def seal(node: Expr) -> Expr:

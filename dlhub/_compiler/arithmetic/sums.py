@@ -24,7 +24,7 @@ from tvm import ir, sym, tirx
 from dlhub._compiler.arithmetic.sealing import accumulated, is_float_sum, seal
 from dlhub._compiler.arithmetic.terms import like
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.tir.indices import (
+from dlhub._compiler.tir.expressions import (
     INDEX,
     conjuncts,
     constant,
@@ -34,8 +34,9 @@ from dlhub._compiler.tir.indices import (
     substituted,
     uses,
 )
-from dlhub._compiler.tir.nodes import dtype_of, find, jumps
+from dlhub._compiler.tir.nodes import dtype_of, find
 from dlhub._compiler.tir.rewrites import through
+from dlhub._compiler.tir.scopes import jumps
 
 _CHUNK = 64  # terms; their own error is then about that of torch's whole sum
 SHORT = 2 * _CHUNK
@@ -255,8 +256,7 @@ def _paths_to(
     for position, part in enumerate(_parts(node)):
         inner = [node] if isinstance(node, tirx.For) else []
         if isinstance(node, tirx.IfThenElse):
-            parts = conjuncts(node.condition, position == 0)
-            inner = [test if truth else tirx.Not(test) for test, truth in parts]
+            inner = conjuncts(node.condition, position == 0)
         yield from _paths_to(buffer, part, (*frames, *inner))
 
 

@@ -10,18 +10,18 @@ from collections.abc import Sequence
 import tvm_ffi
 from tvm import ir, tirx
 
+from dlhub._compiler.analysis.linear import at, factor, margin, step_of
+from dlhub._compiler.analysis.polynomials import poly
 from dlhub._compiler.cpu.schedule.processor import MAX_STEP, Processor
 from dlhub._compiler.cpu.schedule.program import SCHEDULED
 from dlhub._compiler.tir.aliases import Expr, IrNode, Stmt, TvmTarget
-from dlhub._compiler.tir.indices import (
+from dlhub._compiler.tir.expressions import (
     DIVISIONS,
     conjuncts,
     constant,
     index,
     loads_in,
-    margin,
     simplified,
-    step_of,
     substituted,
     uses,
 )
@@ -141,18 +141,14 @@ class _Marker:
     def _mask(self, condition: Expr) -> Expr:
         """`condition`, with each bound on an index as a bound on the lane, in 32 bits."""
         parts = []
-        for part, truth in conjuncts(condition):
-            own = margin(part, truth)
-            step = own.factor(self._lane) if own else 0
-            if (
-                not own
-                or not step
-                or uses(first := own.at(self._lane, index(0)).expression, self._lane)
-            ):
+        for part in conjuncts(condition):
+            own = margin(part) or poly(0)
+            step, first = factor(own, self._lane), at(own, self._lane, index(0)).expression
+            if not step or uses(first, self._lane):
                 if not loads_in(part):
                     zero = _hidden(index(0)).astype(dtype_of(self._lane))
                     part = substituted(part, {self._lane: self._lane + zero})
-                parts.append(part if truth else tirx.Not(part))
+                parts.append(part)
                 continue
             bound = first // -step + 1 if step < 0 else -(first // step)
             bound = _hidden(tirx.min(tirx.max(bound, index(0)), self._lanes))

@@ -1,7 +1,7 @@
 """The simple schedule that any loops can have on a GPU.
 
-Each outermost statement is a launch. It has a thread for each turn of the loops whose turns are
-independent, or else one thread, which runs the statement as it is written.
+Each stage is a launch, with a thread for each of its points. So is each opaque statement. That has
+a thread for each iteration of its independent outer loops, and runs the rest as it is written.
 """
 
 import math
@@ -10,10 +10,13 @@ from collections.abc import Iterator, Sequence
 import tvm_ffi
 from tvm import ir, tirx
 
-from dlhub._compiler.analysis.dependences import is_independent, is_transparent
-from dlhub._compiler.cpu.schedule.program import without_blocks
+from dlhub._compiler.analysis.dependences import independent_loops, is_transparent
+from dlhub._compiler.ir.reading import without_named_sizes
+from dlhub._compiler.ir.stages import Stage
+from dlhub._compiler.ir.writing import at_one_point
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.tir.indices import (
+from dlhub._compiler.tir.blocks import has_views, without_blocks
+from dlhub._compiler.tir.expressions import (
     INDEX,
     constant,
     index,
@@ -23,9 +26,10 @@ from dlhub._compiler.tir.indices import (
     uses,
     wide,
     with_accesses,
-    with_loads,
 )
-from dlhub._compiler.tir.nodes import assigned_once, buffers_in, dtype_of, find, is_pure
+from dlhub._compiler.tir.nodes import buffers_in, dtype_of, find
+from dlhub._compiler.tir.scopes import Loop
+from dlhub._compiler.transforms.fusion import steps_of
 
 ON_HOST = "dlhub.on_host"  # a loop with this annotation has its launches inside it
 _THREADS = 256
@@ -34,14 +38,13 @@ _MAX_LOCAL = 1024  # elements of a buffer that a thread has to itself
 
 def scheduled(function: tirx.PrimFunc) -> tirx.PrimFunc:
     plain = without_blocks(function)
-    owners = {*plain.params, *(node.buffer for node in find(plain.body, tirx.AllocBuffer))}
-    body = _on_host(plain.body, has_views=not owners.issuperset(buffers_in(plain.body)))
+    body = _on_host(plain.body, has_views=has_views(plain))
     return plain.with_body(body).with_attr("s_tir", True)
 
 
 def _on_host(body: Stmt, *, has_views: bool) -> Stmt:
     statements = []
-    for part in _parts(_without_named_sizes(body)):
+    for part in _parts(without_named_sizes(body)):
         if isinstance(part, tirx.IfThenElse) and not loads_in(part.condition):
             cases = (part.then_case, part.else_case)
             branches = (case and _on_host(case, has_views=has_views) for case in cases)
@@ -49,34 +52,26 @@ def _on_host(body: Stmt, *, has_views: bool) -> Stmt:
         elif isinstance(part, tirx.For) and ON_HOST in part.annotations:
             statements.append(_nested([part], _on_host(part.body, has_views=has_views)))
         elif _touches_memory(part):
-            statements += _launch(*_shared_out(part, has_views=has_views))
+            statements += _launches(part, has_views=has_views)
         else:
             statements.append(part)
     return tirx.stmt_seq(*statements)
+
+
+def _launches(part: Stmt, *, has_views: bool) -> list[Stmt]:
+    steps, temporaries = steps_of(part) if isinstance(part, tirx.For) else ([], set())
+    stages = [step for step in steps if isinstance(step, Stage)]
+    # A name that each iteration keeps in a register would become an array between two launches.
+    is_cheap = not any(stage.buffer in temporaries for stage in stages)
+    if stages and is_cheap and not has_views:
+        return [each for stage in stages for each in _launch(stage.axes, at_one_point(stage))]
+    return _launch(*_shared_out(part, has_views=has_views))
 
 
 def _touches_memory(statement: Stmt) -> bool:
     if isinstance(statement, tirx.AllocBuffer | tirx.DeclBuffer):
         return False
     return bool(buffers_in(statement))
-
-
-def _without_named_sizes(body: Stmt) -> list[Stmt]:
-    """The statements of `body`, with each variable such as `half = n // 2` written out."""
-    statements, names = list(tirx.stmt_list(body)), assigned_once(body)
-    for position in range(len(statements)):
-        store = statements[position]
-        is_name = isinstance(store, tirx.BufferStore) and store.buffer in names
-        if is_name and is_pure(store.value) and not loads_in(store.value):
-            statements = [_written_out(statement, store) for statement in statements]
-    return statements
-
-
-def _written_out(statement: Stmt, store: Stmt) -> Stmt:
-    is_definition = isinstance(statement, tirx.AllocBuffer | tirx.BufferStore)
-    if is_definition and statement.buffer.same_as(store.buffer):
-        return tirx.Evaluate(0)
-    return with_loads(statement, store.buffer, lambda load: store.value)
 
 
 def _parts(statements: Sequence[Stmt]) -> Iterator[Stmt]:
@@ -103,21 +98,21 @@ def _needs_a_thread(declaration: Stmt) -> bool:
     return bool(loads_in(declaration))
 
 
-def _shared_out(nest: Stmt, *, has_views: bool) -> tuple[list[Stmt], Stmt]:
+def _shared_out(nest: Stmt, *, has_views: bool) -> tuple[list[Loop], Stmt]:
     """The loops to share out among threads, and the rest of `nest`, which each thread runs."""
     loops: list[Stmt] = []
     while isinstance(nest, tirx.For) and _is_rectangular(nest, loops):
         loops.append(nest)
         nest = nest.body
     is_provable = not has_views and is_transparent(nest)
+    independent = independent_loops(_nested(loops, nest)) if is_provable else set()
     shared: list[Stmt] = []
     kept: list[Stmt] = []
-    for position, loop in enumerate(loops):
+    for loop in loops:
         is_declared = loop.kind == tirx.ForKind.PARALLEL and not kept
-        outermost = _nested([loop, *kept, *loops[position + 1 :]], nest)
-        is_free = is_declared or (is_provable and is_independent(outermost))
-        (shared if is_free else kept).append(loop)
-    return shared, tvm_ffi.structural_map(_nested(kept, nest), (tirx.For, _serial))
+        (shared if is_declared or loop.loop_var in independent else kept).append(loop)
+    threaded = [Loop(loop.loop_var, loop.extent, loop.min) for loop in shared]
+    return threaded, tvm_ffi.structural_map(_nested(kept, nest), (tirx.For, _serial))
 
 
 def _is_rectangular(loop: Stmt, outer: Sequence[Stmt]) -> bool:
@@ -137,19 +132,19 @@ def _serial(loop: Stmt) -> Stmt:
     return tirx.For(loop.loop_var, loop.min, loop.extent, kind, loop.body, step=loop.step)
 
 
-def _launch(loops: Sequence[Stmt], body: Stmt) -> list[Stmt]:
+def _launch(loops: Sequence[Loop], body: Stmt) -> list[Stmt]:
     """The scratch memory that it needs, and then the launch."""
     extents = [tirx.max(wide(loop.extent), index(0)) for loop in loops]
     count, threads = product(extents), index(_THREADS if loops else 1)
     block, thread = ir.Var("block", INDEX), ir.Var("thread", INDEX)
-    turn = rest = block * threads + thread
-    scratch, body = _with_private_buffers(body, turn, count)
+    point = rest = block * threads + thread
+    scratch, body = _with_private_buffers(body, point, count)
     values = {}
     for loop, extent in zip(reversed(loops), reversed(extents), strict=True):
         digit = rest if loop is loops[0] else tirx.truncmod(rest, extent)
-        values[loop.loop_var] = (wide(loop.min) + digit).astype(dtype_of(loop.loop_var))
+        values[loop.var] = (wide(loop.start) + digit).astype(dtype_of(loop.var))
         rest = tirx.truncdiv(rest, tirx.max(extent, index(1)))
-    body = tirx.IfThenElse(turn < count, substituted(body, values), None)
+    body = tirx.IfThenElse(point < count, substituted(body, values), None)
     body = _bound(thread, threads, "threadIdx.x", body)
     blocks = (count + threads - 1) // threads
     return [*map(tirx.AllocBuffer, scratch), _bound(block, blocks, "blockIdx.x", body)]
@@ -160,7 +155,7 @@ def _bound(variable: Expr, extent: Expr, tag: str, body: Stmt) -> Stmt:
     return tirx.For(variable, index(0), extent, tirx.ForKind.THREAD_BINDING, body, axis)
 
 
-def _with_private_buffers(body: Stmt, turn: Expr, count: Expr) -> tuple[list[Buffer], Stmt]:
+def _with_private_buffers(body: Stmt, point: Expr, count: Expr) -> tuple[list[Buffer], Stmt]:
     """A thread can allocate only a little, of a fixed size. For more it gets a row of scratch."""
     small, rows = {}, {}
     for buffer in (node.buffer for node in find(body, tirx.AllocBuffer)):
@@ -171,7 +166,7 @@ def _with_private_buffers(body: Stmt, turn: Expr, count: Expr) -> tuple[list[Buf
             small[buffer] = tirx.decl_buffer(shape, dtype, buffer.name, scope="local")
 
     def place(buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]]:
-        return (rows[buffer], [turn, *map(wide, indices)]) if buffer in rows else (buffer, indices)
+        return (rows[buffer], [point, *map(wide, indices)]) if buffer in rows else (buffer, indices)
 
     def kept(allocation: Stmt) -> Stmt:
         return tirx.Evaluate(0) if allocation.buffer in rows else allocation

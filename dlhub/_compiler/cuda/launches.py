@@ -13,7 +13,7 @@ from dlhub._compiler.cuda import runtime
 from dlhub._compiler.cuda.compilers import DeviceCode
 from dlhub._compiler.cuda.runtime import SET_DEVICE, packed_name
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.indices import constant, substituted
+from dlhub._compiler.tir.expressions import constant, substituted
 from dlhub._compiler.tir.nodes import dtype_of, find, thread_of
 
 _MAX_DEVICES, _MAX_GRID_YZ = 64, 65535  # as in native/device/

@@ -10,20 +10,22 @@ from tvm.s_tir import dlight
 
 from dlhub._base.errors import Error
 from dlhub._compiler.analysis.effects import Effects
-from dlhub._compiler.arithmetic.sealing import accumulated, sealed
-from dlhub._compiler.cpu.schedule.program import as_plain_loops
+from dlhub._compiler.arithmetic.sealing import sealed
 from dlhub._compiler.cuda import fallback as gpu_fallback
 from dlhub._compiler.cuda.lowering import lowered, register_extrema
 from dlhub._compiler.cuda.toolkits import find_compiler
-from dlhub._compiler.ir.reading import read_stages
+from dlhub._compiler.ir.combiners import Combiner
+from dlhub._compiler.ir.nests import Nest
+from dlhub._compiler.ir.reading import outermost, read_nests
+from dlhub._compiler.ir.stages import Reduction, Stage
 from dlhub._compiler.tir.aliases import IrNode, Stmt, TvmTarget
-from dlhub._compiler.tir.indices import constant, substituted
+from dlhub._compiler.tir.blocks import has_schedule
+from dlhub._compiler.tir.expressions import constant, substituted
 from dlhub._compiler.tir.nodes import (
     buffers_in,
     dtype_of,
     find,
     is_gpu_scheduled,
-    is_reduced,
     operation,
     thread_of,
 )
@@ -80,7 +82,8 @@ def has_vectors(function: tirx.PrimFunc) -> bool:
 
 
 def _by_dlight(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc | None:
-    if not isinstance(function.body, s_tir.SBlockRealize) or not _is_free_of_races(function):
+    # dlight believes a block that calls an axis spatial, though a scan or a scatter may too.
+    if not isinstance(function.body, s_tir.SBlockRealize) or (stages := _stages(function)) is None:
         return None
     for_rules = target
     if not _can_tensorize(target):
@@ -88,7 +91,7 @@ def _by_dlight(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc | No
     register_extrema()
     # dlight simplifies what it inlines.
     function = sealed(function, lambda store: True)
-    for rule in (*[dlight.gpu.Matmul] * _sums_only_products(function), *_RULES):
+    for rule in (*[dlight.gpu.Matmul] * all(map(_sums_only_products, stages)), *_RULES):
         try:
             schedule = rule().apply(function, for_rules, False)
             result = schedule and _without_int8_pipelines(schedule.mod["main"])
@@ -132,17 +135,12 @@ def _with_fallback_if_empty(
     )
 
 
-def _sums_only_products(function: tirx.PrimFunc) -> bool:
+def _sums_only_products(stage: Stage) -> bool:
     """dlight's rule for a matrix product pads the terms' operands with zeros, whatever they are."""
-    blocks = find(function.body, s_tir.SBlock)
-    return all(
-        isinstance(store := block.body, tirx.BufferStore)
-        and isinstance(store.value, tirx.Add)
-        and isinstance(term := accumulated(store), tirx.Mul)
-        and all(_is_cast_load(factor) for factor in (term.a, term.b))
-        for block in blocks
-        if any(map(is_reduced, block.iter_vars))
-    )
+    match stage.reduction:
+        case Reduction(combination=(Combiner.SUM, tirx.Mul() as term)):
+            return all(map(_is_cast_load, (term.a, term.b)))
+    return stage.reduction is None
 
 
 def _is_cast_load(factor: IrNode) -> bool:
@@ -161,13 +159,13 @@ def _without_int8_pipelines(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return tvm_ffi.structural_map(function, (tirx.For, plain))
 
 
-def _is_free_of_races(function: tirx.PrimFunc) -> bool:
-    """dlight believes a block that calls an axis spatial, though a scan or a scatter may too."""
-    plain = as_plain_loops(function)
-    return plain is not None and all(
-        isinstance(nest, tirx.AllocBuffer) or read_stages(nest)
-        for nest in tirx.stmt_list(plain.body)
-    )
+def _stages(function: tirx.PrimFunc) -> list[Stage] | None:
+    """Those of a function with no schedule, whose nests are all regular."""
+    if has_schedule(function.body):
+        return None
+    nests = list(read_nests(outermost(function.body)[0], ()))
+    regular = [nest for nest in nests if isinstance(nest, Nest) and nest.is_regular]
+    return [s for nest in regular for s in nest.stages] if len(regular) == len(nests) else None
 
 
 def _can_tensorize(target: TvmTarget) -> bool:
@@ -228,6 +226,6 @@ def _unless_empty(function: tirx.PrimFunc, nest: Stmt) -> Stmt:
 
 
 def _only_if(condition: IrNode, launches: Stmt) -> Stmt:
-    """A loop of one turn or none: TVM refuses barriers under an `if`, even one on the host."""
-    turn, turns = ir.Var("launch", "int32"), condition.astype("int32")
-    return tirx.For(turn, tirx.const(0, "int32"), turns, tirx.ForKind.SERIAL, launches)
+    """A loop that runs once or never: TVM refuses barriers under an `if`, even one on the host."""
+    launch, count = ir.Var("launch", "int32"), condition.astype("int32")
+    return tirx.For(launch, tirx.const(0, "int32"), count, tirx.ForKind.SERIAL, launches)

@@ -11,7 +11,7 @@ from tvm import ir, tirx
 
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed
 from dlhub._compiler.tir.aliases import Expr, TvmTarget
-from dlhub._compiler.tir.indices import index
+from dlhub._compiler.tir.expressions import index
 from dlhub._compiler.tir.nodes import operation
 from dlhub._compiler.tir.rewrites import through
 

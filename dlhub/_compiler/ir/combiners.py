@@ -1,50 +1,59 @@
-"""The reductions whose terms may be taken in any order, and how to combine two of their totals."""
+"""The operations by which a reduction joins each term to its accumulator."""
 
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
+import enum
+import functools
+import math
 
 from tvm import tirx
 
-from dlhub._compiler.ir.stages import Fold
 from dlhub._compiler.tir.aliases import Expr
-from dlhub._compiler.tir.indices import same, uses
-from dlhub._compiler.tir.nodes import children, dtype_of
-
-Combine: TypeAlias = Callable[[Expr, Expr], Expr]
+from dlhub._compiler.tir.expressions import uses
 
 
-@dataclass(frozen=True)
-class Combiner:
-    """A fold as `total = combine(total, term)`, where a part's own total begins as `identity`."""
+class Combiner(enum.Enum):
+    """An associative and commutative operation, by its class of node."""
 
-    combine: Combine
-    term: Expr
-    identity: Expr
+    SUM = tirx.Add
+    PRODUCT = tirx.Mul
+    MAX = tirx.Max
+    MIN = tirx.Min
+    ALL = tirx.And
+    ANY = tirx.Or
+    AND = tirx.BitwiseAnd
+    OR = tirx.BitwiseOr
+    XOR = tirx.BitwiseXor
 
-    @staticmethod
-    def of(fold: Fold) -> "Combiner | None":
-        dtype, total = dtype_of(fold.total), fold.total
-        for term in children(fold.update):
-            if dtype_of(term) != dtype or uses(term, total):
-                continue
-            for combine, identity in _combiners(dtype):
-                if any(
-                    same(fold.update, combine(*pair)) for pair in ((total, term), (term, total))
-                ):
-                    # Where a term may be taken twice, any part may begin as the whole does.
-                    first = fold.start if identity is None else tirx.const(identity, dtype)
-                    return Combiner(combine, term, first)
-        return None
+    def combine(self, first: Expr, second: Expr) -> Expr:
+        return self.value(first, second)
+
+    @property
+    def is_idempotent(self) -> bool:
+        """Whether a term may be taken twice."""
+        return self not in (Combiner.SUM, Combiner.PRODUCT, Combiner.XOR)
+
+    def identity(self, dtype: str) -> Expr:
+        if self is Combiner.MAX:
+            return tirx.const(-math.inf, dtype) if "float" in dtype else tirx.min_value(dtype)
+        if self is Combiner.MIN:
+            return tirx.const(math.inf, dtype) if "float" in dtype else tirx.max_value(dtype)
+        if self is Combiner.AND:
+            return ~tirx.const(0, dtype)
+        return tirx.const(int(self in (Combiner.PRODUCT, Combiner.ALL)), dtype)
 
 
-def _combiners(dtype: str) -> list[tuple[Combine, int | None]]:
-    if dtype == "bool":
-        return [(tirx.And, None), (tirx.Or, None), (tirx.Min, None), (tirx.Max, None)]
-    if "float" in dtype:
-        return [(tirx.Add, 0), (tirx.Max, None), (tirx.Min, None)]
-    return [
-        *((tirx.Add, 0), (tirx.Mul, 1), (operator.xor, 0)),
-        *((tirx.Min, None), (tirx.Max, None), (operator.and_, None), (operator.or_, None)),
-    ]
+def combination(update: Expr, accumulator: Expr) -> tuple[Combiner, Expr] | None:
+    """`update` as `combiner.combine(accumulator, term)`, in which the term needs no accumulator."""
+
+    def operands(node: Expr, combiner: Combiner) -> list[Expr]:
+        if combiner is Combiner.SUM and isinstance(node, tirx.Sub) and uses(node.a, accumulator):
+            return [*operands(node.a, combiner), -node.b]
+        if type(node) is combiner.value and uses(node, accumulator):
+            return operands(node.a, combiner) + operands(node.b, combiner)
+        return [node]
+
+    for combiner in Combiner:
+        parts = operands(update, combiner)
+        terms = [part for part in parts if not part.same_as(accumulator)]
+        if len(terms) == len(parts) - 1 > 0 and not uses(terms, accumulator):
+            return combiner, functools.reduce(combiner.combine, terms)
+    return None

@@ -1,217 +1,235 @@
-"""Reads a nest of plain loops as stages, where that provably keeps its meaning."""
+"""From TIR to the one form. Each store gets loops of its own, where that keeps the meaning.
 
-from collections.abc import Sequence
+    for i in range(n):                  total[i] = 0                     a map over i
+        total = 0                       total[i] = total[i] + x[i, k]    a reduction over k
+        for k in range(m):       ->     y[i] = sqrt(total[i])            a map over i
+            total = total + x[i, k]
+        y[i] = sqrt(total)
+
+A statement that can't be taken apart so stays `Opaque`, and its neighbours are read all the same.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
-import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 
-from dlhub._compiler.analysis.dependences import is_independent, is_transparent
-from dlhub._compiler.ir.stages import Axis, Fold, Stage
-from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.tir.indices import (
-    COMPARISONS,
-    are_equal,
-    conjuncts,
+from dlhub._compiler.analysis.dependences import separating_loops
+from dlhub._compiler.analysis.ranges import Ranges
+from dlhub._compiler.analysis.regions import fills
+from dlhub._compiler.ir.nests import Nest, Opaque
+from dlhub._compiler.ir.stages import Axis, Reduction, Stage, StageKind
+from dlhub._compiler.ir.stores import Resolver, Stores, UnreadableError
+from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
+from dlhub._compiler.tir.dtypes import INDEX_TYPES
+from dlhub._compiler.tir.expressions import (
     constant,
-    index,
     loads_in,
-    offset_of,
-    product,
+    replaced,
     same,
-    substituted,
     uses,
-    wide,
     with_accesses,
     with_loads,
 )
-from dlhub._compiler.tir.nodes import dtype_of, find
+from dlhub._compiler.tir.nodes import assigned_once, buffers_in, dtype_of, is_pure, sizes_in
+from dlhub._compiler.tir.scopes import Scope
+
+_Groups: TypeAlias = list[list[Stage]]
+"""Stores in order, with those that are made at once together."""
 
 
-class _Unreadable(Exception):
-    """The nest is no sequence of stages."""
-
-
-def read_stages(nest: Stmt) -> tuple[list[Stage], list[Buffer]] | None:
-    """The stages of `nest`, and the buffers that they need in place of its local variables."""
+def outermost(body: Stmt) -> tuple[list[Stmt], list[Buffer]]:
+    """The outermost statements of a function's or a loop's body, and the buffers that it makes."""
     buffers: list[Buffer] = []
-    try:
-        return (_read(nest, [], buffers), buffers) if is_transparent(nest) else None
-    except _Unreadable:
-        return None
+    while isinstance(body, s_tir.SBlockRealize) and _only_groups(body):
+        buffers, body = [*buffers, *body.block.alloc_buffers], body.block.body
+    statements = without_named_sizes(body)
+    buffers += [each.buffer for each in statements if isinstance(each, tirx.AllocBuffer)]
+    return [each for each in statements if not isinstance(each, tirx.AllocBuffer)], buffers
 
 
-def joined(first: Stage, then: Stage) -> Stage | None:
-    """One stage, if `first` only sets the elements that `then` goes on to reduce into."""
-    if first.fold or not then.fold or len(first.axes) != len(then.axes):
-        return None
-    pairs = list(zip(first.axes, then.axes, strict=True))
-    first = first.substituted({a.var: b.var for a, b in pairs})
-    if not same(first.element, then.element) or not all(
-        are_equal(a.extent, b.extent) for a, b in pairs
-    ):
-        return None
-    start = with_loads(then.fold.start, then.buffer, lambda load: first.value)
-    return replace(then, fold=replace(then.fold, start=start))
-
-
-def _read(node: Stmt, loops: list[Stmt], buffers: list[Buffer]) -> list[Stage]:
-    if isinstance(node, tirx.For):
-        is_counted = node.kind == tirx.ForKind.SERIAL and constant(node.min) == 0
-        is_ragged = loads_in(node.extent) or uses(node.extent, *(x.loop_var for x in loops))
-        if not is_counted or is_ragged or (node.step is not None and constant(node.step) != 1):
-            raise _Unreadable
-        return _read(node.body, [*loops, node], buffers)
-    if (store := _as_store(node)) is not None:
-        return [_stage(store, loops)]
-    if not isinstance(node, tirx.SeqStmt):
-        raise _Unreadable
-    if updates := _updates(node.seq):
-        return [_stage(update, loops) for update in updates]
-    folds = [_started_in_first_turn(*pair, loops) for pair in _by_total(*node.seq)]
-    if folds and all(folds):
-        return list(filter(None, folds))
-    # Each statement gets loops of its own, which is the same only if no turn needs another.
-    if not all(map(is_independent, loops)):
-        raise _Unreadable
-    stages, rest = [], list(node.seq)
+def without_named_sizes(body: Stmt) -> list[Stmt]:
+    """The statements of `body`, with each name such as `half = n // 2` replaced by its value."""
+    found, rest, names = list[Stmt](), list(tirx.stmt_list(body)), assigned_once(body)
     while rest:
         first, *rest = rest
-        if isinstance(first, tirx.AllocBuffer):
-            rest = list(_with_one_for_each_turn(first.buffer, rest, loops, buffers))
+        if isinstance(first, tirx.BufferStore) and first.buffer in names and _is_size(first.value):
+            found = [each for each in found if not uses(each, first.buffer)]
+            rest = list(replaced(rest, [(x, first.value) for x in loads_in(rest, first.buffer)]))
         else:
-            stages += _read(first, loops, buffers)
-    return stages
+            found.append(first)
+    return found
 
 
-def _as_store(node: Stmt) -> Stmt | None:
-    """`node` as one store, if it writes the same element whichever way it branches."""
-    if isinstance(node, tirx.IfThenElse):
-        then, other = _as_store(node.then_case), _as_store(node.else_case)
-        if then is None or other is None:
-            return None
-        if not same([then.buffer, then.indices], [other.buffer, other.indices]):
-            return None
-        value = tirx.if_then_else(node.condition, then.value, other.value)
-        return tirx.BufferStore(then.buffer, value, then.indices)
-    return node if isinstance(node, tirx.BufferStore) else None
+def read_nests(
+    statements: Sequence[Stmt], scratch: Collection[Buffer], names: Resolver | None = None
+) -> Iterator[Nest | Opaque]:
+    """Each statement in the one form. Nothing but these statements uses the `scratch` buffers."""
+    users = Counter(buffer for statement in statements for buffer in buffers_in(statement))
+    private = {buffer for buffer in scratch if users[buffer] == 1}
+    for statement in statements:
+        try:
+            yield _nest(statement, private, names or Resolver())
+        except UnreadableError as error:
+            yield Opaque(statement, error.reason, error.culprit)
 
 
-def _updates(statements: Sequence[Stmt]) -> list[Stmt]:
-    """A store for each total of a reduction that names them first, if none needs another."""
-    names, stores = statements[: len(statements) // 2], statements[len(statements) // 2 :]
-    if [type(x) for x in statements] != [tirx.Bind] * len(names) + [tirx.BufferStore] * len(names):
-        return []
-    updates = [substituted(store, {x.var: x.value}) for x, store in zip(names, stores, strict=True)]
-    for update in updates:
-        others = [other.buffer for other in updates if other is not update]
-        if uses(update, *others, *(name.var for name in names)):
-            return []
-    return updates
+def _only_groups(realize: Stmt) -> bool:
+    """Whether it is a root block."""
+    block = realize.block
+    is_bare = not block.iter_vars and not block.match_buffers and block.init is None
+    return is_bare and constant(realize.predicate) == 1
 
 
-def _by_total(first: Stmt, *rest: Stmt) -> list[tuple[Stmt, Stmt]]:
-    """`if k == 0: ...` and what follows it, as one such pair for each total."""
-    if not isinstance(first, tirx.IfThenElse) or first.else_case is not None:
-        return []
-    if len(rest) == 1:
-        return [(first, rest[0])]
-    starts, updates = tirx.stmt_list(first.then_case), _updates(rest)
-    if len(starts) != len(updates) or loads_in(first):
-        return []
-    pairs = zip(starts, updates, strict=True)
-    return [(tirx.IfThenElse(first.condition, start, None), update) for start, update in pairs]
+def _is_size(value: Expr) -> bool:
+    return dtype_of(value) in INDEX_TYPES and is_pure(value) and not loads_in(value)
 
 
-def _started_in_first_turn(first: Stmt, then: Stmt, loops: list[Stmt]) -> Stage | None:
-    """The stage of `if k == 0: y = start` followed by `y = update`."""
-    start, update = _as_store(first.then_case), _as_store(then)
-    if start is None or update is None:
-        return None
-    reducing = [loop for loop in loops if not uses(update.indices, loop.loop_var)]
-    variables = [loop.loop_var for loop in reducing]
-    tested = [
-        part.a if truth and isinstance(part, tirx.EQ) and constant(part.b) == 0 else None
-        for part, truth in conjuncts(first.condition)
+def _nest(statement: Stmt, private: set[Buffer], names: Resolver) -> Nest:
+    if isinstance(statement, tirx.Bind):
+        raise UnreadableError("it names a value for the statements that follow", statement)
+    stores = Stores(statement, names)
+    ranges, groups = Ranges([*map(stores.names.index, sizes_in(statement))]), stores.groups
+    used = dict.fromkeys(b for g in groups for s in g for b in buffers_in([s.element, s.loads]))
+    temporaries, is_tuned = [], stores.is_tuned
+    for buffer in (each for each in used if each in private or each in stores.allocated):
+        axes = stores.allocated.get(buffer, ())
+        shape = [*map(stores.names.index, buffer.ty.shape)]
+        axes += _refilling(buffer, shape, [*itertools.chain(*groups)], axes, ranges)
+        if axes or buffer in stores.allocated:
+            is_tuned |= any(constant(size) != 1 for size in buffer.ty.shape)
+            expanded, groups = _expanded(buffer, shape, axes, groups, ranges)
+            temporaries.append(expanded)
+    _check_order(groups := _with_starts_apart(groups), ranges)
+    stages = tuple(stage for group in groups for stage in _stages(group, ranges))
+    return Nest(statement, stages, tuple(temporaries), is_tuned)
+
+
+def _refilling(
+    buffer: Buffer, shape: list[Expr], stores: list[Stage], outer: tuple[Axis, ...], ranges: Ranges
+) -> tuple[Axis, ...]:
+    """The loops, inside `outer`, in each of whose iterations `buffer` is first filled anew."""
+    first, *others = (store for store in stores if buffer in store.reads | store.writes)
+    shared = [axis for axis in first.axes if all(axis in other.axes for other in others)]
+    shared = [axis for axis in shared if axis not in outer and not uses(first.indices, axis.var)]
+    if not shared or not others or first.guards or buffer in first.reads:
+        return ()
+    own = [axis for axis in first.axes if axis not in (*outer, *shared)]
+    return tuple(shared) if fills(shape, first.indices, own, Scope(first.axes), ranges) else ()
+
+
+def _expanded(
+    buffer: Buffer, shape: list[Expr], axes: tuple[Axis, ...], groups: _Groups, ranges: Ranges
+) -> tuple[Buffer, _Groups]:
+    """A buffer with a copy of `buffer` for each point of `axes`, and the stores that use it."""
+    if uses(shape, *(axis.var for axis in axes)) or loads_in(shape):
+        raise UnreadableError(f"the size of {buffer.name} is not fixed by the sizes")
+    kept = [axis for axis, size in enumerate(shape) if constant(size) != 1]
+    counts = [
+        a.extent if ranges.proves(a.extent >= 0, Scope()) else tirx.max(a.extent, 0) for a in axes
     ]
-    if set(tested) != set(variables) or uses(start, *variables):
-        return None
-    if not same([start.buffer, start.indices], [update.buffer, update.indices]):
-        return None
-    # With no turn at all, the element keeps what it held.
-    runs = tirx.all(*(loop.extent > 0 for loop in reducing))
-    held = tirx.BufferLoad(update.buffer, update.indices)
-    return _stage(update, loops, tirx.if_then_else(runs, start.value, held))
+    new = tirx.decl_buffer([*counts, *(shape[i] for i in kept)], dtype_of(buffer), buffer.name)
+
+    def place(old: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]]:
+        if not old.same_as(buffer):
+            return old, indices
+        return new, [*(axis.var for axis in axes), *(indices[axis] for axis in kept)]
+
+    return new, [[s.mapped(lambda x: with_accesses(x, place)) for s in group] for group in groups]
 
 
-def _with_one_for_each_turn(
-    variable: Buffer, rest: Sequence[Stmt], loops: list[Stmt], buffers: list[Buffer]
-) -> Sequence[Stmt]:
-    if any(constant(size) != 1 for size in variable.ty.shape):
-        raise _Unreadable
-    shape = [tirx.max(wide(loop.extent), index(0)) for loop in loops]
-    buffers.append(expanded := tirx.decl_buffer(shape, dtype_of(variable), variable.name))
-
-    def place(buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]]:
-        if buffer.same_as(variable):
-            return expanded, [loop.loop_var for loop in loops]
-        return buffer, indices
-
-    return [with_accesses(statement, place) for statement in rest]
-
-
-def _stage(store: Stmt, loops: list[Stmt], start: Expr | None = None) -> Stage:
-    element = tirx.BufferLoad(store.buffer, store.indices)
-    start = element if start is None else start
-    if not all(same(load, element) for load in loads_in([store, start], store.buffer)):
-        raise _Unreadable
-    nest, spatial = store, [loop for loop in loops if uses(store.indices, loop.loop_var)]
-    for loop in reversed(spatial):
-        nest = tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, nest)
-        if not is_independent(nest):
-            raise _Unreadable
-    if loads_in(store.indices):
-        raise _Unreadable
-
-    def dimension(loop: Stmt) -> int:
-        return max(d for d, position in enumerate(store.indices) if uses(position, loop.loop_var))
-
-    axes = {loop.loop_var: Axis.new(loop.loop_var.name, wide(loop.extent)) for loop in loops}
-    renamed = {var: axis.var.astype(dtype_of(var)) for var, axis in axes.items()}
-    own = tuple(axes.pop(loop.loop_var) for loop in sorted(spatial, key=dimension))
-    stage = Stage(store.buffer, tuple(store.indices), store.value, own)
-    if axes:
-        total = ir.Var("total", dtype_of(store.buffer))
-        update = with_loads(store.value, store.buffer, lambda load: total)
-        stage = replace(stage, value=total, fold=Fold(tuple(axes.values()), total, start, update))
-    return _without_wrapping(stage.mapped(lambda node: _widened(substituted(node, renamed))))
+def _with_starts_apart(groups: _Groups) -> _Groups:
+    """Each `if k == 0: y[i] = 0` that precedes the updates of `y`, taken out of its loop."""
+    result: _Groups = []
+    for group in groups:
+        store, first = group[0], dict[Axis, Expr]()
+        for test in store.conditions:
+            if isinstance(test, tirx.EQ) and constant(test.b) == 0:
+                first |= {axis: test for axis in store.axes if axis.var.same_as(test.a)}
+        guards = tuple(g for g in store.guards if g.condition not in set(first.values()))
+        start = replace(store, axes=tuple(a for a in store.axes if a not in first), guards=guards)
+        earlier = [s for each in result for s in each if not first.keys().isdisjoint(s.axes)]
+        is_apart = not uses([start.element, start.value, start.conditions], *(a.var for a in first))
+        if first and is_apart and not group[1:] and not any(_meet(s, store) for s in earlier):
+            runs = tirx.all(*(axis.extent > 0 for axis in first))  # else the element is kept
+            group = [replace(start, value=tirx.if_then_else(runs, start.value, start.element))]
+        result.append(group)
+    return result
 
 
-def _without_wrapping(stage: Stage) -> Stage:
-    """topi's reshape takes its first index modulo a size that it can't reach."""
-
-    def place(buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]]:
-        first, pair = next(iter(indices), None), (buffer, stage.buffer)
-        if not isinstance(first, tirx.FloorMod) or any(each.ty.strides for each in pair):
-            return buffer, indices
-        bare = [first.a, *indices[1:]]
-        is_reshape = (
-            same(first.b, wide(buffer.ty.shape[0]))
-            and are_equal(offset_of(buffer, bare), offset_of(stage.buffer, stage.indices))
-            and are_equal(*(product(map(wide, each.ty.shape)) for each in pair))
-        )
-        return buffer, bare if is_reshape else indices
-
-    return stage.with_values(lambda value: with_accesses(value, place))
+def _meet(a: Stage, b: Stage) -> bool:
+    return a.buffer in b.reads | b.writes or b.buffer in a.reads
 
 
-def _widened(root: IrNode) -> IrNode:
-    """Tiles reach past a size before they are cut to it, so indices must have room to spare."""
+def _places(store: Stage, buffer: Buffer) -> list[tuple[Sequence[Expr], Scope]]:
+    found = [load.indices for load in (store.element, *store.loads) if load.source.same_as(buffer)]
+    return [(indices, Scope(store.axes)) for indices in found]
 
-    def compared(node: Expr) -> Expr:
-        if dtype_of(node.a) not in ("int32", "int64") or find(node, ir.TensorLoad, ir.Call):
-            return node
-        return type(node)(wide(node.a), wide(node.b))
 
-    root = tvm_ffi.structural_map(root, (COMPARISONS, compared))
-    return with_accesses(root, lambda buffer, indices: (buffer, list(map(wide, indices))))
+def _check_order(groups: _Groups, ranges: Ranges) -> None:
+    """Stores that share a loop may each have it to themselves if its iterations share nothing."""
+    for writers, others in itertools.permutations(groups, 2):
+        for writer, other in itertools.product(writers, others):
+            shared = {axis.var for axis in writer.axes if axis in other.axes}
+            if shared and (places := _places(other, writer.buffer)):
+                written = (writer.indices, Scope(writer.axes))
+                if not shared <= separating_loops([written, *places], ranges):
+                    reason = f"{writer.buffer.name} passes from one iteration of a loop to another"
+                    raise UnreadableError(reason, other.statement)
+
+
+def _stages(group: list[Stage], ranges: Ranges) -> list[Stage]:
+    """Stores that are made at once, as stages. Each carries along the others that it reads."""
+    stages = {store.buffer: _classified(store, ranges) for store in group}
+    needs = {store.buffer: store.reads & stages.keys() - store.writes for store in group}
+    if len(stages) == len(group) and not any(needs.values()):
+        return list(stages.values())
+    reductions = {
+        b: s.reduction for b, s in stages.items() if s.kind is StageKind.REDUCTION and s.reduction
+    }
+    places = [indices for s in group for buffer in stages for indices, _ in _places(s, buffer)]
+    for _ in group:
+        needs = {b: own.union(*map(needs.__getitem__, own)) - {b} for b, own in needs.items()}
+    # Each starts from what the others' buffers hold, so it must come before them.
+    is_circular = any(buffer in needs[other] for buffer, own in needs.items() for other in own)
+    is_alike = all(same(list(indices), list(places[0])) for indices in places)
+    if len(reductions) < len(group) or is_circular or not is_alike:
+        raise UnreadableError("its stores depend on each other", group[0].statement)
+
+    def on_accumulators(reduction: Reduction) -> Reduction:
+        held = [(stages[buffer].element, each.accumulator) for buffer, each in reductions.items()]
+        return replace(reduction, update=replaced(reduction.update, held))
+
+    def joint(buffer: Buffer) -> Stage:
+        companions = tuple(on_accumulators(r) for b, r in reductions.items() if b in needs[buffer])
+        reduction = replace(on_accumulators(reductions[buffer]), companions=companions)
+        return replace(stages[buffer], reduction=reduction)
+
+    return [joint(buffer) for buffer in sorted(stages, key=lambda buffer: -len(needs[buffer]))]
+
+
+def _classified(store: Stage, ranges: Ranges) -> Stage:
+    """A store with its loops sorted into those that are independent and those that run in order."""
+    places, element = _places(store, store.buffer), store.element
+    independent = separating_loops(places, ranges)
+    own = [axis for axis in store.axes if uses(store.indices, axis.var)]
+    in_place = None
+    if not all(same(list(indices), list(store.indices)) for indices, _ in places):
+        in_place = StageKind.SCAN
+    elif loads_in(store.indices) or not independent.issuperset(axis.var for axis in own):
+        in_place = StageKind.SCATTER
+
+    def dimension(axis: Axis) -> int:
+        return max(d for d, position in enumerate(store.indices) if uses(position, axis.var))
+
+    outer = itertools.takewhile(lambda axis: axis.var in independent, store.axes)
+    axes = tuple(outer if in_place else sorted(own, key=dimension))
+    if not (ordered := tuple(axis for axis in store.axes if axis not in axes)) and not in_place:
+        return replace(store, axes=axes)
+    total = ir.Var("total", dtype_of(store.buffer))
+    update = with_loads(store.value, store.buffer, lambda x: total if same(x, element) else x)
+    reduction = Reduction(ordered, total, element, update)
+    return replace(store, value=total, axes=axes, reduction=reduction, in_place=in_place)

@@ -1,41 +1,52 @@
-"""`Stage`: a loop nest as the rules see it, with its axes apart from what it computes."""
+"""`Stage`: one store and its loops, with what runs in parallel apart from what runs in order.
 
-import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+    for i in range(n):
+        for k in range(m):
+            y[i] = y[i] + x[i, k]
+
+is a stage of the kind `REDUCTION`. Its one axis is `i`. Its reduction runs over `k`, starts from
+`y[i]`, and updates its accumulator to `accumulator + x[i, k]`. Its value is the accumulator.
+"""
+
+import enum
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-import tvm_ffi
-from tvm import ir, sym, tirx
+from tvm import ir, tirx
 
+from dlhub._compiler.ir.combiners import Combiner, combination
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.tir.indices import (
+from dlhub._compiler.tir.expressions import (
     INDEX,
-    are_equal,
-    by_offsets,
     constant,
     index,
     loads_in,
-    offset_of,
-    replaced,
+    product,
     simplified,
-    slope,
+    simplifier,
     substituted,
     uses,
 )
-from dlhub._compiler.tir.nodes import dtype_of, find
+from dlhub._compiler.tir.nodes import dtype_of, variables_in
+from dlhub._compiler.tir.scopes import Guard, Loop
 
 
-@dataclass(frozen=True, eq=False)
-class Axis:
-    """A 64-bit variable that runs from 0 up to `extent`."""
+class StageKind(enum.Enum):
+    """What the iterations of a stage's `reduction` do."""
 
-    var: Expr
-    extent: Expr
+    MAP = enum.auto()  # it has none
+    REDUCTION = enum.auto()  # they all update one element
+    SCATTER = enum.auto()  # each updates an element, and several may meet on one
+    SCAN = enum.auto()  # each reads elements that others write
+
+
+class Axis(Loop):
+    """A loop whose 64-bit variable runs from 0 up to `extent`."""
 
     @staticmethod
     def new(name: str, extent: Expr | int) -> "Axis":
-        return Axis(ir.Var(name, INDEX), index(extent) if isinstance(extent, int) else extent)
+        return Axis(ir.Var(name, INDEX), index(extent))
 
     def is_under(self, limit: int) -> bool:
         """Whether its extent is a constant below `limit`."""
@@ -48,11 +59,10 @@ class Axis:
 
     def blocks(self, length: Expr) -> tuple["Axis", "Axis", Expr]:
         """An axis over blocks of at most `length`, one within a block, and their position."""
-        analyzer, name = sym.Analyzer(), self.var.name
-        outer = Axis.new(f"{name}_block", analyzer.simplify((self.extent + length - 1) // length))
-        analyzer.bind(outer.var, ir.Range(index(0), outer.extent))
-        left = self.extent - outer.position * length
-        inner = Axis.new(name, analyzer.simplify(tirx.min(length, left)))
+        name = self.var.name
+        outer = Axis.new(f"{name}_block", simplified((self.extent + length - 1) // length))
+        left = tirx.min(length, self.extent - outer.position * length)
+        inner = Axis.new(name, simplifier(extents_of([outer]))(left))
         return outer, inner, outer.position * length + inner.var
 
     def split(self, factor: int) -> tuple["Axis", "Axis", Expr]:
@@ -63,169 +73,146 @@ class Axis:
 
 
 @dataclass(frozen=True, eq=False)
-class Fold:
-    """A reduction: `total` starts as `start`, and becomes `update` at each point of `axes`."""
+class Reduction:
+    """`accumulator` starts as `initial`, and becomes `update` at each point of `axes`, in order.
+
+    In a reduction of several values, such as an argmax, `update` also reads the accumulators of
+    some `companions`. They run over the same axes, and all are updated at once.
+    """
 
     axes: tuple[Axis, ...]
-    total: Expr
-    start: Expr
+    accumulator: Expr
+    initial: Expr
     update: Expr
+    companions: tuple["Reduction", ...] = ()
+
+    @staticmethod
+    def of(axes: Iterable[Axis], combiner: Combiner, term: Expr, initial: Expr) -> "Reduction":
+        accumulator = ir.Var("total", dtype_of(term))
+        return Reduction(tuple(axes), accumulator, initial, combiner.combine(accumulator, term))
+
+    @cached_property
+    def combination(self) -> tuple[Combiner, Expr] | None:
+        """Its combiner and its term, if it has that form."""
+        return None if self.companions else combination(self.update, self.accumulator)
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> "Reduction":
+        companions = tuple(each.mapped(change) for each in self.companions)
+        initial, update = change(self.initial), change(self.update)
+        return replace(self, initial=initial, update=update, companions=companions)
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     """`buffer[indices] = value` at each point of `axes`. No point depends on another.
 
-    The last axis is the one along which the buffer is laid out. With a `fold`, `value` is in
-    terms of its total. Points where `guard` is false are left out.
+    The last axis is the one along which the buffer is laid out. Iterations in which a guard fails
+    are left out. With a `reduction`, `value` is in terms of its accumulator.
+
+    In a scatter or a scan the indices use the reduction's axes too, and the accumulator is the
+    element itself. If `initial` isn't that element, the whole buffer is first filled with it.
     """
 
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
     axes: tuple[Axis, ...]
-    fold: Fold | None = None
-    guard: Expr | None = None
+    reduction: Reduction | None = None
+    guards: tuple[Guard, ...] = ()
+    in_place: StageKind | None = None  # whether it is a scatter or a scan
+    statement: Stmt = None  # the author's, for messages
 
     @staticmethod
     def holding(name: str, value: Expr, axes: Sequence[Axis]) -> "Stage":
         """A stage that stores `value` in a new buffer, with an element for each point of `axes`."""
-        shape = [simplified(tirx.max(axis.extent, index(0))) for axis in axes]
-        buffer = tirx.decl_buffer(shape, dtype_of(value), name)
+        buffer = buffer_over(axes, dtype_of(value), name)
         return Stage(buffer, tuple(axis.var for axis in axes), value, tuple(axes))
 
     @property
+    def kind(self) -> StageKind:
+        return self.in_place or (StageKind.REDUCTION if self.reduction else StageKind.MAP)
+
+    @property
     def reduced(self) -> tuple[Axis, ...]:
-        return self.fold.axes if self.fold else ()
+        return self.reduction.axes if self.reduction else ()
+
+    @property
+    def combiner(self) -> Combiner | None:
+        found = self.reduction and self.reduction.combination
+        return found[0] if found else None
+
+    @property
+    def conditions(self) -> list[Expr]:
+        return [guard.condition for guard in self.guards]
 
     @property
     def expressions(self) -> list[Expr]:
-        """All that it evaluates, but for its indices."""
-        return [self.value, *((self.fold.start, self.fold.update) if self.fold else ())]
+        """All that it evaluates, but for its indices and guards."""
+        reductions = (self.reduction, *self.reduction.companions) if self.reduction else ()
+        return [self.value, *(x for each in reductions for x in (each.initial, each.update))]
 
     @property
     def element(self) -> Expr:
         return tirx.BufferLoad(self.buffer, list(self.indices))
 
+    @cached_property
+    def loads(self) -> list[Expr]:
+        return loads_in([self.indices, self.conditions, self.expressions])
+
+    @cached_property
     def reads(self) -> set[Buffer]:
-        return {load.source for load in loads_in(self.expressions)}
+        return {load.source for load in self.loads}
+
+    @property
+    def variables(self) -> set[Expr]:
+        """The buffers and the scalars that it uses."""
+        extents = [axis.extent for axis in (*self.axes, *self.reduced)]
+        return variables_in([self.element, self.conditions, self.expressions, extents])
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {self.buffer}
 
     def is_window(self, load: Expr) -> bool:
         """Whether neighbouring points read the same elements by `load`, as different terms."""
         own, terms = [a.var for a in self.axes], [a.var for a in self.reduced]
         return any(uses(position, *own) and uses(position, *terms) for position in load.indices)
 
+    def where(self, condition: Expr) -> "Stage":
+        return replace(self, guards=(*self.guards, Guard(condition)))
+
     def through(self, totals: Buffer) -> tuple["Stage", "Stage"]:
-        """A stage that folds into `totals`, and one that stores this one's value from there."""
-        assert self.fold
-        place = tuple(axis.var for axis in self.axes)
-        folding = replace(self, buffer=totals, indices=place, value=self.fold.total)
-        value = substituted(self.value, {self.fold.total: folding.element})
-        return folding, replace(self, value=value, fold=None)
+        """A stage that reduces into `totals`, and one that stores this one's value from there."""
+        assert self.reduction
+        place, accumulator = tuple(axis.var for axis in self.axes), self.reduction.accumulator
+        reducing = replace(self, buffer=totals, indices=place, value=accumulator)
+        value = substituted(self.value, {accumulator: reducing.element})
+        return reducing, replace(self, value=value, reduction=None)
 
     def mapped(self, change: Callable[[IrNode], IrNode]) -> "Stage":
         """It with `change` applied to every expression, and to the element that it writes."""
         element = change(self.element)
+        guards = tuple(Guard(change(each.condition), each.protects) for each in self.guards)
         stage = self.with_values(change)
-        return replace(stage, buffer=element.source, indices=tuple(element.indices))
+        return replace(stage, buffer=element.source, indices=tuple(element.indices), guards=guards)
 
     def with_values(self, change: Callable[[Expr], Expr]) -> "Stage":
-        fold = self.fold
-        if fold:
-            fold = replace(fold, start=change(fold.start), update=change(fold.update))
-        return replace(self, value=change(self.value), fold=fold)
+        reduction = self.reduction and self.reduction.mapped(change)
+        return replace(self, value=change(self.value), reduction=reduction)
 
     def substituted(self, values: Mapping[Expr, Expr]) -> "Stage":
         return self.mapped(lambda node: substituted(node, values))
 
-    def in_groups(self) -> "Stage":
-        """It with two axes for each that its terms divide into equal groups, as by `c // 8`."""
-        for division in _divisions_into_groups(self.fold.update if self.fold else []):
-            members = constant(division.b) or 0
-            for at, axis in enumerate(self.axes):
-                extent = constant(axis.extent) or 0
-                if division.a.same_as(axis.var) and 1 < members < extent and not extent % members:
-                    group, member, position = axis.split(members)
-                    axes = (*self.axes[:at], group, member, *self.axes[at + 1 :])
-                    stage = replace(self, axes=axes).substituted({axis.var: position})
-                    changes = [(tirx.FloorDiv(position, division.b), group.var)]
-                    changes += [(tirx.FloorMod(position, division.b), member.var)]
-                    return stage.with_values(functools.partial(replaced, changes=changes))
-        return self
 
-    def coalesced(self) -> "Stage":
-        """It with neighbouring axes made one where they can be. An index may then pass its size."""
-        analyzer = self._analyzer()
-        stage = self.mapped(lambda node: by_offsets(node, analyzer)).in_groups()
-        everything = [stage.element, *stage.expressions]
-        axes, dropped = _merged(stage.axes, everything)
-        fold = stage.fold
-        if fold:
-            reduced, also_dropped = _merged(fold.axes, everything)
-            fold, dropped = replace(fold, axes=reduced), dropped + also_dropped
-        stage = replace(stage, axes=axes, fold=fold)
-        return stage.substituted(dict.fromkeys(dropped, index(0)))
-
-    def _analyzer(self) -> sym.Analyzer:
-        analyzer = sym.Analyzer()
-        for axis in (*self.axes, *self.reduced):
-            analyzer.bind(axis.var, ir.Range(index(0), axis.extent))
-        return analyzer
-
-
-def runs_on(outer: Axis, inner: Axis, nodes: Sequence[IrNode]) -> bool:
-    """Whether a step of `outer` is to `nodes` what a whole turn of `inner` is."""
-    pair, outside_indices = (outer.var, inner.var), []
-
-    def visit(node: IrNode) -> tvm_ffi.WalkResult:
-        outside_indices.append(node)
-        return tvm_ffi.WalkResult.SKIP
-
-    tvm_ffi.structural_walk(list(nodes), ((ir.TensorLoad, ir.Var), visit), order="pre")
-    for node in outside_indices:
-        if isinstance(node, ir.Var):
-            if node in set(pair):
-                return False
-        elif uses(node, *pair):
-            far, near = (slope(offset_of(node.source, node.indices), var) for var in pair)
-            if far is None or near is None or not are_equal(far, near * inner.extent):
-                return False
-    return True
+def extents_of(axes: Iterable[Axis]) -> dict[Expr, Expr]:
+    return {axis.var: axis.extent for axis in axes}
 
 
 def joint_extent(axes: Iterable[Axis]) -> Expr:
     """The number of points in `axes`. Two negative extents must not make a positive one."""
-    count = index(1)
-    for axis in axes:
-        count = count * tirx.max(axis.extent, index(0))
-    return count
+    return product(tirx.max(axis.extent, index(0)) for axis in axes)
 
 
-def looped(axes: Iterable[Axis], body: Stmt, kind: int = tirx.ForKind.SERIAL) -> Stmt:
-    for axis in reversed(list(axes)):
-        if constant(axis.extent) == 1:
-            body = substituted(body, {axis.var: index(0)})
-        else:
-            body = tirx.For(axis.var, index(0), axis.extent, kind, body)
-    return body
-
-
-def _divisions_into_groups(update: IrNode) -> Iterator[Expr]:
-    """Those by which a whole group reads one element. A packed operand uses the remainder too."""
-    for load in loads_in(update):
-        for division in find(load, tirx.FloorDiv):
-            rest = replaced(load, [(division, tirx.const(0, dtype_of(division)))])
-            if isinstance(division.a, ir.Var) and not uses(rest, division.a):
-                yield division
-
-
-def _merged(axes: Sequence[Axis], nodes: Sequence[IrNode]) -> tuple[tuple[Axis, ...], list[Expr]]:
-    """The axes that remain, and the variables of those that their inner neighbours took over."""
-    runs = [[axis] for axis in axes[:1]]
-    for outer, inner in itertools.pairwise(axes):
-        if runs_on(outer, inner, nodes):
-            runs[-1].append(inner)
-        else:
-            runs.append([inner])
-    merged = tuple(Axis(run[-1].var, joint_extent(run)) if run[1:] else run[0] for run in runs)
-    return merged, [axis.var for run in runs for axis in run[:-1]]
+def buffer_over(axes: Iterable[Axis], dtype: str, name: str) -> Buffer:
+    """A new buffer with an element for each point of `axes`."""
+    return tirx.decl_buffer([simplified(tirx.max(a.extent, index(0))) for a in axes], dtype, name)

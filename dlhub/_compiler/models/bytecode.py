@@ -16,7 +16,7 @@ from dlhub._compiler.jobs import Job
 from dlhub._compiler.models.caller import unsupported
 from dlhub._compiler.models.lowering import backend_for, kernels_of, with_symbols
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.indices import constant, distinct
+from dlhub._compiler.tir.expressions import constant, distinct
 from dlhub._compiler.tir.nodes import is_buffer
 from dlhub._compiler.tir.rewrites import refusal, starting_with
 

@@ -23,7 +23,7 @@ from dlhub._compiler.host.callers import array
 from dlhub._compiler.host.heap import ON_HEAP
 from dlhub._compiler.models.packing import identity
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.tir.indices import index
+from dlhub._compiler.tir.expressions import index
 from dlhub._compiler.tir.nodes import find, operation
 from dlhub._compiler.transforms.checks.refusals import escaped, formatted
 from dlhub._kernels.models.bounds import out_of_bounds

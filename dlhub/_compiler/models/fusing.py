@@ -8,7 +8,7 @@ from tvm import ir, relax, tirx
 from tvm.relax import transform
 
 from dlhub._compiler.tir.aliases import Expr
-from dlhub._compiler.tir.indices import same
+from dlhub._compiler.tir.expressions import same
 from dlhub._compiler.tir.nodes import is_buffer
 
 _KIND = "op_pattern"

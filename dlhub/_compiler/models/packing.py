@@ -5,13 +5,15 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from dlhub._compiler.cpu.schedule.operands import Contraction
-from dlhub._compiler.cpu.schedule.program import as_plain_loops, steps_of
 from dlhub._compiler.cpu.schedule.rules.registers import PANEL
+from dlhub._compiler.ir.coalescing import coalesced
+from dlhub._compiler.ir.contraction import Contraction
 from dlhub._compiler.ir.stages import Stage
 from dlhub._compiler.tir.aliases import Buffer, Expr
-from dlhub._compiler.tir.indices import constant, index, loads_in, uses, with_accesses
+from dlhub._compiler.tir.blocks import as_plain_loops
+from dlhub._compiler.tir.expressions import constant, index, loads_in, uses, with_accesses
 from dlhub._compiler.tir.nodes import dtype_of, find, operation
+from dlhub._compiler.transforms.fusion import steps_of
 from dlhub._exchange.convert import convert
 
 Layouts = tuple[tuple[int, int], ...]
@@ -101,7 +103,7 @@ def _column_dimensions(kernel: tirx.PrimFunc) -> dict[int, int]:
     positions = {parameter: position for position, parameter in enumerate(kernel.params)}
     dimensions = {}
     for step in steps_of(kernel.body)[0]:
-        if not isinstance(step, Stage) or not (product := Contraction.of(step.coalesced())):
+        if not isinstance(step, Stage) or not (product := Contraction.of(coalesced(step))):
             continue
         for load in loads_in(product.vectors):
             if load.source in positions:

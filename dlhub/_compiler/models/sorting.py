@@ -12,7 +12,7 @@ from tvm import ir, relax, tirx
 from dlhub._compiler.cuda.fallback import ON_HOST
 from dlhub._compiler.models.fusing import kept_alone
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
-from dlhub._compiler.tir.indices import index
+from dlhub._compiler.tir.expressions import index
 from dlhub._compiler.tir.nodes import dtype_of, operation
 from dlhub._compiler.tir.rewrites import in_root_block, with_operators
 

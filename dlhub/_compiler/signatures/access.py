@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dlhub._base.errors import ArgumentError, suggestion
-from dlhub._compiler.analysis.dataflow import Usage
+from dlhub._compiler.analysis.usage import Usage
 from dlhub._signatures.signature import Access, Kind, Parameter
 
 

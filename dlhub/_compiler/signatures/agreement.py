@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from dlhub._base.errors import ArgumentError
-from dlhub._compiler.analysis.algebra import Poly, Symbol, poly
+from dlhub._compiler.analysis.polynomials import Poly, Symbol, poly
 from dlhub._signatures.signature import ANY_SIZE, Axes, Kind, Parameter, Signature
 from dlhub._signatures.sizes import Size, evaluate, has_extremes, variables
 

@@ -6,8 +6,8 @@ from tvm import ir, tirx
 
 from dlhub._base.dtypes import parse_dtype
 from dlhub._base.errors import ArgumentError
-from dlhub._compiler.analysis.algebra import Poly
 from dlhub._compiler.analysis.effects import Effects, has_plain_layout, packed_strides
+from dlhub._compiler.analysis.polynomials import Poly
 from dlhub._compiler.signatures.names import Names
 from dlhub._compiler.tir.aliases import Buffer, IrNode
 from dlhub._compiler.tir.nodes import dtype_of, find, is_buffer

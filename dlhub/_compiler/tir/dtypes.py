@@ -28,6 +28,12 @@ def lanes_of(dtype: str) -> int:
     return int(tvm_ffi.dtype(dtype).lanes)
 
 
+def limits(dtype: str) -> tuple[int, int]:
+    """The least and the greatest value of an integer type."""
+    bits = 1 if dtype == "bool" else bits_of(dtype)
+    return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if dtype[0] == "i" else (0, 2**bits - 1)
+
+
 def is_narrow_float(dtype: str) -> bool:
     """Whether it is a half type or a smaller float."""
     return "float" in dtype and element_of(dtype) not in ("float32", "float64")

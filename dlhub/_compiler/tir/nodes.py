@@ -1,15 +1,15 @@
 """Small questions about TIR nodes."""
 
 import collections
+import re
 from collections.abc import Sequence
 
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from dlhub._compiler.tir.aliases import Expr, IrNode, Stmt
+from dlhub._compiler.tir.aliases import Expr, IrNode
 
 _HARMLESS = (tirx.CallEffectKind.ExprAnnotation.value, tirx.CallEffectKind.Pure.value)
-_JUMPS = ("break_loop", "continue_loop", "ret", "thread_return")
 MATH = frozenset(
     {
         *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "sin", "sinh"),
@@ -38,8 +38,18 @@ def variables_in(root: IrNode) -> set[IrNode]:
     return set(find(root, ir.Var))
 
 
+def scalars_in(root: IrNode) -> dict[IrNode, None]:
+    """The variables that aren't buffers, as a set in the order written."""
+    return dict.fromkeys(var for var in find(root, ir.Var) if not is_buffer(var))
+
+
 def buffers_in(root: IrNode) -> list[IrNode]:
     return [var for var in dict.fromkeys(find(root, ir.Var)) if is_buffer(var)]
+
+
+def sizes_in(root: IrNode) -> list[Expr]:
+    """The lengths of all the axes of the buffers under `root`."""
+    return [size for buffer in buffers_in(root) for size in buffer.ty.shape]
 
 
 def is_buffer(node: IrNode) -> bool:
@@ -69,6 +79,16 @@ def dtype_of(node: IrNode) -> str:
 
 def is_float(node: IrNode) -> bool:
     return "float" in dtype_of(node)
+
+
+def is_integer(node: IrNode) -> bool:
+    """Whether it is one integer or bool, and no vector."""
+    return bool(re.fullmatch(r"u?int\d+|bool", dtype_of(node)))
+
+
+def is_choice(node: IrNode) -> bool:
+    """Whether it is a `Select` or an `if_then_else`: a condition and two values."""
+    return isinstance(node, tirx.Select) or operation(node) == "if_then_else"
 
 
 def is_math(node: IrNode) -> bool:
@@ -103,13 +123,6 @@ def with_children(node: Expr, parts: Sequence[Expr]) -> Expr:
         follows = dtype_of(node) == dtype_of(node.args[-1])
         return ir.Call(node.op, list(parts), ret_ty=parts[-1].ty if follows else node.ty)
     return tirx.Cast(dtype_of(node), *parts) if isinstance(node, tirx.Cast) else type(node)(*parts)
-
-
-def jumps(statement: Stmt) -> bool:
-    """Whether it has a `break`, a `continue` or a `return` anywhere."""
-    calls = map(operation, find(statement, ir.Call))
-    found = find(statement, tirx.Break, tirx.Continue, tirx.Return)
-    return bool(found) or any(name in _JUMPS for name in calls)
 
 
 def has_blocks(function: tirx.PrimFunc) -> bool:

@@ -9,7 +9,7 @@ from tvm import ir, relax, s_tir, tirx
 
 from dlhub._base.ffi import REFUSAL
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.tir.indices import substituted
+from dlhub._compiler.tir.expressions import substituted
 from dlhub._compiler.tir.nodes import buffers_in, dtype_of
 from dlhub._signatures.signature import Strides
 

@@ -11,7 +11,7 @@ from tvm.ir._overload_prim_expr import EqualOp, NotEqualOp
 
 from dlhub._compiler.arithmetic.building import Hook, dtype_of_operand
 from dlhub._compiler.tir.aliases import Expr
-from dlhub._compiler.tir.indices import constant
+from dlhub._compiler.tir.expressions import constant
 from dlhub._compiler.tir.nodes import find, is_float
 from dlhub._compiler.tracing.authors import SYMBOLIC, Unsupported, is_called_by_author
 

@@ -14,7 +14,7 @@ from dlhub._compiler.arithmetic.sealing import register
 from dlhub._compiler.arithmetic.terms import converted
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
 from dlhub._compiler.tir.dtypes import is_narrow_float, working_dtype
-from dlhub._compiler.tir.indices import COMPARISONS, substituted
+from dlhub._compiler.tir.expressions import COMPARISONS, substituted
 from dlhub._compiler.tir.nodes import (
     buffers_in,
     children,

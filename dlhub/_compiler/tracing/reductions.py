@@ -8,7 +8,7 @@ from tvm import ir, te, tirx
 from dlhub._base.errors import ArgumentError
 from dlhub._compiler.arithmetic.building import steps_of
 from dlhub._compiler.tir.aliases import Expr, IrNode
-from dlhub._compiler.tir.indices import constant, same
+from dlhub._compiler.tir.expressions import constant, same
 from dlhub._compiler.tir.nodes import dtype_of, is_element, operation
 
 

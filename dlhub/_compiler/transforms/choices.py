@@ -3,22 +3,21 @@
 import itertools
 from collections.abc import Sequence
 
-import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
+from dlhub._compiler.analysis.linear import margin
+from dlhub._compiler.analysis.ranges import Ranges
 from dlhub._compiler.tir.aliases import Expr
-from dlhub._compiler.tir.indices import COMPARISONS, DIVISIONS, margin, wide
-from dlhub._compiler.tir.nodes import dtype_of, find, is_buffer, operation
+from dlhub._compiler.tir.expressions import DIVISIONS
+from dlhub._compiler.tir.nodes import find, is_buffer, operation, sizes_in
 
 _LONG = 16
-_INDICES = ("int32", "int64")
 
 
 def with_bisected_choices(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """`function` with the same results. A chain of hundreds is slow, and too deep to analyse."""
-    shapes = [parameter.ty.shape for parameter in function.params if is_buffer(parameter)]
-    sizes = {size for shape in shapes for size in shape if isinstance(size, ir.Var)}
+    ranges = Ranges(sizes_in([*filter(is_buffer, function.params)]))
 
     def bisected(chain: Expr) -> Expr:
         conditions, values, rest = [], [], chain
@@ -28,7 +27,7 @@ def with_bisected_choices(function: tirx.PrimFunc) -> tirx.PrimFunc:
             values.append(value)
         if len(conditions) < _LONG or find(conditions, ir.TensorLoad, ir.Call, *DIVISIONS):
             return chain
-        is_ordered = all(_implies(*pair, sizes) for pair in itertools.pairwise(conditions))
+        is_ordered = all(_implies(*pair, ranges) for pair in itertools.pairwise(conditions))
         return _search(conditions, [*values, rest]) if is_ordered else chain
 
     return tvm_ffi.structural_map(function, (ir.Call, bisected), order="pre")
@@ -44,15 +43,7 @@ def _search(conditions: Sequence[Expr], values: Sequence[Expr]) -> Expr:
     )
 
 
-def _implies(first: Expr, second: Expr, sizes: set[ir.Var]) -> bool:
+def _implies(first: Expr, second: Expr, ranges: Ranges) -> bool:
     """Whether two bounds on an index differ only by sizes and numbers that loosen the second."""
-    if not all(isinstance(c, COMPARISONS) and dtype_of(c.a) in _INDICES for c in (first, second)):
-        return False
-    tight, loose = (margin(type(c)(wide(c.a), wide(c.b))) for c in (first, second))
-    if tight is None or loose is None:
-        return False
-    gap = loose.plus(tight, -1).expression
-    analyzer = tvm.sym.Analyzer()
-    for size in sizes.intersection(find(gap, ir.Var)):
-        analyzer.update(size, tvm.sym.ConstIntBound(0, tvm.sym.ConstIntBound.POS_INF))
-    return bool(analyzer.can_prove(gap >= 0))
+    tight, loose = margin(first), margin(second)
+    return tight is not None and loose is not None and ranges.sizes.imply(loose - tight)

@@ -13,7 +13,7 @@ from tvm import s_tir, tirx
 
 from dlhub._compiler.arithmetic.sealing import accumulated
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.tir.indices import constant, loads_in, same
+from dlhub._compiler.tir.expressions import constant, loads_in, same
 from dlhub._compiler.tir.nodes import (
     dtype_of,
     find,

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from dlhub._compiler.analysis.algebra import Poly
 from dlhub._compiler.analysis.effects import Effects
+from dlhub._compiler.analysis.polynomials import Poly
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.indices import conjuncts, constant, substituted, uses
+from dlhub._compiler.tir.expressions import conjuncts, constant, substituted, uses
 from dlhub._compiler.tir.nodes import (
     find,
     is_buffer,
@@ -65,7 +65,7 @@ def _started_first(loops: list[Stmt], realize: Stmt, varying: set[Expr]) -> Stmt
     if block.match_buffers or block.alloc_buffers or any(x.thread_binding for x in loops):
         return None
     start = substituted(block.init, spatial)
-    parts = [part if truth else tirx.Not(part) for part, truth in conjuncts(realize.predicate)]
+    parts = conjuncts(realize.predicate)
     if guards := [part for part in parts if not uses(part, *reducing) and constant(part) != 1]:
         start = tirx.IfThenElse(tirx.all(*guards), start, None)
     first = next(i for i, loop in enumerate(loops) if loop.loop_var in reducing)
@@ -91,7 +91,7 @@ def _around(body: Stmt, loop: Stmt, variable: Expr) -> Stmt:
 
 def required_lengths(effects: Effects) -> dict[Poly, Expr]:
     """The lengths that must not be 0. One that would empty every result too may be."""
-    written = [effects.shapes[p] for p in effects.positions("write") | effects.positions("escape")]
+    written = [effects.shapes[p] for p in effects.written]
     lengths = {effects.size(length): length for length in effects.reduced}
     return {size: lengths[size] for size in lengths if any(size not in s for s in written)}
 

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from dlhub import _native
 from dlhub._base.aliases import PackedFunction, RuntimeModule
 from dlhub._base.devices import CPU, Device, encode_device
 from dlhub._base.errors import Error, OutOfMemoryError
+from dlhub._base.extension import _native
 from dlhub._base.ffi import ffi
 from dlhub._base.locks import lock_that_delays_fork
 from dlhub._cuda.launch import running_model, starting_model

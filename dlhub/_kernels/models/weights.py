@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dlhub import _native
 from dlhub._arrays.memory import allocate
 from dlhub._arrays.needs import Needs
 from dlhub._arrays.stream_scope import StreamScope
@@ -11,6 +10,7 @@ from dlhub._base.aliases import PackedFunction
 from dlhub._base.devices import CPU, Device
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import naming_errors
+from dlhub._base.extension import _native
 from dlhub._cuda import driver
 from dlhub._kernels.program import TVM_ALIGNMENT
 

@@ -5,8 +5,8 @@ from tvm import ir, tirx
 
 from dlhub._compiler.ir.stages import Stage
 from dlhub._compiler.tir.aliases import Expr, IrNode
-from dlhub._compiler.tir.indices import DIVISIONS, are_equal, constant, loads_in, same
-from dlhub._compiler.tir.nodes import dtype_of, find, operation
+from dlhub._compiler.tir.expressions import are_equal, constant, loads_in, may_trap, same
+from dlhub._compiler.tir.nodes import operation
 
 
 def speculated(stage: Stage) -> Stage:
@@ -50,12 +50,6 @@ def outermost_reads(value: IrNode) -> list[Expr]:
 
     tvm_ffi.structural_walk(value, ((ir.TensorLoad, ir.Call), visit), order="pre")
     return found
-
-
-def may_trap(value: IrNode) -> bool:
-    """Whether `value` divides by an integer that may be 0."""
-    divisions = [node for node in find(value, *DIVISIONS) if "int" in dtype_of(node)]
-    return any((constant(node.b) or 0) <= 0 for node in divisions)
 
 
 def _conditionals(value: Expr) -> list[Expr]:

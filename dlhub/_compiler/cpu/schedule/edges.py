@@ -8,15 +8,15 @@ from collections.abc import Sequence
 import tvm_ffi
 from tvm import ir, tirx
 
+from dlhub._compiler.analysis.linear import at, factor, margin
+from dlhub._compiler.analysis.polynomials import Poly
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.indices import (
+from dlhub._compiler.tir.expressions import (
     INDEX,
-    Sum,
     are_equal,
     conjuncts,
     index,
     loads_in,
-    margin,
     simplified,
     uses,
 )
@@ -36,13 +36,13 @@ def cut_to_size(nest: Stmt) -> Stmt:
     return _guarded(*_cut(nest, tests_vectors=True))
 
 
-def _cut(node: Stmt, *, tests_vectors: bool) -> tuple[list[Sum], Stmt]:
+def _cut(node: Stmt, *, tests_vectors: bool) -> tuple[list[Poly], Stmt]:
     """The margins that must not be negative for `node` to do anything, and it without them."""
     if isinstance(node, tirx.IfThenElse) and node.else_case is None:
-        found = [margin(*part) for part in conjuncts(node.condition)]
+        found = [own for own in map(margin, conjuncts(node.condition)) if own is not None]
         inner, body = _cut(node.then_case, tests_vectors=tests_vectors)
-        if all(found):
-            return [*filter(None, found), *inner], body
+        if len(found) == len(conjuncts(node.condition)):
+            return [*found, *inner], body
         return [], tirx.IfThenElse(node.condition, _guarded(inner, body), None)
     if isinstance(node, tirx.AttrStmt) and node.attr_key == _AS_ONE:
         margins, edge = _cut(node.body, tests_vectors=False)
@@ -56,12 +56,12 @@ def _cut(node: Stmt, *, tests_vectors: bool) -> tuple[list[Sum], Stmt]:
     return _cut_loop(node, tests_vectors) if isinstance(node, tirx.For) else ([], node)
 
 
-def _cut_loop(loop: Stmt, tests_vectors: bool) -> tuple[list[Sum], Stmt]:
+def _cut_loop(loop: Stmt, tests_vectors: bool) -> tuple[list[Poly], Stmt]:
     margins, body = _cut(loop.body, tests_vectors=tests_vectors)
     variable, extent, outside, inside = loop.loop_var, loop.extent, [], []
     for own in margins:
-        first, fall = own.at(variable, index(0)), -own.factor(variable)
-        if not own.terms and own.constant >= 0:
+        first, fall = at(own, variable, index(0)), -factor(own, variable)
+        if not own.atoms and own.constant >= 0:
             continue
         if not uses(own.expression, variable):
             outside.append(own)
@@ -70,18 +70,18 @@ def _cut_loop(loop: Stmt, tests_vectors: bool) -> tuple[list[Sum], Stmt]:
         elif loop.kind in _RIGID:
             inside.append(own)
             outside.append(first)
-        elif not are_equal(extent, turns := (first.expression + fall) // fall):
-            extent = simplified(tirx.min(extent, turns))
+        elif not are_equal(extent, count := (first.expression + fall) // fall):
+            extent = simplified(tirx.min(extent, count))
     cut = tirx.For(variable, loop.min, extent, loop.kind, _guarded(inside, body))
     is_vector = tests_vectors and loop.kind == tirx.ForKind.VECTORIZED
     return outside, _with_interior(cut, cut) if is_vector else cut
 
 
-def _guarded(margins: Sequence[Sum], body: Stmt) -> Stmt:
+def _guarded(margins: Sequence[Poly], body: Stmt) -> Stmt:
     return tirx.IfThenElse(_all_hold(margins), body, None) if margins else body
 
 
-def _all_hold(margins: Sequence[Sum]) -> Expr:
+def _all_hold(margins: Sequence[Poly]) -> Expr:
     return tirx.all(*(simplified(own.expression >= 0) for own in margins))
 
 
@@ -100,7 +100,7 @@ class _Interior:
         self._loops = find(tile, tirx.For)
         self._variables = [loop.loop_var for loop in self._loops]
         self._lanes = [x.loop_var for x in self._loops if x.kind == tirx.ForKind.VECTORIZED]
-        self.margins: list[Sum] = []
+        self.margins: list[Poly] = []
         changes = [
             (tirx.IfThenElse, self._unguarded),
             (ir.Call, self._unpadded),
@@ -130,21 +130,21 @@ class _Interior:
 
     def _assumed(self, condition: Expr, truth: bool = True) -> bool:
         """Add what makes `condition` be `truth` all over the tile, if that can be said and met."""
-        needed = [self._least(margin(*part)) for part in conjuncts(condition, truth)]
-        if not all(needed):
+        found = [self._least(margin(part)) for part in conjuncts(condition, truth)]
+        if None in found:
             return False
-        for new in filter(lambda own: own.terms, filter(None, needed)):
-            alike = [own for own in self.margins if own.terms == new.terms]
+        for new in (own for own in found if own is not None and own.atoms):
+            alike = [own for own in self.margins if not (own - new).atoms]
             self.margins = [own for own in self.margins if own not in alike]
             self.margins.append(min([new, *alike], key=lambda own: own.constant))
         return True
 
-    def _least(self, own: Sum | None) -> Sum | None:
+    def _least(self, own: Poly | None) -> Poly | None:
         if own is None:
             return None
         for loop in self._loops:
-            falls = own.factor(loop.loop_var) < 0
-            own = own.at(loop.loop_var, loop.extent - 1 if falls else index(0))
+            falls = factor(own, loop.loop_var) < 0
+            own = at(own, loop.loop_var, loop.extent - 1 if falls else index(0))
         varies = uses(own.expression, *self._variables)
-        is_hopeless = not own.terms and own.constant < 0
+        is_hopeless = not own.atoms and own.constant < 0
         return None if varies or is_hopeless or loads_in(own.expression) else own

@@ -1,21 +1,21 @@
 """`Processor`: what a stage is scheduled for, and how many of its points a vector takes there."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import tvm_ffi
 from tvm import ir, tirx
 from tvm.target import codegen
 
-from dlhub._compiler.arithmetic.sealing import kind_of
+from dlhub._compiler.analysis.linear import step_of
+from dlhub._compiler.arithmetic.sealing import functions_in
 from dlhub._compiler.cpu.math import has_vector_form
 from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.tir.aliases import Expr, TvmTarget
-from dlhub._compiler.tir.indices import constant, loads_in, step_of
+from dlhub._compiler.tir.expressions import constant, loads_in
 from dlhub._compiler.tir.nodes import dtype_of, find, operation
 
 MAX_STEP = 4  # elements that lie farther apart are no faster to shuffle than to fetch
-MIN_LANES = 4  # a loop that is shorter is left to LLVM, which can interleave its turns
+MIN_LANES = 4  # a loop that is shorter is left to LLVM, which can interleave its iterations
 _ELEMENTS = {
     *("bool", "float16", "bfloat16", "float32", "float64"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -81,9 +81,3 @@ def is_scattered(load: Expr, axis: Axis) -> bool:
     """Whether the elements that `load` reads along `axis` must be fetched one by one."""
     step = step_of(load, axis.var)
     return step is None or abs(step) > MAX_STEP
-
-
-def functions_in(nodes: Iterable[Expr]) -> list[Expr]:
-    """The calls that are more than arithmetic or a choice."""
-    calls = find(list(nodes), ir.Call)
-    return [call for call in calls if operation(call) != "if_then_else" and not kind_of(call)]

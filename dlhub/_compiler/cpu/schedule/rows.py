@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from dlhub._compiler.cpu.schedule.fusion import Step, Touched
-from dlhub._compiler.cpu.schedule.operands import Contraction
 from dlhub._compiler.cpu.schedule.rules.reduction import row_of
+from dlhub._compiler.ir.coalescing import coalesced
+from dlhub._compiler.ir.contraction import Contraction
+from dlhub._compiler.ir.nests import Step
 from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.tir.aliases import Buffer, Expr
-from dlhub._compiler.tir.indices import are_equal, index, loads_in, uses, with_accesses
+from dlhub._compiler.tir.expressions import are_equal, index, loads_in, uses, with_accesses
 from dlhub._compiler.tir.nodes import dtype_of
 
 
@@ -29,15 +30,16 @@ def grouped(steps: Sequence[Step], temporaries: set[Buffer]) -> list[Step | RowG
     free = at = 0  # the first step that is in no group yet, and the one in hand
     while at < len(steps):
         first, end, seed = at, at + 1, steps[at]
-        if isinstance(seed, Stage) and seed.axes and row_of(seed.coalesced()):
-            while end < len(steps) and _by_row(steps[first : end + 1], seed.axes):
+        axes = seed.axes if isinstance(seed, Stage) and row_of(coalesced(seed)) else ()
+        if axes:
+            while end < len(steps) and _by_row(steps[first : end + 1], axes):
                 end += 1
-            while first > free and _by_row(steps[first - 1 : end], seed.axes):
+            while first > free and _by_row(steps[first - 1 : end], axes):
                 first -= 1
         if end - first > 1:
-            elsewhere = [Touched(step) for step in (*steps[:first], *steps[end:])]
-            private = temporaries.difference(*(other.read | other.written for other in elsewhere))
-            done += [*steps[free:first], _group(steps[first:end], seed.axes, private)]
+            elsewhere = (*steps[:first], *steps[end:])
+            private = temporaries.difference(*(other.reads | other.writes for other in elsewhere))
+            done += [*steps[free:first], _group(steps[first:end], axes, private)]
             free = end
         at = end
     return [*done, *steps[free:]]

@@ -7,11 +7,13 @@ import tvm
 from tvm import ir, s_tir, tirx
 
 from dlhub._compiler.ir.stages import Axis, Stage
-from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.tir.indices import constant, index, substituted, uses
+from dlhub._compiler.ir.writing import block_of, in_loops
+from dlhub._compiler.tir.aliases import Buffer, IrNode, Stmt
+from dlhub._compiler.tir.expressions import constant, index
 from dlhub._compiler.tir.nodes import find, is_buffer
+from dlhub._compiler.tir.rewrites import with_block_parts
 
-Loop = IrNode
+LoopHandle = IrNode
 """A schedule's handle on a loop."""
 
 _ROWS_PER_TASK = 8  # so that short rows don't each pay for finding their place
@@ -24,52 +26,39 @@ class Tiling:
     """A `schedule` of one block, with a loop for each axis. Its points are proved independent."""
 
     def __init__(self, block: s_tir.SBlock) -> None:
-        axes = [Axis.new(own.var.name, own.dom.extent) for own in block.iter_vars]
-        nest = s_tir.SBlockRealize([axis.var for axis in axes], True, block)
-        for axis in reversed(axes):
-            nest = tirx.For(axis.var, index(0), axis.extent, tirx.ForKind.SERIAL, nest)
+        nest = in_loops(block)
         root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", nest))
         function = tirx.PrimFunc(_free_variables(nest), root).with_attr("s_tir", True)
         self.schedule = s_tir.Schedule(function, enable_check=False)
         self._block = self.schedule.get_sblock(block.name_hint)
-        self.loops: list[Loop] = list(self.schedule.get_loops(self._block))
+        self.loops: list[LoopHandle] = list(self.schedule.get_loops(self._block))
 
     @staticmethod
     def of(stage: Stage) -> "Tiling":
-        """The points of a stage. One that folds must store its total as it is."""
-        fold, element, guard = stage.fold, stage.element, stage.guard
-
-        def storing(value: Expr, *, is_guarded: bool = True) -> Stmt:
-            store = tirx.BufferStore(stage.buffer, value, element.indices)
-            return (
-                tirx.IfThenElse(guard, store, None) if is_guarded and guard is not None else store
-            )
-
-        body, init = storing(stage.value), None
-        if fold:
-            body = storing(substituted(fold.update, {fold.total: element}))
-            init = storing(fold.start, is_guarded=not uses([guard], *(a.var for a in fold.axes)))
-        axes = _iterators(stage.axes, tirx.IterVar.DataPar)
-        axes += _iterators(stage.reduced, tirx.IterVar.CommReduce)
+        """The points of a stage. One that reduces must store its accumulator as it is."""
         written = [ir.Range.from_min_extent(position, index(1)) for position in stage.indices]
         regions = [tirx.BufferRegion(stage.buffer, written)]
-        return Tiling(s_tir.SBlock(axes, [], regions, "stage", body, init))
+        return Tiling(with_block_parts(block_of(stage, "stage"), writes=regions))
 
     @staticmethod
     def over(axes: Sequence[Axis], tile: Stmt) -> "Tiling":
         """The tiles of a stage, each of which is scheduled already."""
-        return Tiling(s_tir.SBlock(_iterators(axes, tirx.IterVar.DataPar), [], [], "tile", tile))
+        kind = tirx.IterVar.DataPar
+        iterators = [tirx.IterVar(ir.Range(index(0), axis.extent), axis.var, kind) for axis in axes]
+        return Tiling(s_tir.SBlock(iterators, [], [], "tile", tile))
 
-    def split(self, loop: Loop, turns: int, *inner: int) -> list[Loop]:
-        """Split it in parts of at most `turns`, even ones if they can be, and `inner` within."""
+    def split(self, loop: LoopHandle, count: int, *inner: int) -> list[LoopHandle]:
+        """Split it in parts of at most `count`, even ones if they can be, and `inner` within."""
         if extent := constant(self.schedule.get(loop).extent):
             extent = math.ceil(extent / math.prod(inner))
-            turns = math.ceil(extent / math.ceil(extent / turns))
-        return list(self.schedule.split(loop, [None, turns, *inner]))
+            count = math.ceil(extent / math.ceil(extent / count))
+        return list(self.schedule.split(loop, [None, count, *inner]))
 
-    def share(self, outer: Sequence[Loop], last: Loop, turns: int, *inner: int) -> list[Loop]:
-        """Make some rows, by `turns` of the last loop, a thread's task. Returns the inner loops."""
-        chunk, _, *within = self.split(last, turns, *inner)
+    def share(
+        self, outer: Sequence[LoopHandle], last: LoopHandle, count: int, *inner: int
+    ) -> list[LoopHandle]:
+        """Make some rows, by `count` of the last loop, one task. Returns the inner loops."""
+        chunk, _, *within = self.split(last, count, *inner)
         tasks = [*outer, chunk]
         if outer:
             tasks[-2], row = self.split(outer[-1], _ROWS_PER_TASK)
@@ -78,7 +67,7 @@ class Tiling:
             self.schedule.parallel(loop)
         return within
 
-    def fold_outside(self, terms: Sequence[Loop], points: Sequence[Loop]) -> None:
+    def reduce_outside(self, terms: Sequence[LoopHandle], points: Sequence[LoopHandle]) -> None:
         """Take each term for all of `points` in turn, after giving them their initial values."""
         self.schedule.reorder(*terms, *points)
         self.schedule.decompose_reduction(self._block, terms[0])
@@ -90,7 +79,7 @@ class Tiling:
 def vector_loops(stage: Stage, lanes: int, unrolled: int = 0) -> Stmt:
     """A stage in vectors along its last axis, with so many axes before that one unrolled.
 
-    The terms of a fold are taken outermost, so its totals must be few.
+    The terms of a reduction are taken outermost, so its totals must be few.
     """
     tiling, rank = Tiling.of(stage), len(stage.axes)
     (*points, lane), terms = tiling.loops[:rank], tiling.loops[rank:]
@@ -101,17 +90,13 @@ def vector_loops(stage: Stage, lanes: int, unrolled: int = 0) -> Stmt:
         points.append(vector)
     tiling.schedule.vectorize(lane)
     if terms:
-        tiling.fold_outside(terms, [*points, lane])
+        tiling.reduce_outside(terms, [*points, lane])
     return tiling.lowered()
 
 
 def local_buffer(name: str, dtype: str, *shape: int) -> Buffer:
     """A small buffer for a thread's stack or its registers."""
     return tirx.decl_buffer([index(size) for size in shape], dtype, name, scope="local")
-
-
-def _iterators(axes: Sequence[Axis], kind: int) -> list[IrNode]:
-    return [tirx.IterVar(ir.Range(index(0), axis.extent), axis.var, kind) for axis in axes]
 
 
 def _free_variables(nest: Stmt) -> list[IrNode]:

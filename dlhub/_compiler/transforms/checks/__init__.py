@@ -1,6 +1,6 @@
 """Makes a PrimFunc refuse the calls in which it would reach outside an array or divide by zero.
 
-Each access and each integer division makes a claim about one integer. Intervals prove most claims,
+Each access and each integer division makes a claim about one integer. Ranges prove most claims,
 and turn most others into one comparison of sizes. Only where that comparison fails, or the integer
 comes from an array, do loops look at each of its values. They run apart from the computation, and
 as early as they can.

@@ -15,10 +15,11 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from dlhub._compiler.tir.aliases import Expr, IrNode
+from dlhub._compiler.tir.dtypes import limits
+from dlhub._compiler.tir.expressions import index, wide
 from dlhub._compiler.tir.nodes import children, dtype_of, is_pure, with_children
 from dlhub._compiler.transforms.checks import refusals
-from dlhub._compiler.transforms.checks.claims import Claim, Kind
-from dlhub._compiler.transforms.checks.integers import int64, limits, widened
+from dlhub._compiler.transforms.checks.claims import Claim, ClaimKind
 
 WITHIN = "dlhub_within"  # (value, length, message): whether 0 <= value < length
 
@@ -49,11 +50,11 @@ def guarded(name: str, function: tirx.PrimFunc, claims: Sequence[Claim]) -> tirx
 
 
 def _within(name: str, claim: Claim, value: Expr) -> Expr:
-    value, length = widened(value), claim.length
-    if claim.kind is Kind.DIVISOR:
-        value, length = int64(tirx.EQ(value, int64(0))), int64(1)
-    elif claim.kind is Kind.INT32:
-        value, length = value - limits("int32")[0], int64(2**32)
+    value, length = wide(value), claim.length
+    if claim.kind is ClaimKind.DIVISOR:
+        value, length = index(tirx.EQ(value, index(0))), index(1)
+    elif claim.kind is ClaimKind.INT32:
+        value, length = value - limits("int32")[0], index(2**32)
     return tirx.call_pure_extern("bool", WITHIN, value, length, refusals.reported(name, claim))
 
 

@@ -6,17 +6,12 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from dlhub._compiler.tir.aliases import Expr, IrNode, Stmt
-from dlhub._compiler.tir.nodes import buffers_in, dtype_of, find, is_buffer, is_pure
+from dlhub._compiler.tir.dtypes import limits
+from dlhub._compiler.tir.expressions import DIVISIONS, folded, index, wide
+from dlhub._compiler.tir.nodes import buffers_in, dtype_of, find, is_buffer, is_integer, is_pure
+from dlhub._compiler.tir.scopes import Frame, Guard, Let, Loop, Scope
 from dlhub._compiler.transforms.checks import refusals
-from dlhub._compiler.transforms.checks.claims import Claim, Claims, Kind
-from dlhub._compiler.transforms.checks.context import Frame, Guard, Let
-from dlhub._compiler.transforms.checks.integers import (
-    DIVISIONS,
-    int64,
-    limits,
-    widened,
-    without_trap,
-)
+from dlhub._compiler.transforms.checks.claims import Claim, ClaimKind, Claims
 
 
 def with_checks(name: str, claims: Claims) -> tuple[tirx.PrimFunc, list[Stmt]]:
@@ -48,38 +43,36 @@ def check_on_host(name: str, claims: Claims, claim: Claim) -> Stmt | None:
 
 def _placed(claims: Claims, claim: Claim, refuse: refusals.Refuse) -> tuple[Stmt, Stmt] | None:
     """The statement to precede, and the check. None if the value can't be evaluated twice."""
-    frames, anchors = claim.context.frames, claim.context.anchors
+    frames, anchors = claim.scope.frames, claim.scope.anchors
     for anchor, depth in anchors:
         value, length, around = _without_lets(claim, frames[depth:])
-        parts = [value, length, *(list(vars(frame).values()) for frame in around)]
-        defined = {*claims.parameters, *(f.var for f in frames if not isinstance(f, Guard))}
-        is_movable = claims.changed_by(anchor).isdisjoint(buffers_in(parts)) and all(
+        parts = [value, length, *map(_parts, around)]
+        defined = {*claims.parameters, *(f.var for f in frames if isinstance(f, Loop | Let))}
+        is_movable = claims.views.changed_by(anchor).isdisjoint(buffers_in(parts)) and all(
             is_buffer(var) or var in defined for var in find(parts, ir.Var)
         )
         if is_pure(parts) and (is_movable or anchor.same_as(anchors[-1][0])):
-            value = widened(value)
+            value = wide(value)
             check = refuse(claim, _holds(claim.kind, value, length), value, length)
             for frame in reversed(around):
                 check = _inside(frame, check)
-            check = tvm_ffi.structural_map(
-                check, (DIVISIONS, lambda node: without_trap(node, claims.is_natural))
-            )
             if not isinstance(claim.sufficient, tirx.IntImm):
                 check = tirx.IfThenElse(tirx.Not(claim.sufficient), check, None)
+            check = tvm_ffi.structural_map(check, (DIVISIONS, lambda x: _without_trap(x, claims)))
             return anchor, check
     return None
 
 
-def _holds(kind: Kind, value: Expr, length: Expr | None) -> Expr:
-    if kind is Kind.DIVISOR:
-        return tirx.NE(value, int64(0))
+def _holds(kind: ClaimKind, value: Expr, length: Expr | None) -> Expr:
+    if kind is ClaimKind.DIVISOR:
+        return tirx.NE(value, index(0))
     lowest, highest = limits("int32")
-    if kind is Kind.INT32:
+    if kind is ClaimKind.INT32:
         return tirx.And(value >= lowest, value <= highest)
     return tirx.And(value >= 0, value < length)
 
 
-def _without_lets(claim: Claim, frames: Sequence[Frame]) -> tuple[Expr, Expr, list[Frame]]:
+def _without_lets(claim: Claim, frames: Sequence[Frame]) -> tuple[Expr, Expr, list[Loop | Guard]]:
     """The claim's value and length, and its loops and guards, with the lets written out."""
     values: dict[IrNode, Expr] = {}
 
@@ -92,23 +85,40 @@ def _without_lets(claim: Claim, frames: Sequence[Frame]) -> tuple[Expr, Expr, li
 
         return tvm_ffi.structural_map(root, ((ir.Var, ir.TensorLoad), value))
 
-    around: list[Frame] = []
+    around: list[Loop | Guard] = []
     for frame in frames:
         if isinstance(frame, Let):
             values[frame.var] = written_out(frame.value).astype(dtype_of(frame.var))
         elif isinstance(frame, Guard):
             around.append(Guard(written_out(frame.condition)))
-        else:
-            around.append(type(frame)(*map(written_out, vars(frame).values())))
+        elif isinstance(frame, Loop):
+            around.append(Loop(*written_out(_parts(frame))))
     return written_out(claim.value), written_out(claim.length), around
 
 
-def _inside(frame: Frame, body: Stmt) -> Stmt:
+def _parts(frame: Loop | Guard) -> list[Expr]:
+    if isinstance(frame, Guard):
+        return [frame.condition]
+    return [frame.var, frame.extent, frame.start, frame.step]
+
+
+def _without_trap(division: IrNode, claims: Claims) -> Expr:
+    """The division, but by 1 in place of 0. For code that TVM may move ahead of a check."""
+    divisor = division.b
+    if not is_integer(divisor) or (isinstance(divisor, tirx.IntImm) and divisor.value):
+        return division
+    # LLVM takes seconds over loops of divisions whose signs it must test.
+    if claims.ranges.sizes.imply(claims.ranges.value(divisor, Scope())):
+        return type(division)(division.a, tirx.max(divisor, tirx.const(1, dtype_of(divisor))))
+    is_zero = tirx.EQ(divisor, tirx.const(0, dtype_of(divisor)))
+    return type(division)(division.a, divisor + is_zero.astype(dtype_of(divisor)))
+
+
+def _inside(frame: Loop | Guard, body: Stmt) -> Stmt:
     if isinstance(frame, Guard):
         return tirx.IfThenElse(frame.condition, body, None)
-    assert not isinstance(frame, Let)
     if not any(frame.var.same_as(var) for var in find(body, ir.Var)):
-        return tirx.IfThenElse(widened(frame.extent) > 0, body, None)
+        return folded(tirx.IfThenElse(wide(frame.extent) > 0, body, None))
     fresh = ir.Var(frame.var.name, frame.var.ty)
     body = tvm_ffi.structural_map(body, (ir.Var, lambda v: fresh if v.same_as(frame.var) else v))
     return tirx.For(fresh, frame.start, frame.extent, tirx.ForKind.SERIAL, body, step=frame.step)

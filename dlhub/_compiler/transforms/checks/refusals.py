@@ -8,10 +8,10 @@ from tvm import ir, tirx
 
 from dlhub._base.ffi import REFUSAL
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.nodes import is_buffer
+from dlhub._compiler.tir.expressions import index
+from dlhub._compiler.tir.nodes import is_buffer, is_integer
 from dlhub._compiler.tir.rewrites import refusal
-from dlhub._compiler.transforms.checks.claims import Claim, Kind
-from dlhub._compiler.transforms.checks.integers import int64, is_integer
+from dlhub._compiler.transforms.checks.claims import Claim, ClaimKind
 
 Refuse: TypeAlias = Callable[[Claim, Expr, Expr, Expr | None], Stmt]
 """Takes a claim, the condition that it holds, its value and its length."""
@@ -19,14 +19,16 @@ Refuse: TypeAlias = Callable[[Claim, Expr, Expr, Expr | None], Stmt]
 _MESSAGE_BYTES = 1024
 _NUMBERS = 10  # TVM gives a C function one type, so each call of snprintf passes as many
 _PROBLEMS = {
-    Kind.INDEX: "an index must be from 0 to below {length}, the length of {subject}, got {value}",
-    Kind.DIVISOR: "an integer divisor must not be 0, got 0",
-    Kind.INT32: "{subject} must fit in an int32, got {value}",
+    ClaimKind.INDEX: (
+        "an index must be from 0 to below {length}, the length of {subject}, got {value}"
+    ),
+    ClaimKind.DIVISOR: "an integer divisor must not be 0, got 0",
+    ClaimKind.INT32: "{subject} must fit in an int32, got {value}",
 }
 _REMEDIES = {
-    Kind.INDEX: "Pass sizes and indices that fit the arrays",
-    Kind.DIVISOR: "Pass other divisors, or divide floats",
-    Kind.INT32: "Declare the kernel's sizes as int64",
+    ClaimKind.INDEX: "Pass sizes and indices that fit the arrays",
+    ClaimKind.DIVISOR: "Pass other divisors, or divide floats",
+    ClaimKind.INT32: "Declare the kernel's sizes as int64",
 }
 
 
@@ -53,7 +55,9 @@ def with_numbers(name: str, parameters: Sequence[ir.Var]) -> Refuse:
         )
         where = ", ".join(f"{escaped(size.name)}=%lld" for size in sizes)
         pattern = f"{escaped(name)}: {problem}{where and f' ({where})'}. {_REMEDIES[claim.kind]}"
-        shown = {Kind.INDEX: [length, value], Kind.INT32: [value], Kind.DIVISOR: []}[claim.kind]
+        shown = {ClaimKind.INDEX: [length, value], ClaimKind.INT32: [value], ClaimKind.DIVISOR: []}[
+            claim.kind
+        ]
         return formatted(holds, pattern, [*shown, *sizes])
 
     return refuse
@@ -64,7 +68,7 @@ def reported(name: str, claim: Claim) -> str:
     problem = _PROBLEMS[claim.kind].format(
         subject=escaped(_text(claim.subject)),
         length=escaped(_text(claim.length)),
-        value="%s" if claim.kind is Kind.INDEX else "one that doesn't",
+        value="%s" if claim.kind is ClaimKind.INDEX else "one that doesn't",
     )
     return (
         f"{escaped(name)}: {problem}. The GPU found that after the call had returned, and the "
@@ -76,7 +80,7 @@ def formatted(holds: Expr, pattern: str, numbers: Sequence[Expr]) -> Stmt:
     """A statement that raises an ArgumentError unless `holds`. `numbers` fill its `%lld`s."""
     space = tirx.tvm_stack_alloca("shape", _MESSAGE_BYTES // 8)
     message, padded = ir.Var("message", space.ty), [*numbers, *[0] * _NUMBERS][:_NUMBERS]
-    arguments = [message, int64(_MESSAGE_BYTES), ir.StringImm(pattern), *map(int64, padded)]
+    arguments = [message, index(_MESSAGE_BYTES), ir.StringImm(pattern), *map(index, padded)]
     calls = [
         tirx.call_extern("int32", "snprintf", *arguments),
         tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", ir.StringImm(REFUSAL), message),

@@ -4,10 +4,9 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from dlhub._compiler.tir.aliases import Expr, IrNode, Stmt
-from dlhub._compiler.tir.nodes import dtype_of, find
+from dlhub._compiler.tir.expressions import COMPARISONS, DIVISIONS, wide
+from dlhub._compiler.tir.nodes import dtype_of, find, is_integer
 from dlhub._compiler.transforms.checks.claims import Claim, Claims
-from dlhub._compiler.transforms.checks.context import Guard
-from dlhub._compiler.transforms.checks.integers import COMPARISONS, DIVISIONS, widened
 
 
 def with_plain_whiles(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -26,24 +25,27 @@ def with_plain_whiles(function: tirx.PrimFunc) -> tirx.PrimFunc:
 def repaired(claims: Claims) -> tirx.PrimFunc:
     repairs = {}
     for claim in claims.doubtful:
-        for frame in claim.context.frames:
-            if isinstance(frame, Guard) and frame.eager is not None:
-                repairs[frame.eager] = _lazy
+        for frame in claim.scope.frames:
+            if frame in claims.choices:
+                repairs[claims.choices[frame]] = _lazy
         if claim.user is not None and _is_product_of_loops(claim):
             repairs[claim.user] = _in_int64
     if not repairs:
         return claims.function
 
     def repair(node: IrNode) -> IrNode:
+        if isinstance(node, ir.TensorLoad | tirx.BufferStore):
+            users = {x for x in find(node.indices, *kinds) if repairs.get(x) is _in_int64}
+            return _with_wide_indices(node) if users else node
         return repairs[node](node) if node in repairs else node
 
-    kinds = tuple({type(node) for node in repairs})
+    kinds = (*{type(node) for node in repairs}, ir.TensorLoad, tirx.BufferStore)
     return tvm_ffi.structural_map(claims.function, (kinds, repair), order="pre")
 
 
 def _is_product_of_loops(claim: Claim) -> bool:
     """A product of sizes alone may also be a buffer's size, which must keep its form."""
-    moves = any(claim.context.definition(var) for var in find(claim.value, ir.Var))
+    moves = any(claim.scope.definition(var) for var in find(claim.value, ir.Var))
     return moves and bool(find(claim.value, tirx.Mul))
 
 
@@ -55,9 +57,17 @@ def _lazy(node: IrNode) -> Expr:
     return tirx.if_then_else(node.a, *((known, node.b) if known.value else (node.b, known)))
 
 
+def _with_wide_indices(access: IrNode) -> IrNode:
+    """All of each index, since a cast in the middle of one would hide how it moves."""
+    indices = [wide(each) if is_integer(each) else each for each in access.indices]
+    if isinstance(access, ir.TensorLoad):
+        return tirx.BufferLoad(access.source, indices)
+    return tirx.BufferStore(access.buffer, access.value, indices)
+
+
 def _in_int64(node: IrNode) -> Expr:
     if isinstance(node, tirx.Cast):
-        return widened(node.value).astype(dtype_of(node))
+        return wide(node.value).astype(dtype_of(node))
     if isinstance(node, COMPARISONS):
-        return type(node)(widened(node.a), widened(node.b))
-    return widened(node).astype(dtype_of(node))
+        return type(node)(wide(node.a), wide(node.b))
+    return wide(node).astype(dtype_of(node))

@@ -1,89 +1,30 @@
-"""A function as a list of stages, each of which computes one buffer whole from earlier ones."""
+"""A program in which each buffer is defined once, whole, from earlier ones."""
 
-import enum
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tvm import ir, tirx
 
-from dlhub._compiler.tir.aliases import Buffer, Expr
+from dlhub._compiler.ir.combiners import Combiner
+from dlhub._compiler.ir.nests import Step
+from dlhub._compiler.ir.stages import Axis, Reduction, Stage, StageKind
+from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.dtypes import working_dtype
-from dlhub._compiler.tir.nodes import dtype_of
-from dlhub._compiler.transforms.gradients.expressions import (
-    INDEX,
-    Guard,
-    Loops,
-    cast,
-    index,
-    is_constant,
-    is_same,
-    loads,
-    substituted,
-    variables,
-)
+from dlhub._compiler.tir.expressions import cast, same
+from dlhub._compiler.tir.nodes import dtype_of, is_buffer, scalars_in
+from dlhub._compiler.transforms.gradients.terms import Loops, Term
+from dlhub._kernels.derivations import NotDerivableError
 
-
-class Reduction(enum.Enum):
-    """How a stage joins the values that fall on one element: TIR's node, and its identity."""
-
-    SUM = (tirx.Add, 0.0)
-    PRODUCT = (tirx.Mul, 1.0)
-    MAX = (tirx.Max, float("-inf"))
-    MIN = (tirx.Min, float("inf"))
-
-    def join(self, first: Expr, second: Expr) -> Expr:
-        return self.value[0](first, second)
-
-    def identity(self, dtype: str) -> Expr:
-        if "float" in dtype or self in (Reduction.SUM, Reduction.PRODUCT):
-            return tirx.const(self.value[1] if "float" in dtype else int(self.value[1]), dtype)
-        return tirx.min_value(dtype) if self is Reduction.MAX else tirx.max_value(dtype)
-
-
-@dataclass(frozen=True, eq=False)
-class Term:
-    """`value` goes to the element at `indices`, in each turn of `loops` in which `guards` hold."""
-
-    loops: Loops
-    indices: tuple[Expr, ...]
-    value: Expr
-    guards: tuple[Guard, ...] = ()
-
-    @property
-    def conditions(self) -> list[Expr]:
-        return [guard.condition for guard in self.guards]
-
-    @property
-    def parts(self) -> list[Expr]:
-        return [*self.indices, *self.conditions, self.value]
-
-    def mapped(self, change: Callable[[Expr], Expr]) -> "Term":
-        guards = tuple(Guard(change(condition), protects) for condition, protects in self.guards)
-        return Term(self.loops, tuple(map(change, self.indices)), change(self.value), guards)
-
-    def substituted(self, values: dict[Expr, Expr], loops: Loops) -> "Term":
-        return replace(self.mapped(lambda each: substituted(each, values)), loops=loops)
-
-
-@dataclass(frozen=True, eq=False)
-class Stage:
-    """One buffer's definition. Only a scatter has guards, or indices other than its loops."""
-
-    buffer: Buffer
-    term: Term
-    reduction: Reduction | None = None
-    initial: Expr | None = None  # a constant that the reduction starts from
-    is_scatter: bool = False
-    statement: object = None  # the author's, for messages
-
-    @property
-    def reduced(self) -> Loops:
-        return dict(list(self.term.loops.items())[len(self.term.indices) :])
+_MAX_QUOTED = 200
 
 
 @dataclass(eq=False)
 class Dataflow:
-    """The stages, in order. All sizes and indices are int64, and no stage computes in a half type.
+    """The steps, in order. All sizes and indices are int64, and none computes in a half type.
+
+    A step is a map, a reduction with a combiner, or a scatter-add into zeros. Or else it is an
+    obstacle: it updates its own copies of some buffers as the author wrote, and has no derivative.
 
     `inputs` and `outputs` go by the parameters' positions. An `inout` one is in both.
     """
@@ -92,31 +33,41 @@ class Dataflow:
     outputs: dict[int, Buffer] = field(default_factory=dict)
     declared: dict[int, Expr] = field(default_factory=dict)  # each parameter's name and type
     sizes: dict[Expr, tuple[int, int]] = field(default_factory=dict)  # (position, axis)
-    stages: list[Stage] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    obstacles: dict[Step, tuple[str, Stmt]] = field(default_factory=dict)  # why, and where
     constants: dict[Buffer, Expr] = field(default_factory=dict)  # buffers that hold one value
-    statement: object = None  # the one that new stages come from
+    statement: Stmt = None  # the one that new stages come from
 
     def extended(self) -> "Dataflow":
         """A copy to add stages to."""
-        return replace(self, stages=list(self.stages), constants=dict(self.constants))
+        return replace(self, steps=list(self.steps), constants=dict(self.constants))
 
     def load(self, source: Expr, indices: Sequence[Expr]) -> Expr:
         """An element of a buffer, or a scalar input, in its working type."""
         if source in self.constants:
             return self.constants[source]
-        value = tirx.BufferLoad(source, list(indices)) if has_shape(source) else source
+        value = tirx.BufferLoad(source, list(indices)) if is_buffer(source) else source
         return cast(value, working_dtype(dtype_of(value)))
 
     def define(self, name: str, axes: Loops, value: Expr) -> Buffer:
         """A buffer that holds `value` at `axes`. A mere copy is the buffer that it would copy."""
-        shape = list(axes.values())
-        if isinstance(value, ir.TensorLoad) and is_same(
-            [list(value.indices), list(value.source.ty.shape)], [list(axes), shape]
-        ):
+        is_load = isinstance(value, ir.TensorLoad)
+        if is_load and same([*value.indices, *shape_of(value.source)], [*axes, *axes.values()]):
             return value.source
-        buffer = self._add(name, shape, Term(axes, tuple(axes), value))
+        buffer = self.store(name, axes, value)
         if isinstance(value, tirx.FloatImm | tirx.IntImm):
             self.constants[buffer] = value
+        return buffer
+
+    def store(
+        self, name: str, axes: Loops, value: Expr, reduction: Reduction | None = None
+    ) -> Buffer:
+        """A new buffer that holds `value` at `axes`."""
+        buffer = tirx.decl_buffer(list(axes.values()), dtype_of(value), name)
+        stage = Stage(
+            buffer, tuple(axes), value, as_axes(axes), reduction, statement=self.statement
+        )
+        self.steps.append(stage)
         return buffer
 
     def reduce(
@@ -125,56 +76,69 @@ class Dataflow:
         axes: Loops,
         over: Loops,
         value: Expr,
-        reduction: Reduction = Reduction.SUM,
+        combiner: Combiner = Combiner.SUM,
         initial: Expr | None = None,
     ) -> Expr:
         """The reduction of `value` over some loops, in terms of those `axes` that it uses."""
-        used = variables(value)
+        used = scalars_in(value)
         axes = {axis: extent for axis, extent in axes.items() if axis in used}
-        initial = reduction.identity(dtype_of(value)) if initial is None else initial
-        term = Term(axes | over, tuple(axes), value)
-        return self.load(self._add(name, axes.values(), term, reduction, initial), list(axes))
+        initial = combiner.identity(dtype_of(value)) if initial is None else initial
+        reduction = Reduction.of(as_axes(over), combiner, value, initial)
+        return self.load(self.store(name, axes, reduction.accumulator, reduction), list(axes))
 
     def scatter(self, name: str, shape: Iterable[Expr], term: Term) -> Buffer:
         """A buffer of zeros to which `term` is added."""
-        zero = Reduction.SUM.identity(dtype_of(term.value))
-        return self._add(name, shape, term, Reduction.SUM, zero, is_scatter=True)
-
-    def _add(
-        self,
-        name: str,
-        shape: Iterable[Expr],
-        term: Term,
-        reduction: Reduction | None = None,
-        initial: Expr | None = None,
-        is_scatter: bool = False,
-    ) -> Buffer:
-        buffer = tirx.decl_buffer(list(shape), dtype_of(term.value), name)
-        self.stages.append(Stage(buffer, term, reduction, initial, is_scatter, self.statement))
+        buffer = tirx.decl_buffer(list(shape), dtype := dtype_of(term.value), name)
+        sums = Reduction.of(as_axes(term.loops), Combiner.SUM, term.value, tirx.const(0, dtype))
+        stage = Stage(
+            buffer, term.indices, sums.accumulator, (), sums, term.guards, StageKind.SCATTER
+        )
+        self.steps.append(replace(stage, statement=self.statement))
         return buffer
 
-    def needed_for(self, buffers: Iterable[Buffer]) -> list[Stage]:
-        needed, stages = set(buffers), []
-        for stage in reversed(self.stages):
-            if stage.buffer in needed:
-                stages.append(stage)
-                needed.update(load.source for load in loads(*stage.term.parts))
-        return stages[::-1]
+    def needed_for(self, buffers: Iterable[Buffer]) -> list[Step]:
+        needed, steps = set(buffers), []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.writes):
+                steps.append(step)
+                needed |= step.reads
+        return steps[::-1]
 
+    def stages_for(self, buffers: Iterable[Buffer]) -> list[Stage]:
+        """The same steps. Raises NotDerivableError if one is an obstacle."""
+        return list(map(self.as_stage, self.needed_for(buffers)))
 
-def has_shape(source: Expr) -> bool:
-    return isinstance(source.ty, tirx.BufferType)
+    def as_stage(self, step: Step) -> Stage:
+        if step in self.obstacles or not isinstance(step, Stage):
+            reason, statement = self.obstacles[step]
+            raise NotDerivableError(reason, quoted(statement))
+        return step
 
 
 def shape_of(source: Expr) -> list[Expr]:
-    return list(source.ty.shape) if has_shape(source) else []
+    """That of a buffer, and none for a scalar."""
+    return list(source.ty.shape) if is_buffer(source) else []
 
 
-def axes_of(shape: Iterable[Expr]) -> Loops:
-    """New loops over a shape."""
-    return {ir.Var(f"i{axis}", INDEX): extent for axis, extent in enumerate(shape)}
+def as_axes(loops: Loops) -> tuple[Axis, ...]:
+    return tuple(map(Axis, loops, loops.values()))
 
 
-def without_unit_loops(term: Term) -> Term:
-    ones = {loop: index(0) for loop, extent in term.loops.items() if is_constant(extent, 1)}
-    return term.substituted(ones, {k: v for k, v in term.loops.items() if k not in ones})
+@contextlib.contextmanager
+def blaming(statement: Stmt) -> Iterator[None]:
+    """Quote the statement in a refusal that has none yet."""
+    try:
+        yield
+    except NotDerivableError as error:
+        error.statement = error.statement or quoted(statement)
+        raise
+
+
+def quoted(statement: Stmt) -> str:
+    """The line that shows a statement best. TVM prints the declarations of its variables first."""
+    if statement is None:
+        return ""
+    lines = [line for line in str(statement).splitlines() if line and not line.startswith("#")]
+    if not isinstance(statement, tirx.BufferStore):
+        lines = [line for line in lines if " = T." not in line][:1] or lines
+    return lines[-1].strip()[:_MAX_QUOTED]

@@ -1,38 +1,47 @@
-"""From a scatter to a gather: which turns of a term's loops fall on a given element."""
+"""From a scatter to a gather: which iterations of a term's loops fall on a given element."""
 
+import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeAlias
 
 from tvm import ir, tirx
 
+from dlhub._compiler.analysis.facts import Facts
+from dlhub._compiler.analysis.linear import coefficients, extremes, is_falling, margin
+from dlhub._compiler.analysis.polynomials import Poly, poly, polynomial, symbol
+from dlhub._compiler.analysis.ranges import proves
 from dlhub._compiler.tir.aliases import Expr
-from dlhub._compiler.tir.nodes import children, operation
-from dlhub._compiler.transforms.gradients.dataflow import Term, without_unit_loops
-from dlhub._compiler.transforms.gradients.expressions import (
+from dlhub._compiler.tir.expressions import (
     INDEX,
-    Guard,
-    Loops,
     conjuncts,
     index,
     is_constant,
-    is_same,
-    loads,
-    nodes,
+    loads_in,
+    replaced,
     rewritten,
+    same,
+    simplified,
+    simplifier,
     substituted,
     uses,
-    variables,
 )
-from dlhub._compiler.transforms.gradients.linear import (
-    Coefficient,
-    Linear,
-    analyzer,
-    common_number,
-    linear,
-    simplified,
+from dlhub._compiler.tir.nodes import (
+    children,
+    find,
+    is_choice,
+    is_float,
+    scalars_in,
+    sizes_in,
 )
+from dlhub._compiler.tir.scopes import Guard
+from dlhub._compiler.transforms.gradients.terms import Loops, Term
 
 _MAX_CASES = 27  # a window that is clamped along three axes
+
+_Steps: TypeAlias = dict[Expr, Poly]
+"""The coefficient of each loop in an index."""
 
 
 def gathered(term: Term, axes: Loops) -> list[Term] | None:
@@ -40,10 +49,10 @@ def gathered(term: Term, axes: Loops) -> list[Term] | None:
 
     None if the indices can't be inverted, as when they are data.
     """
-    if loads(*term.indices):
+    if loads_in(term.indices):
         return None
     found: list[Term] = []
-    for case in _cases(without_unit_loops(term)):
+    for case in _cases(term.without_unit_loops()):
         if len(found) == _MAX_CASES or (solved := _Solver(case, axes).solve()) is None:
             return None
         found.append(solved)
@@ -52,13 +61,13 @@ def gathered(term: Term, axes: Loops) -> list[Term] | None:
 
 def _cases(term: Term) -> Iterator[Term]:
     """One term for each way through the clamps and conditionals of the indices."""
-    for node in reversed([*nodes(*term.indices)]):  # innermost first, so each guard is linear
-        if (branches := _branches(node, term.loops)) and uses([node], term.loops):
+    choices = find(term.indices[::-1], tirx.Min, tirx.Max, tirx.Select, ir.Call)
+    for node in choices:  # innermost first, so each guard is linear
+        if (branches := _branches(node, term.loops)) and uses(node, *term.loops):
             for condition, value in branches:
-                indices = tuple(_replaced(each, node, value) for each in term.indices)
-                guards = tuple(Guard(_replaced(c, node, value), p) for c, p in term.guards)
-                guards = (Guard(condition), *guards)
-                yield from _cases(replace(term, indices=indices, guards=guards))
+                case = term.mapped(functools.partial(replaced, changes=[(node, value)]))
+                guards = (Guard(condition), *case.guards)
+                yield from _cases(replace(case, value=term.value, guards=guards))
             return
     yield term
 
@@ -66,18 +75,14 @@ def _cases(term: Term) -> Iterator[Term]:
 def _branches(node: Expr, loops: Loops) -> list[tuple[Expr, Expr]]:
     if isinstance(node, tirx.Min | tirx.Max):
         # A tie goes to the operand that varies, so the inner case covers every element.
-        a, b = (node.a, node.b) if uses([node.a], loops) else (node.b, node.a)
+        a, b = (node.a, node.b) if uses(node.a, *loops) else (node.b, node.a)
         if isinstance(node, tirx.Min):
             return [(tirx.LE(a, b), a), (tirx.GT(a, b), b)]
         return [(tirx.GE(a, b), a), (tirx.LT(a, b), b)]
-    if isinstance(node, tirx.Select) or operation(node) == "if_then_else":
+    if is_choice(node):
         condition, first, second = children(node)
         return [(condition, first), (tirx.Not(condition), second)]
     return []
-
-
-def _replaced(root: Expr, old: Expr, new: Expr) -> Expr:
-    return rewritten(root, lambda node: new if is_same(node, old) else None)
 
 
 class _Solver:
@@ -103,34 +108,31 @@ class _Solver:
 
     def _divided(self, node: Expr) -> Expr | None:
         """A quotient or remainder as a loop of its own."""
-        if not isinstance(node, tirx.FloorDiv | tirx.FloorMod) or uses([node.b], self._loops):
+        if not isinstance(node, tirx.FloorDiv | tirx.FloorMod) or uses(node.b, *self._loops):
             return None
         dividend, divisor = rewritten(node.a, self._divided), node.b
-        form = linear(dividend, self._loops)
-        if form is None or not form.terms or not self._is_size(divisor):
+        form = polynomial(dividend)
+        steps = coefficients(form, self._loops)
+        if not steps or not self._is_size(polynomial(divisor)):
             return None
-        if not all(map(self._is_size, (f for c in form.terms.values() for f in c.factors))):
+        if not all(self._is_size(-step if is_falling(step) else step) for step in steps.values()):
             return None
         for known in self._divisions:
-            if is_same(known[:2], (dividend, divisor)):
+            if same(known[:2], (dividend, divisor)):
                 break
         else:
-            low, high = (
-                simplified(each // _positive(divisor)) for each in form.bounds(self._loops)
-            )
+            ends = extremes(form, self._loops) or ()
+            low, high = (simplified(each.expression // _positive(divisor)) for each in ends)
             quotient = low + self._new_loop("q", high - low + 1)
             known = (dividend, divisor, quotient, self._new_loop("p", divisor))
             self._divisions.append(known)
         return known[2] if isinstance(node, tirx.FloorDiv) else known[3]
 
-    def _is_size(self, node: Expr) -> bool:
-        """Whether it is known not to be negative."""
+    def _is_size(self, size: Poly) -> bool:
+        """Whether it is known not to be negative, and is not the number 0."""
         extents = [*self._axes.values(), *self._term.loops.values()]
-        extents += [size for load in loads(self._term.value) for size in load.source.ty.shape]
-        coefficient = Coefficient.of(node)
-        return coefficient.number > 0 and all(
-            any(is_same(factor, extent) for extent in extents) for factor in coefficient.factors
-        )
+        extents += sizes_in(self._term.value)
+        return bool(size) and Facts(map(polynomial, extents)).imply(size)
 
     def _new_loop(self, name: str, extent: Expr) -> Expr:
         if is_constant(extent := simplified(extent), 1):
@@ -146,34 +148,35 @@ class _Solver:
 
     def _solve(self, left: Expr, target: Expr, size: Expr) -> bool:
         left, target = substituted(left, self._values), substituted(target, self._values)
-        unknown = {k: v for k, v in self._loops.items() if k not in variables(target)}
-        if (form := linear(left, unknown)) is None:
+        unknown = {k: v for k, v in self._loops.items() if k not in scalars_in(target)}
+        if (terms := coefficients(form := polynomial(left), unknown)) is None:
             return False
-        for loop in [loop for loop, c in form.terms.items() if c.number < 0]:
+        for loop in [loop for loop, step in terms.items() if is_falling(step)]:
             extent = self._loops[loop]
             self._fix(loop, extent - 1 - self._new_loop(loop.name, extent))
             return self._solve(left, target, size)
-        terms, target = dict(form.terms), target - form.rest
+        target -= (form - _sum(terms)).expression
         while terms:
             chief = max(terms, key=lambda loop: self._weight(loop, size))
-            if (step := common_number(terms.values())) > 1:
+            if (step := _common_number(terms)) > 1:
                 self._conditions.append(tirx.EQ(target % step, index(0)))
-                terms, target = _quotients(terms, Coefficient(step)) or {}, target // step
+                terms, target = _quotients(terms, poly(step)) or {}, target // step
             elif digit := self._lowest_digit(terms, chief):
                 # o*s + r = t leaves only each s-th r: r = t % s + s*q, and o + q = t // s.
                 loop, radix, terms = digit
                 base, extent = _positive(radix.expression), self._loops[loop]
-                turns = index(1) if radix.factors else (extent + base - 1) // base
-                carry = self._new_loop("q", turns)
+                carry = self._new_loop(
+                    "q", index(1) if radix.atoms else (extent + base - 1) // base
+                )
                 self._fix(loop, target % base + base * carry)
-                terms |= {carry: Coefficient(1)} if isinstance(carry, ir.Var) else {}
+                terms |= {carry: poly(1)} if isinstance(carry, ir.Var) else {}
                 target //= base
-            elif (coefficient := terms.pop(chief)).factors:
+            elif (coefficient := terms.pop(chief)).atoms:
                 return False
             else:
-                target -= sum((loop * c.expression for loop, c in terms.items()), index(0))
-                self._conditions.append(tirx.EQ(target % coefficient.number, index(0)))
-                self._fix(chief, target // coefficient.number)
+                target -= _sum(terms).expression
+                self._conditions.append(tirx.EQ(target % coefficient.constant, index(0)))
+                self._fix(chief, target // coefficient.constant)
                 return True
         self._conditions.append(tirx.EQ(target, index(0)))
         return True
@@ -182,28 +185,34 @@ class _Solver:
         """The longest loop is solved for, so that the short ones are left to sum over."""
         extent = self._loops[loop]
         length = extent.value if isinstance(extent, tirx.IntImm) else float("inf")
-        return uses([extent], variables(size)), length
+        return uses(extent, *scalars_in(size)), length
 
-    def _lowest_digit(
-        self, terms: dict[Expr, Coefficient], chief: Expr
-    ) -> tuple[Expr, Coefficient, dict[Expr, Coefficient]] | None:
+    def _lowest_digit(self, terms: _Steps, chief: Expr) -> tuple[Expr, Poly, _Steps] | None:
         """A loop of step 1, a factor of all the other steps, and those steps divided by it."""
-        for loop in (loop for loop, coefficient in terms.items() if coefficient.is_one):
+        for loop in (loop for loop, step in terms.items() if step == 1):
             others = {k: v for k, v in terms.items() if not k.same_as(loop)}
-            radixes = [Coefficient.of(self._loops[loop])]
+            radixes = [polynomial(self._loops[loop])]
             if not loop.same_as(chief):
-                radixes.append(Coefficient(common_number(others.values())))
+                radixes.append(poly(_common_number(others)))
             for radix in radixes:
-                if radix.number > 0 and not radix.is_one and (rest := _quotients(others, radix)):
+                if (radix.atoms or radix.constant > 1) and (rest := _quotients(others, radix)):
                     return loop, radix, rest
         return None
 
 
-def _quotients(
-    terms: dict[Expr, Coefficient], divisor: Coefficient
-) -> dict[Expr, Coefficient] | None:
-    found = {loop: whole for loop, each in terms.items() if (whole := each.divided(divisor))}
-    return found if len(found) == len(terms) else None
+def _sum(terms: _Steps) -> Poly:
+    return sum((step * symbol(loop) for loop, step in terms.items()), poly(0))
+
+
+def _common_number(terms: _Steps) -> int:
+    return math.gcd(*(number for step in terms.values() for number in step.terms.values()))
+
+
+def _quotients(terms: _Steps, divisor: Poly) -> _Steps | None:
+    """Each step over `divisor`, if all of those are whole."""
+    found = {loop: step.divide(divisor) for loop, step in terms.items()}
+    is_whole = not any(rest for _, rest in found.values())
+    return {loop: whole for loop, (whole, _) in found.items()} if is_whole else None
 
 
 def _positive(size: Expr) -> Expr:
@@ -214,19 +223,19 @@ def _positive(size: Expr) -> Expr:
 def _tightened(term: Term) -> Term:
     """Shortens each loop that a guard keeps near one of its ends, as at a clamped border."""
     for condition in (part for whole in term.conditions for part in conjuncts(whole)):
-        form = None if loads(condition) else _as_nonnegative(condition, term.loops)
-        for loop, coefficient in form.terms.items() if form else ():
-            assert form is not None
-            if abs(coefficient.number) != 1 or any(c.factors for c in form.terms.values()):
+        form = None if loads_in(condition) else margin(condition)
+        steps = {} if form is None else coefficients(form, term.loops) or {}
+        for loop, step in steps.items() if not any(each.atoms for each in steps.values()) else ():
+            if form is None or abs(step.constant) != 1 or not (ends := extremes(form, term.loops)):
                 continue
-            # The form is greatest at one end of the loop, and falls by 1 with each turn from there.
-            extent, width = term.loops[loop], simplified(form.bounds(term.loops)[1] + 1)
+            # The form is greatest at one end of the loop, and falls by 1 with each step from there.
+            extent, width = term.loops[loop], simplified((ends[1] + 1).expression)
             if not _is_shorter(width, extent):
                 continue
             near = ir.Var(loop.name, INDEX)
             loops = {near if k.same_as(loop) else k: v for k, v in term.loops.items()}
             loops[near] = simplified(tirx.Max(width, index(1)))
-            value = near if coefficient.number < 0 else extent - 1 - near
+            value = near if step.constant < 0 else extent - 1 - near
             term = term.substituted({loop: value}, loops)
             return _tightened(replace(term, guards=(Guard(near < extent), *term.guards)))
     return term
@@ -238,35 +247,23 @@ def _is_shorter(width: Expr, extent: Expr) -> bool:
     return False
 
 
-def _as_nonnegative(condition: Expr, loops: Loops) -> Linear | None:
-    """A form that is at least 0 exactly where the condition holds."""
-    is_negated = isinstance(condition, tirx.Not)
-    test = condition.a if is_negated else condition
-    if not isinstance(test, tirx.LT | tirx.LE | tirx.GT | tirx.GE) or test.a.ty != index(0).ty:
-        return None
-    excess = test.b - test.a if isinstance(test, tirx.LT | tirx.LE) else test.a - test.b
-    excess -= int(isinstance(test, tirx.LT | tirx.GT))
-    return linear(-excess - 1 if is_negated else excess, loops)
-
-
 def _tidied(term: Term, axes: Loops) -> Term:
     """With plain indices, and without the guards that always hold."""
-    term = without_unit_loops(term)
-    known = analyzer(axes | term.loops)
+    term = term.without_unit_loops()
+    loops = axes | term.loops
+    simplify = simplifier(loops)
 
     def plain(node: Expr) -> Expr | None:
-        if isinstance(node, ir.TensorLoad) and not loads(*node.indices):
-            return tirx.BufferLoad(node.source, [known.simplify(each) for each in node.indices])
+        if isinstance(node, ir.TensorLoad) and not loads_in(node.indices):
+            return tirx.BufferLoad(node.source, [*map(simplify, node.indices)])
         return None
 
     guards: list[Guard] = []
     for guard in term.guards:
-        if any("float" in str(node.ty) for node in nodes(guard.condition)) or loads(
-            guard.condition
-        ):
-            guards.append(guard._replace(condition=rewritten(guard.condition, plain)))
+        if loads_in(guard.condition) or any(map(is_float, find(guard.condition, ir.Expr))):
+            guards.append(Guard(rewritten(guard.condition, plain), guard.protects))
             continue
-        for part in map(known.simplify, conjuncts(guard.condition)):
-            if not known.can_prove(part) and not any(is_same(part, g.condition) for g in guards):
-                guards.append(guard._replace(condition=part))
+        for part in map(simplify, conjuncts(guard.condition)):
+            if not proves(part, loops) and not any(same(part, each.condition) for each in guards):
+                guards.append(Guard(part, guard.protects))
     return replace(term, value=rewritten(term.value, plain), guards=tuple(guards))

@@ -1,34 +1,24 @@
 """Reverse and forward mode. Both recompute what they need, so they read inputs and no output."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tvm import ir, tirx
 
+from dlhub._compiler.arithmetic.terms import like
+from dlhub._compiler.ir.combiners import Combiner
+from dlhub._compiler.ir.nests import Step
+from dlhub._compiler.ir.stages import Stage, extents_of
 from dlhub._compiler.tir.aliases import Buffer, Expr
 from dlhub._compiler.tir.dtypes import working_dtype
-from dlhub._compiler.tir.nodes import dtype_of
-from dlhub._compiler.transforms.gradients.dataflow import (
-    Dataflow,
-    Reduction,
-    Stage,
-    Term,
-    axes_of,
-    shape_of,
-)
-from dlhub._compiler.transforms.gradients.expressions import (
-    Guard,
-    cast,
-    is_same,
-    like,
-    product,
-    substituted,
-    total,
-)
+from dlhub._compiler.tir.expressions import cast, replaced, same, substituted
+from dlhub._compiler.tir.nodes import dtype_of, is_float
+from dlhub._compiler.tir.scopes import Guard
+from dlhub._compiler.transforms.gradients.dataflow import Dataflow, blaming, shape_of
 from dlhub._compiler.transforms.gradients.partials import Partial, check_no_bit_tricks, partials
-from dlhub._compiler.transforms.gradients.statements import blaming
 from dlhub._compiler.transforms.gradients.sums import summed
+from dlhub._compiler.transforms.gradients.terms import Term, added, loops_over, multiplied
 
 
 def reverse(
@@ -36,34 +26,34 @@ def reverse(
 ) -> dict[Expr, Buffer]:
     """The gradients of the `wanted` inputs, from those of the outputs at some positions.
 
-    Its stages are added to `flow`. With `exact` they can be differentiated in their turn.
+    Its stages are added to `flow`. With `exact` they can be differentiated again.
     """
-    steps = list(_active_stages(flow, wanted, [flow.outputs[i] for i in seeds], exact))
+    steps = _active_stages(flow, wanted, [flow.outputs[i] for i in seeds], exact)
     terms: dict[Expr, list[Term]] = defaultdict(list)
     masked: set[Expr] = set()  # those with elements that count for nothing, and may be NaN
     if len(seeds) > 1:  # a library's gradient gets zeros for an output that isn't used
         masked.update(flow.outputs[position] for position in seeds)
     for position, seed in seeds.items():
-        axes = axes_of(shape_of(seed))
+        axes = loops_over(shape_of(seed))
         terms[flow.outputs[position]].append(Term(axes, tuple(axes), flow.load(seed, list(axes))))
 
     def gradient(source: Expr) -> Buffer:
-        name, axes = f"grad_{source.name}", axes_of(shape_of(source))
+        name, axes = f"grad_{source.name}", loops_over(shape_of(source))
         dtype = working_dtype(dtype_of(source))
         parts = [cast(summed(flow, name, axes, term), dtype) for term in terms[source]]
-        return flow.define(name, axes, total(parts, dtype))
+        return flow.define(name, axes, added(parts, dtype))
 
     for stage, found in reversed(steps):
         if stage.buffer not in terms:
             continue
         incoming, is_masked = (
-            flow.load(gradient(stage.buffer), stage.term.indices),
+            flow.load(gradient(stage.buffer), stage.indices),
             stage.buffer in masked,
         )
         for partial in found:
             value = _chained(stage, incoming, partial.value, is_masked)
             terms[partial.source].append(
-                Term(stage.term.loops, partial.indices, value, partial.guards)
+                Term(Term.of(stage).loops, partial.indices, value, partial.guards)
             )
             if is_masked or partial.guards or not _covers(partial, stage):
                 masked.add(partial.source)
@@ -79,60 +69,74 @@ def forward(
 ) -> dict[Expr, Expr]:
     """The tangent of each buffer on the way to `outputs`, from those of some inputs."""
     tangents, masked = dict(seeds), set[Expr]()
-    for stage, found in list(_active_stages(flow, set(seeds), outputs, exact)):
-        name, term, dtype = f"d_{stage.buffer.name}", stage.term, dtype_of(stage.buffer)
-        axes, parts = axes_of(shape_of(stage.buffer)), []
+    for stage, found in _active_stages(flow, set(seeds), outputs, exact):
+        name, term, dtype = f"d_{stage.buffer.name}", Term.of(stage), dtype_of(stage.buffer)
+        axes, parts = loops_over(shape_of(stage.buffer)), []
         for partial in found:
             incoming = cast(flow.load(tangents[partial.source], partial.indices), dtype)
             value = _chained(stage, incoming, partial.value, partial.source in masked)
             parts.append(
                 summed(flow, name, axes, replace(term, value=value, guards=partial.guards))
             )
-            if partial.guards or partial.source in masked or stage.is_scatter:
+            if partial.guards or partial.source in masked or stage.in_place:
                 masked.add(stage.buffer)
-        tangents[stage.buffer] = flow.define(name, axes, total(parts, dtype))
+        tangents[stage.buffer] = flow.define(name, axes, added(parts, dtype))
     return tangents
 
 
 def _active_stages(
     flow: Dataflow, inputs: set[Expr], outputs: list[Buffer], exact: bool
-) -> Iterator[tuple[Stage, list[Partial]]]:
-    """Each stage that leads from the inputs to the outputs, with its result's derivatives."""
-    active = set(inputs)
-    for stage in flow.needed_for(outputs):
-        with blaming(stage.statement):
-            check_no_bit_tricks(stage.term.value, active)
-            found = partials(stage.term.value, active)
-        if found:
-            active.add(stage.buffer)
-            guards, weight = _weight(flow, stage, exact)
-            weighted = []
-            for leaf, own, value in found:
-                value = product([weight, _reusing(flow, stage, value)], dtype_of(weight))
-                weighted.append(Partial(leaf, (*guards, *own), value))
-            yield stage, weighted
+) -> list[tuple[Stage, list[Partial]]]:
+    """Each stage that leads from the inputs to the outputs, with its result's derivatives.
+
+    Raises NotDerivableError if an obstacle does. One that only gives indices or conditions doesn't.
+    """
+    active, partials_of = set(inputs), dict[Step, list[Partial]]()
+    for step in flow.needed_for(outputs):
+        if step in flow.obstacles or not isinstance(step, Stage):
+            if active & step.variables:
+                partials_of[step] = []
+                active.update(filter(is_float, step.writes))
+            continue
+        with blaming(step.statement):
+            check_no_bit_tricks(value := Term.of(step).value, active)
+            if found := partials(value, active):
+                partials_of[step] = found
+                active.add(step.buffer)
+    reached, stages = set(outputs), list[Stage]()
+    for step, found in reversed(partials_of.items()):
+        if reached & active & step.writes:
+            stages.append(flow.as_stage(step))
+            reached.update(partial.source for partial in found)
+    return [(stage, _weighted(flow, stage, partials_of[stage], exact)) for stage in stages[::-1]]
+
+
+def _weighted(flow: Dataflow, stage: Stage, found: list[Partial], exact: bool) -> list[Partial]:
+    guards, weight = _weight(flow, stage, exact)
+    values = [multiplied([weight, _reusing(flow, stage, x.value)], dtype_of(weight)) for x in found]
+    return [Partial(x.leaf, (*guards, *x.guards), v) for x, v in zip(found, values, strict=True)]
 
 
 def _reusing(flow: Dataflow, stage: Stage, partial: Expr) -> Expr:
     """A derivative such as exp's reads the stage's result, and doesn't call the function again."""
-    if stage.reduction is not None or not isinstance(stage.term.value, ir.Call):
+    if stage.reduction or not isinstance(stage.value, ir.Call):
         return partial
-    return substituted(partial, {stage.term.value: flow.load(stage.buffer, stage.term.indices)})
+    return replaced(partial, [(stage.value, flow.load(stage.buffer, stage.indices))])
 
 
 def _weight(flow: Dataflow, stage: Stage, exact: bool) -> tuple[tuple[Guard, ...], Expr]:
-    """Where one turn's value counts towards the stage's result, and by how much."""
-    term, value = stage.term, stage.term.value
-    if stage.reduction in (None, Reduction.SUM):
+    """Where one iteration's value counts towards the stage's result, and by how much."""
+    value = (term := Term.of(stage)).value
+    if not stage.reduction or stage.combiner is Combiner.SUM:
         return term.guards, like(value, 1)
-    name, over = stage.buffer.name, stage.reduced
-    axes = {axis: term.loops[axis] for axis in term.indices}
+    name, initial = stage.buffer.name, stage.reduction.initial
+    axes, over = extents_of(stage.axes), extents_of(stage.reduced)
     zero, one = like(value, 0), like(value, 1)
-    if stage.reduction is not Reduction.PRODUCT:
+    if stage.combiner is not Combiner.PRODUCT:
         result = flow.load(stage.buffer, term.indices)
         wins = tirx.Or(tirx.EQ(value, result), tirx.isnan(value))  # a NaN is the result
         ties = flow.reduce(f"{name}_ties", axes, over, tirx.Select(wins, one, zero))
-        ties += tirx.Select(tirx.EQ(stage.initial, result), one, zero)
+        ties += tirx.Select(tirx.EQ(initial, result), one, zero)
         share = flow.define(f"{name}_share", axes, one / tirx.Max(ties, one))
         return (Guard(wins, protects=False),), flow.load(share, term.indices)
     if exact:  # quadratic, but counting zeros would lose the derivatives at them
@@ -141,18 +145,18 @@ def _weight(flow: Dataflow, stage: Stage, exact: bool) -> tuple[tuple[Guard, ...
         factor = tirx.Select(is_own, one, substituted(value, others))
         loops = {others[loop]: extent for loop, extent in over.items()}
         return (), flow.reduce(
-            f"{name}_others", term.loops, loops, factor, Reduction.PRODUCT, stage.initial
+            f"{name}_others", term.loops, loops, factor, Combiner.PRODUCT, initial
         )
     is_zero = tirx.EQ(value, zero)
     count, factor = tirx.Select(is_zero, one, zero), tirx.Select(is_zero, one, value)
     zeros = flow.reduce(f"{name}_zeros", axes, over, count)
-    rest = flow.reduce(f"{name}_rest", axes, over, factor, Reduction.PRODUCT, stage.initial)
+    rest = flow.reduce(f"{name}_rest", axes, over, factor, Combiner.PRODUCT, initial)
     return (), tirx.Select(tirx.EQ(zeros, count), rest / factor, zero)
 
 
 def _chained(stage: Stage, incoming: Expr, partial: Expr, is_masked: bool) -> Expr:
     """Their product. A zero that stands for a branch not taken wins over infinity and NaN."""
-    value = product([incoming, partial], dtype_of(partial))
+    value = multiplied([incoming, partial], dtype_of(partial))
     if not is_masked or isinstance(partial, tirx.FloatImm) or _is_contraction(stage):
         return value
     # Only a NaN is replaced: a derivative of this must still see the incoming zero.
@@ -161,10 +165,10 @@ def _chained(stage: Stage, incoming: Expr, partial: Expr, is_masked: bool) -> Ex
 
 
 def _is_contraction(stage: Stage) -> bool:
-    return stage.reduction is Reduction.SUM and isinstance(stage.term.value, tirx.Mul)
+    return stage.combiner is Combiner.SUM and isinstance(Term.of(stage).value, tirx.Mul)
 
 
 def _covers(partial: Partial, stage: Stage) -> bool:
     """Whether the load plainly reaches every element."""
-    extents = [stage.term.loops.get(each) for each in partial.indices]
-    return len(set(partial.indices)) == len(extents) and is_same(extents, shape_of(partial.source))
+    extents = [Term.of(stage).loops.get(each) for each in partial.indices]
+    return len(set(partial.indices)) == len(extents) and same(extents, shape_of(partial.source))

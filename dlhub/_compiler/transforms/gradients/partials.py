@@ -7,19 +7,13 @@ from typing import NamedTuple
 
 from tvm import ir, tirx
 
+from dlhub._compiler.arithmetic.terms import like
 from dlhub._compiler.tir.aliases import Expr
 from dlhub._compiler.tir.dtypes import working_dtype
-from dlhub._compiler.tir.nodes import children, dtype_of, is_float, operation
-from dlhub._compiler.transforms.gradients.expressions import (
-    Guard,
-    cast,
-    is_constant,
-    is_same,
-    like,
-    nodes,
-    product,
-    source_of,
-)
+from dlhub._compiler.tir.expressions import cast, is_constant, same, source_of
+from dlhub._compiler.tir.nodes import children, dtype_of, find, is_float, operation
+from dlhub._compiler.tir.scopes import Guard
+from dlhub._compiler.transforms.gradients.terms import multiplied
 from dlhub._kernels.derivations import NotDerivableError
 
 
@@ -117,7 +111,7 @@ def partials(root: Expr, active: Container[Expr]) -> list[Partial]:
         if isinstance(node, tirx.Cast):
             return [each._replace(value=cast(each.value, dtype)) for each in found[0]]
         return _merged(
-            Partial(each.leaf, (*guards, *each.guards), product([factor, each.value], dtype))
+            Partial(each.leaf, (*guards, *each.guards), multiplied([factor, each.value], dtype))
             for (guards, factor), inner in zip(_local(node, kind, operands), found, strict=True)
             for each in inner
             if not is_constant(factor, 0)
@@ -147,7 +141,7 @@ def _merged(found: Iterable[Partial]) -> list[Partial]:
     merged: list[Partial] = []
     for each in found:
         for i, other in enumerate(merged):
-            if is_same(each.leaf, other.leaf) and is_same(each.guards, other.guards):
+            if same(each.leaf, other.leaf) and same(_as_list(each.guards), _as_list(other.guards)):
                 merged[i] = other._replace(value=tirx.Add(other.value, each.value))
                 break
         else:
@@ -155,8 +149,12 @@ def _merged(found: Iterable[Partial]) -> list[Partial]:
     return merged
 
 
+def _as_list(guards: Iterable[Guard]) -> list[object]:
+    return [(guard.condition, guard.protects) for guard in guards]
+
+
 def check_no_bit_tricks(root: Expr, active: Container[Expr]) -> None:
     """What is computed on a float's bits would silently have a derivative of zero."""
-    for node in nodes(root):
+    for node in find(root, ir.Call):
         if operation(node) == "reinterpret" and partials(node.args[0], active):
             raise NotDerivableError("it reinterprets the bits of a float")

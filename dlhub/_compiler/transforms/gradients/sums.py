@@ -9,52 +9,53 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
-from dlhub._compiler.tir.aliases import Expr
-from dlhub._compiler.tir.nodes import dtype_of, is_float, operation
-from dlhub._compiler.transforms.gradients.dataflow import (
-    Dataflow,
-    Term,
-    axes_of,
-    shape_of,
-    without_unit_loops,
-)
-from dlhub._compiler.transforms.gradients.expressions import (
-    Guard,
-    Loops,
-    guarded,
+from dlhub._compiler.analysis.linear import extremes
+from dlhub._compiler.analysis.polynomials import polynomial
+from dlhub._compiler.analysis.ranges import proves
+from dlhub._compiler.arithmetic.terms import like
+from dlhub._compiler.tir.aliases import Buffer, Expr
+from dlhub._compiler.tir.expressions import (
     index,
     is_constant,
-    is_same,
-    like,
-    loads,
-    nodes,
-    product,
-    total,
+    loads_in,
+    may_trap,
+    same,
+    simplified,
+    simplifier,
     uses,
-    variables,
 )
+from dlhub._compiler.tir.nodes import dtype_of, find, is_float, operation, scalars_in
+from dlhub._compiler.tir.scopes import Guard
+from dlhub._compiler.transforms.gradients.dataflow import Dataflow
 from dlhub._compiler.transforms.gradients.inversion import gathered
-from dlhub._compiler.transforms.gradients.linear import analyzer, linear, simplified
+from dlhub._compiler.transforms.gradients.terms import (
+    Loops,
+    Term,
+    added,
+    guarded,
+    loops_over,
+    multiplied,
+)
 
 
 def summed(flow: Dataflow, name: str, axes: Loops, term: Term) -> Expr:
     """All that `term` gives the element at `axes`. The stages that it takes are added to `flow`."""
-    term = without_unit_loops(term)
-    indexed = variables(*term.indices)
+    term = term.without_unit_loops()
+    indexed = scalars_in(term.indices)
     over = {loop: extent for loop, extent in term.loops.items() if loop not in indexed}
     kept = _in_storage_order(term)
-    if over and not uses(term.conditions, over) and _is_safe(term.value, term):
+    if over and not uses(term.conditions, *over) and _is_safe(term.value, term):
         inner, outer = _factored(flow, name, term, over)
-        value = product([*inner, *outer], dtype_of(term.value))
+        value = multiplied([*inner, *outer], dtype_of(term.value))
         if not outer and (found := _as_convolution(flow, name, axes, replace(term, value=value))):
             return found[0]
-        contraction = flow.reduce(name, kept, over, product(inner, dtype_of(value)))
-        term = replace(term, loops=kept, value=product([contraction, *outer], dtype_of(value)))
+        contraction = flow.reduce(name, kept, over, multiplied(inner, dtype_of(value)))
+        term = replace(term, loops=kept, value=multiplied([contraction, *outer], dtype_of(value)))
     elif not over and not term.guards and (found := _as_convolution(flow, name, axes, term)):
         return found[0]
     if (cases := gathered(term, axes)) is None:
         return flow.load(flow.scatter(name, axes.values(), _inside(term, axes)), list(axes))
-    return total((_gather(flow, name, axes, case) for case in cases), dtype_of(term.value))
+    return added((_gather(flow, name, axes, case) for case in cases), dtype_of(term.value))
 
 
 def _gather(flow: Dataflow, name: str, axes: Loops, term: Term) -> Expr:
@@ -63,10 +64,10 @@ def _gather(flow: Dataflow, name: str, axes: Loops, term: Term) -> Expr:
     if not term.loops:
         return guarded(term.guards, term.value)
     # A border's guard picks out one element, so its sum need not be made for all.
-    is_inner = [uses([condition], term.loops) for condition in term.conditions]
+    is_inner = [uses(condition, *term.loops) for condition in term.conditions]
     inner = [c for c, found in zip(term.conditions, is_inner, strict=True) if found]
-    free = axes.keys() - variables(term.value, *inner).keys()
-    picks = [isinstance(c, tirx.EQ) and uses([c], free) and not loads(c) for c in term.conditions]
+    free = axes.keys() - scalars_in([term.value, *inner]).keys()
+    picks = [isinstance(c, tirx.EQ) and uses(c, *free) and not loads_in(c) for c in term.conditions]
     picks = [pick and not found for pick, found in zip(picks, is_inner, strict=True)]
     inside = [guard for guard, pick in zip(term.guards, picks, strict=True) if not pick]
     outside = [guard for guard, pick in zip(term.guards, picks, strict=True) if pick]
@@ -78,38 +79,35 @@ def _in_storage_order(term: Term) -> Loops:
     chief: list[Expr] = []
     offsets: list[Expr] = []
     for each in term.indices:
-        used = variables(each)
+        used = scalars_in(each)
         loops = [loop for loop in term.loops if loop in used]
-        is_data = bool(loads(each))
+        is_data = bool(loads_in(each))
         chief += loops if is_data else loops[:1]
         offsets += [] if is_data else loops[1:]
     return {loop: term.loops[loop] for loop in (*offsets, *chief)}
 
 
 def _is_safe(value: Expr, term: Term) -> bool:
-    """Whether `value` may be computed in every turn of the term's loops, whatever its guards."""
+    """Whether `value` may be computed in all the term's iterations, whatever its guards."""
     if not any(guard.protects for guard in term.guards):
         return True
-    if any(
-        isinstance(n, tirx.FloorDiv | tirx.FloorMod | tirx.Div | tirx.Mod) and not is_float(n)
-        for n in nodes(value)
-    ):
-        return False
-    return all(_is_inside(load, term.loops) for load in loads(value))
+    return not may_trap(value) and all(_is_inside(x, term.loops) for x in loads_in(value))
 
 
 def _is_inside(load: Expr, loops: Loops) -> bool:
-    known = analyzer(loops)
-    return not loads(*load.indices) and all(
-        known.can_prove(each >= 0) and known.can_prove(each < size)
-        for each, size in zip(load.indices, load.source.ty.shape, strict=True)
-    )
+    return not loads_in(load.indices) and not _doubts(load.indices, load.source, loops)
+
+
+def _doubts(indices: Sequence[Expr], buffer: Buffer, loops: Loops) -> list[Expr]:
+    """The conditions for `indices` to be inside `buffer` that may not hold."""
+    pairs = zip(indices, buffer.ty.shape, strict=True)
+    return [test for at, size in pairs for test in (at >= 0, at < size) if not proves(test, loops)]
 
 
 def _factors(node: Expr, over: Loops) -> list[Expr]:
     if isinstance(node, tirx.Mul):
         return _factors(node.a, over) + _factors(node.b, over)
-    if isinstance(node, tirx.Div) and is_float(node) and not uses([node.b], over):
+    if isinstance(node, tirx.Div) and is_float(node) and not uses(node.b, *over):
         return [*_factors(node.a, over), like(node, 1) / node.b]
     return [node]
 
@@ -117,18 +115,18 @@ def _factors(node: Expr, over: Loops) -> list[Expr]:
 def _factored(flow: Dataflow, name: str, term: Term, over: Loops) -> tuple[list[Expr], list[Expr]]:
     """The factors that vary along `over`, and the others. Reused ones get stages of their own."""
     factors = _factors(term.value, over)
-    outer = [factor for factor in factors if not uses([factor], over)]
+    outer = [factor for factor in factors if not uses(factor, *over)]
     spans = [
-        (factor, variables(factor).keys() & term.loops.keys())
+        (factor, scalars_in(factor).keys() & term.loops.keys())
         for factor in factors
-        if uses([factor], over)
+        if uses(factor, *over)
     ]
     groups: list[tuple[set[Expr], list[Expr]]] = []
     for factor, loops in sorted(spans, key=lambda pair: -len(pair[1])):
         if (group := next((found for wider, found in groups if loops <= wider), None)) is None:
             groups.append((loops, group := []))
         group.append(factor)
-    inner = [product(group, dtype_of(term.value)) for _, group in groups]
+    inner = [multiplied(group, dtype_of(term.value)) for _, group in groups]
     if len(inner) > 1:
         inner = [_stored(flow, name, factor, term.loops) for factor in inner]
     return inner, outer
@@ -143,7 +141,7 @@ def _stored(flow: Dataflow, name: str, factor: Expr, loops: Loops) -> Expr:
         whole = {ir.Var("i", each.ty): each for each in load.source.ty.shape}
         widened = tirx.BufferLoad(load.source, list(whole)).astype(dtype_of(factor))
         return flow.load(flow.define(f"{load.source.name}_wide", whole, widened), load.indices)
-    axes = {loop: loops[loop] for loop in variables(factor) if loop in loops}
+    axes = {loop: loops[loop] for loop in scalars_in(factor) if loop in loops}
     return flow.load(flow.define(f"{name}_factor", axes, factor), list(axes))
 
 
@@ -157,7 +155,7 @@ def _as_convolution(flow: Dataflow, name: str, axes: Loops, term: Term) -> Seque
     if len(cases := gathered(term, axes) or []) != 1:
         return ()
     (case,) = cases
-    divides = any(isinstance(node, tirx.FloorDiv | tirx.FloorMod) for node in nodes(*case.parts))
+    divides = find(case.parts, tirx.FloorDiv, tirx.FloorMod)
     if divides or not case.loops:
         return ()
     for padded, weights in ((case.value.a, case.value.b), (case.value.b, case.value.a)):
@@ -169,19 +167,15 @@ def _as_convolution(flow: Dataflow, name: str, axes: Loops, term: Term) -> Seque
 
 def _padded(flow: Dataflow, load: Expr, term: Term, axes: Loops) -> Expr:
     """`load` under the term's guards: from a padded copy, if they only keep it inside its array."""
-    loops, shape = axes | term.loops, shape_of(load.source)
-    known, forms = analyzer(loops), [linear(each, loops) for each in load.indices]
-    pairs = zip(load.indices, shape, strict=True)
-    tests = [known.simplify(test) for at, size in pairs for test in (at >= 0, at < size)]
-    tests = [test for test in tests if not known.can_prove(test)]
-    if None in forms or not tests or not is_same(tests, term.conditions):
+    loops = axes | term.loops
+    ends = [extremes(polynomial(each), loops) for each in load.indices]
+    tests = list(map(simplifier(loops), _doubts(load.indices, load.source, loops)))
+    if None in ends or not tests or not same(tests, term.conditions):
         return guarded(term.guards, load)
-    bounds = [form.bounds(loops) for form in forms if form]
-    wide = axes_of(simplified(high - low + 1) for low, high in bounds)
+    bounds = [(low.expression, high.expression) for low, high in filter(None, ends)]
+    wide = loops_over(simplified(high - low + 1) for low, high in bounds)
     places = [simplified(axis + low) for axis, (low, _) in zip(wide, bounds, strict=True)]
-    known = analyzer(wide)
-    tests = [test for at, size in zip(places, shape, strict=True) for test in (at >= 0, at < size)]
-    guards = [Guard(test) for test in tests if not known.can_prove(test)]
+    guards = list(map(Guard, _doubts(places, load.source, wide)))
     copy = flow.define(
         f"{load.source.name}_padded", wide, guarded(guards, flow.load(load.source, places))
     )
@@ -194,6 +188,6 @@ def _inside(term: Term, axes: Loops) -> Term:
     bounds = [
         Guard(tirx.And(each >= index(0), each < size))
         for each, size in zip(term.indices, axes.values(), strict=True)
-        if loads(each)
+        if loads_in(each)
     ]
     return replace(term, guards=(*term.guards, *bounds))

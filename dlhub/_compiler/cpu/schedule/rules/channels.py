@@ -5,16 +5,17 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import tirx
 
+from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.cpu.schedule.edges import as_one, cut_to_size
 from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.tiling import Tiling, local_buffer, vector_loops
-from dlhub._compiler.ir.stages import Axis, Stage, looped
+from dlhub._compiler.ir.stages import Axis, Stage
+from dlhub._compiler.ir.writing import looped
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
-from dlhub._compiler.tir.indices import (
+from dlhub._compiler.tir.expressions import (
     constant,
     index,
     loads_in,
-    step_of,
     substituted,
     uses,
     with_accesses,
@@ -36,9 +37,9 @@ def schedule(stage: Stage, cpu: Processor) -> Stmt | None:
         return None
     tiles, column, position = pixel.split(lanes)
     tile = replace(stage.substituted({pixel.var: position}), axes=(column, channel))
-    parts, start = [replace(tile, guard=position < pixel.extent)], []
-    if stage.fold:
-        totals = local_buffer("totals", dtype_of(stage.fold.total), lanes, count)
+    parts, start = [tile.where(position < pixel.extent)], []
+    if stage.reduction:
+        totals = local_buffer("totals", dtype_of(stage.reduction.accumulator), lanes, count)
         parts, start = list(parts[0].through(totals)), [tirx.AllocBuffer(totals)]
     nests = [vector_loops(replace(part, axes=(channel, column)), lanes, 1) for part in parts]
     tiling = Tiling.over([*outer, tiles], as_one(*start, *nests))

@@ -6,17 +6,20 @@ that varies by column laid out in panels, and then stores its totals through the
 
 from dataclasses import replace
 
-from tvm import ir, sym, tirx
+from tvm import ir, tirx
 
-from dlhub._compiler.cpu.schedule.operands import Contraction
+from dlhub._compiler.analysis.linear import slope, step_of
 from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.rules import reduction, registers, transpose
 from dlhub._compiler.cpu.schedule.rules.registers import PANEL
 from dlhub._compiler.cpu.schedule.tiling import local_buffer
+from dlhub._compiler.ir.coalescing import coalesced
 from dlhub._compiler.ir.combiners import Combiner
-from dlhub._compiler.ir.stages import Axis, Fold, Stage, joint_extent, looped
+from dlhub._compiler.ir.contraction import Contraction
+from dlhub._compiler.ir.stages import Axis, Reduction, Stage, joint_extent
+from dlhub._compiler.ir.writing import looped
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
-from dlhub._compiler.tir.indices import (
+from dlhub._compiler.tir.expressions import (
     constant,
     index,
     loads_in,
@@ -24,8 +27,7 @@ from dlhub._compiler.tir.indices import (
     product,
     replaced,
     simplified,
-    slope,
-    step_of,
+    simplifier,
     substituted,
     uses,
     with_accesses,
@@ -75,7 +77,7 @@ class _Task:
     """One task's `body`, the `axes` along which there are tasks, and what must come before them."""
 
     def __init__(self, stage: Stage, found: Contraction, cpu: Processor) -> None:
-        assert stage.fold
+        assert stage.reduction
         self._stage, self._column, self._cpu = stage, found.column, cpu
         self.preparation: list[Stmt] = []
         self._slice: list[Stmt] = []  # what comes before each slice's products
@@ -85,7 +87,7 @@ class _Task:
         self.axes = [*whole, *row_blocks, block]
         self._panel, self._lane, column = columns.split(PANEL)
         self._first_panel = block.position * (_COLUMNS // PANEL)
-        first, *others = stage.fold.axes
+        first, *others = stage.reduction.axes
         length = tirx.max(_TERMS // tirx.max(product(a.extent for a in others), 1), 1)
         slices, self._term, term = first.blocks(self._named(length))
         self._places = places | {first.var: term}
@@ -93,35 +95,42 @@ class _Task:
             self._first_panel + self._panel.var
         ) * PANEL + self._lane.var
 
-        totals = local_buffer("block", dtype_of(stage.fold.total), _ROWS * _COLUMNS)
+        totals = local_buffer("block", dtype_of(stage.reduction.accumulator), _ROWS * _COLUMNS)
         inner = dict(zip(found.rows[-2:], rows, strict=True)) | {found.column: columns}
         own = tuple(inner[axis] for axis in stage.axes if axis in inner)
         total = totals[self._row * _COLUMNS + columns.var]
-        value = substituted(stage.value, {stage.fold.total: total})
-        storing = replace(stage, value=value, axes=own, fold=None).substituted(places)
+        value = substituted(stage.value, {stage.reduction.accumulator: total})
+        storing = replace(stage, value=value, axes=own, reduction=None).substituted(places)
 
         operands = [(x, self._scalar(x)) for x in found.scalars]
         operands += [(x, self._vector(x)) for x in found.vectors]
-        update = substituted(replaced(stage.fold.update, operands), self._places)
+        update = substituted(replaced(stage.reduction.update, operands), self._places)
         place = (self._row * _COLUMNS + column,)
         start, starting = totals[place], []
-        if isinstance(stage.fold.start, tirx.FloatImm | tirx.IntImm):
-            start = tirx.Select(slices.position == 0, stage.fold.start, start)
+        if isinstance(stage.reduction.initial, tirx.FloatImm | tirx.IntImm):
+            start = tirx.Select(slices.position == 0, stage.reduction.initial, start)
             slices = replace(slices, extent=simplified(tirx.max(slices.extent, 1)))
         else:
-            value = substituted(stage.fold.start, places)
+            value = substituted(stage.reduction.initial, places)
             starting = [Stage(totals, tuple(total.indices), value, (*rows, columns))]
-        fold = Fold((self._term, *others), stage.fold.total, start, update)
-        products = Stage(totals, place, fold.total, (*rows, self._panel, self._lane), fold)
-        if is_float(fold.total) and (how := Combiner.of(fold)) and how.combine is tirx.Add:
+        over_slice = Reduction((self._term, *others), stage.reduction.accumulator, start, update)
+        products = Stage(
+            totals, place, over_slice.accumulator, (*rows, self._panel, self._lane), over_slice
+        )
+        is_sum = products.combiner is Combiner.SUM and reduction.may_reorder(products)
+        if is_sum and is_float(over_slice.accumulator):
             # Each slice is summed by itself, so that a long product's error stays small.
-            fold = replace(fold, start=how.identity)
-            products = replace(products, value=tirx.Add(fold.total, start), fold=fold)
+            over_slice = replace(
+                over_slice, initial=Combiner.SUM.identity(dtype_of(over_slice.accumulator))
+            )
+            products = replace(
+                products, value=tirx.Add(over_slice.accumulator, start), reduction=over_slice
+            )
         self.body = tirx.stmt_seq(
             tirx.AllocBuffer(totals),
             *(transpose.schedule(start, cpu.one_thread) for start in starting),
             looped([slices], tirx.stmt_seq(*self._slice, registers.schedule(products, cpu))),
-            transpose.schedule(storing.coalesced(), cpu.one_thread),
+            transpose.schedule(coalesced(storing), cpu.one_thread),
         )
 
     @property
@@ -168,7 +177,7 @@ class _Task:
         return substituted(self._prepared(copy), here)
 
     def _prepared(self, copy: Stage) -> Expr:
-        nest = transpose.schedule(copy.coalesced(), self._cpu)
+        nest = transpose.schedule(coalesced(copy), self._cpu)
         self.preparation += [tirx.AllocBuffer(copy.buffer), nest]
         return copy.element
 
@@ -206,10 +215,9 @@ def _in_panels(operand: Expr, column: Axis, panel: Axis, lane: Axis) -> Expr | N
         return None if narrow is None else narrow.astype(dtype_of(operand))
     if operand not in set(loads_in(operand)) or constant(operand.source.ty.shape[-1]) != PANEL:
         return None
-    analyzer = sym.Analyzer()
-    analyzer.bind(lane.var, ir.Range(index(0), lane.extent))
+    simplify = simplifier({lane.var: lane.extent})
     load = substituted(operand, {column.var: panel.var * PANEL + lane.var})
-    load = tirx.BufferLoad(load.source, [analyzer.simplify(i) for i in load.indices])
+    load = tirx.BufferLoad(load.source, [simplify(i) for i in load.indices])
     first = substituted(offset_of(load.source, load.indices), {lane.var: index(0)})
-    is_whole = constant(analyzer.simplify(first % PANEL)) == 0 and not load.source.ty.strides
+    is_whole = constant(simplify(first % PANEL)) == 0 and not load.source.ty.strides
     return load if is_whole and step_of(load, lane.var) == 1 else None

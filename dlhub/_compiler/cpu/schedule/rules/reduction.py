@@ -4,15 +4,17 @@ from dataclasses import replace
 
 from tvm import tirx
 
+from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.cpu.schedule.edges import cut_to_size
 from dlhub._compiler.cpu.schedule.processor import Processor, is_scattered
 from dlhub._compiler.cpu.schedule.rules import window
 from dlhub._compiler.cpu.schedule.tiling import local_buffer, vector_loops
 from dlhub._compiler.ir.combiners import Combiner
-from dlhub._compiler.ir.stages import Axis, Fold, Stage, looped
+from dlhub._compiler.ir.stages import Axis, Reduction, Stage
+from dlhub._compiler.ir.writing import looped
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.indices import index, loads_in, step_of, substituted
-from dlhub._compiler.tir.nodes import dtype_of
+from dlhub._compiler.tir.expressions import index, loads_in, substituted
+from dlhub._compiler.tir.nodes import children, dtype_of, is_float
 
 _MIN_ROW = 8  # a shorter one costs more to total across the lanes than to read
 # The parts depend on the sizes alone, so that the result doesn't depend on the threads.
@@ -21,21 +23,35 @@ _MIN_PART = {"terms": 8192, "rows": 256}
 
 
 def schedule(stage: Stage, cpu: Processor) -> Stmt:
-    """Any stage with a fold."""
-    assert stage.fold
-    combiner = Combiner.of(stage.fold)
-    if combiner is None:
+    """Any stage with a reduction."""
+    if not may_reorder(stage):
         return window.schedule(stage, cpu)
     row = row_of(stage)
     lacks_tasks = not stage.axes or (row is None and window.streams(stage))
     if cpu.threads and lacks_tasks and not stage.reduced[0].is_under(_shortest_part(stage) + 1):
-        return _in_parts(stage, combiner, cpu)
-    return _along_row(stage, combiner, row, cpu) if row else window.schedule(stage, cpu)
+        return _in_parts(stage, cpu)
+    return _along_row(stage, row, cpu) if row else window.schedule(stage, cpu)
+
+
+def may_reorder(stage: Stage) -> bool:
+    """Whether its terms may be taken in any order. A float product's may not, lest it overflow."""
+    if not stage.reduction or not stage.combiner:
+        return False
+    is_direct = any(map(stage.reduction.accumulator.same_as, children(stage.reduction.update)))
+    return is_direct and not (
+        stage.combiner is Combiner.PRODUCT and is_float(stage.reduction.update)
+    )
+
+
+def _start_of_part(reduction: Reduction, combiner: Combiner) -> Expr:
+    """Where a term may be taken twice, any part may begin as the whole does."""
+    dtype = dtype_of(reduction.accumulator)
+    return reduction.initial if combiner.is_idempotent else combiner.identity(dtype)
 
 
 def row_of(stage: Stage) -> Axis | None:
     """The reduced axis along which its terms lie in memory, if they lie along no other."""
-    loads = loads_in(stage.fold.update) if stage.fold else []
+    loads = loads_in(stage.reduction.update) if stage.reduction else []
 
     def fitness(axis: Axis) -> tuple[int, int, bool]:
         scattered = sum(is_scattered(load, axis) for load in loads)
@@ -47,22 +63,26 @@ def row_of(stage: Stage) -> Axis | None:
     return best if best in rows else None
 
 
-def _along_row(stage: Stage, combiner: Combiner, row: Axis, cpu: Processor) -> Stmt:
-    assert stage.fold
-    fold, lanes = stage.fold, cpu.lanes_along(stage, row)
+def _along_row(stage: Stage, row: Axis, cpu: Processor) -> Stmt:
+    assert stage.reduction
+    assert stage.reduction.combination
+    reduction, lanes = stage.reduction, cpu.lanes_along(stage, row)
+    combiner, term = stage.reduction.combination
     if lanes == 1:
         return window.schedule(stage, cpu)
-    totals = local_buffer("totals", dtype_of(fold.total), lanes)
+    totals = local_buffer("totals", dtype_of(reduction.accumulator), lanes)
     vector, lane, position = row.split(lanes)
-    terms = (*(axis for axis in fold.axes if axis is not row), vector)
-    update = combiner.combine(fold.total, substituted(combiner.term, {row.var: position}))
-    in_lanes = Fold(terms, fold.total, combiner.identity, update)
-    folding = Stage(totals, (lane.var,), fold.total, (lane,), in_lanes, position < row.extent)
-    total = combiner.combine(fold.start, totals[index(0)])
-    result = substituted(stage.value, {fold.total: total})
+    terms = (*(axis for axis in reduction.axes if axis is not row), vector)
+    update = combiner.combine(reduction.accumulator, substituted(term, {row.var: position}))
+    in_lanes = Reduction(terms, reduction.accumulator, _start_of_part(reduction, combiner), update)
+    reducing = Stage(totals, (lane.var,), reduction.accumulator, (lane,), in_lanes).where(
+        position < row.extent
+    )
+    total = combiner.combine(reduction.initial, totals[index(0)])
+    result = substituted(stage.value, {reduction.accumulator: total})
     body = tirx.stmt_seq(
         tirx.AllocBuffer(totals),
-        cut_to_size(vector_loops(folding, lanes)),
+        cut_to_size(vector_loops(reducing, lanes)),
         *(_halved(totals, lanes >> n, combiner) for n in range(1, lanes.bit_length())),
         tirx.BufferStore(stage.buffer, result, list(stage.indices)),
     )
@@ -79,23 +99,32 @@ def _shortest_part(stage: Stage) -> int:
     return 1 if stage.reduced[1:] else _MIN_PART["rows" if stage.axes else "terms"]
 
 
-def _in_parts(stage: Stage, combiner: Combiner, cpu: Processor) -> Stmt:
+def _in_parts(stage: Stage, cpu: Processor) -> Stmt:
     """Each thread totals some parts of the first reduced axis; then the parts are totalled."""
-    assert stage.fold
-    fold, (first, *others) = stage.fold, stage.reduced
+    assert stage.reduction
+    assert stage.combiner
+    combiner = stage.combiner
+    reduction, (first, *others) = stage.reduction, stage.reduced
     length = tirx.max((first.extent + (_MAX_PARTS - 1)) // _MAX_PARTS, index(_shortest_part(stage)))
     part, within, position = first.blocks(length)
-    update = substituted(fold.update, {first.var: position})
-    own = Fold((within, *others), fold.total, combiner.identity, update)
+    update = substituted(reduction.update, {first.var: position})
+    own = Reduction(
+        (within, *others), reduction.accumulator, _start_of_part(reduction, combiner), update
+    )
     if stage.axes:
-        parts = Stage.holding("parts", fold.total, (part, *stage.axes))
+        parts = Stage.holding("parts", reduction.accumulator, (part, *stage.axes))
     else:  # a small call must not wait for an allocator
-        buffer = local_buffer("parts", dtype_of(fold.total), _MAX_PARTS)
-        parts = Stage(buffer, (part.position,), fold.total, (part,))
-    each = schedule(replace(parts, axes=stage.axes, fold=own), cpu.one_thread)
-    whole = Fold((part,), fold.total, fold.start, combiner.combine(fold.total, parts.element))
+        buffer = local_buffer("parts", dtype_of(reduction.accumulator), _MAX_PARTS)
+        parts = Stage(buffer, (part.position,), reduction.accumulator, (part,))
+    each = schedule(replace(parts, axes=stage.axes, reduction=own), cpu.one_thread)
+    whole = Reduction(
+        (part,),
+        reduction.accumulator,
+        reduction.initial,
+        combiner.combine(reduction.accumulator, parts.element),
+    )
     return tirx.stmt_seq(
         tirx.AllocBuffer(parts.buffer),
         looped([part], each, cpu.outer_loop),
-        window.schedule(replace(stage, fold=whole), cpu),
+        window.schedule(replace(stage, reduction=whole), cpu),
     )

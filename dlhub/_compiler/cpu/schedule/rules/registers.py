@@ -8,9 +8,10 @@ from tvm import tirx
 
 from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.tiling import local_buffer, vector_loops
-from dlhub._compiler.ir.stages import Axis, Stage, looped
+from dlhub._compiler.ir.stages import Axis, Stage
+from dlhub._compiler.ir.writing import looped
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.indices import constant, simplified
+from dlhub._compiler.tir.expressions import constant, simplified
 from dlhub._compiler.tir.nodes import dtype_of
 
 PANEL = 16
@@ -19,7 +20,7 @@ MAX_ROWS = 6
 
 
 def schedule(stage: Stage, cpu: Processor) -> Stmt:
-    """A fold whose last axes are its rows, its panels, and the lanes of a panel."""
+    """A reduction whose last axes are its rows, its panels, and the lanes of a panel."""
     bits = max(tvm_ffi.dtype(dtype_of(stage.buffer)).bits, 32)
     per_panel = PANEL * bits // cpu.bits
     # Three quarters of the registers hold totals, and the rest hold operands.

@@ -4,21 +4,16 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
+from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.cpu.schedule.branches import outermost_reads
 from dlhub._compiler.cpu.schedule.edges import as_one, cut_to_size
 from dlhub._compiler.cpu.schedule.processor import Processor, is_scattered
 from dlhub._compiler.cpu.schedule.rules import elementwise
 from dlhub._compiler.cpu.schedule.tiling import Tiling, local_buffer, vector_loops
-from dlhub._compiler.ir.stages import Axis, Stage, looped
+from dlhub._compiler.ir.stages import Axis, Stage
+from dlhub._compiler.ir.writing import looped
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
-from dlhub._compiler.tir.indices import (
-    distinct,
-    index,
-    loads_in,
-    replaced,
-    step_of,
-    substituted,
-)
+from dlhub._compiler.tir.expressions import distinct, index, loads_in, replaced, substituted
 from dlhub._compiler.tir.nodes import dtype_of
 
 _BLOCK = 64  # the side of a task, so that each cache line is used whole while it is at hand
@@ -26,7 +21,7 @@ _MAX_SQUARES = 4
 
 
 def schedule(stage: Stage, cpu: Processor) -> Stmt:
-    """Any stage without a fold: by this rule if it transposes, else as an elementwise one."""
+    """Any stage without a reduction: by this rule if it transposes, else as an elementwise one."""
     side = cpu.lanes(stage)
     if side > 1 and stage.axes and step_of(stage.element, stage.axes[-1].var) == 1:
         *others, last = stage.axes
@@ -55,11 +50,11 @@ def _in_squares(stage: Stage, turned: list[Expr], side: int, cpu: Processor) -> 
     for operand in turned:
         square = local_buffer("square", dtype_of(operand), side, side)
         value = substituted(operand, places)
-        copy = Stage(square, (column.var, row.var), value, (column, row), guard=inside)
+        copy = Stage(square, (column.var, row.var), value, (column, row)).where(inside)
         statements += [tirx.AllocBuffer(square), vector_loops(copy, side), *_turn(square, side)]
         squares.append((operand, square[row.var, column.var]))
-    stage = replace(stage, value=replaced(stage.value, squares), axes=(row, column), guard=inside)
-    tile = as_one(*statements, vector_loops(stage.substituted(places), side))
+    stage = replace(stage, value=replaced(stage.value, squares), axes=(row, column))
+    tile = as_one(*statements, vector_loops(stage.substituted(places).where(inside), side))
     tiling = Tiling.over([*others, rows, columns], tile)
     *outer, row_loop, column_loop = tiling.loops
     if cpu.threads:

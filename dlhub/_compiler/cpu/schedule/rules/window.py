@@ -1,6 +1,6 @@
-"""Windows, and reductions across rows: each lane folds an element of the output, term by term.
+"""Windows, and reductions across rows: each lane reduces to an element of the output, term by term.
 
-The order of the terms is kept, so this serves any fold.
+The order of the terms is kept, so this serves any reduction.
 """
 
 from dataclasses import replace
@@ -12,7 +12,7 @@ from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.tiling import Tiling, local_buffer, vector_loops
 from dlhub._compiler.ir.stages import Axis, Stage, joint_extent
 from dlhub._compiler.tir.aliases import Stmt
-from dlhub._compiler.tir.indices import loads_in, simplified
+from dlhub._compiler.tir.expressions import loads_in, simplified
 from dlhub._compiler.tir.nodes import dtype_of
 
 _STRIP = 1024  # totals that stay in the cache while whole rows stream past them
@@ -30,8 +30,12 @@ def schedule(stage: Stage, cpu: Processor) -> Stmt:
     width = _STRIP if is_strip else lanes
     tiles, column, position = last.split(width)
     tile = replace(stage.substituted({last.var: position}), axes=(column,))
-    tile = replace(tile, guard=position < last.extent)
-    totals = local_buffer("totals", dtype_of(stage.fold.total), width) if stage.fold else None
+    tile = tile.where(position < last.extent)
+    totals = (
+        local_buffer("totals", dtype_of(stage.reduction.accumulator), width)
+        if stage.reduction
+        else None
+    )
     body = [tirx.AllocBuffer(totals), *(vector_loops(s, lanes) for s in tile.through(totals))]
     tiling = Tiling.over([*outer, tiles], tirx.stmt_seq(*body) if is_strip else as_one(*body))
     if cpu.threads:

@@ -6,15 +6,18 @@ from typing import NamedTuple
 
 from tvm import ir, tirx
 
+from dlhub._compiler.ir.combiners import Combiner
+from dlhub._compiler.ir.stages import Stage, extents_of
+from dlhub._compiler.ir.writing import write_body
 from dlhub._compiler.tir.aliases import Buffer, Expr
-from dlhub._compiler.tir.nodes import dtype_of, find
-from dlhub._compiler.transforms.gradients.batching import batch, with_batch_axis
-from dlhub._compiler.transforms.gradients.dataflow import Dataflow, Reduction, has_shape, shape_of
-from dlhub._compiler.transforms.gradients.expressions import INDEX, index, is_constant, variables
+from dlhub._compiler.tir.expressions import INDEX, index, is_constant
+from dlhub._compiler.tir.nodes import dtype_of, find, is_buffer, scalars_in
+from dlhub._compiler.transforms.batching import batch, with_batch_axis
+from dlhub._compiler.transforms.gradients.dataflow import Dataflow, shape_of
 from dlhub._compiler.transforms.gradients.modes import forward, reverse
-from dlhub._compiler.transforms.gradients.reading import read_dataflow
-from dlhub._compiler.transforms.gradients.splitting import for_pieces, splits_of
-from dlhub._compiler.transforms.gradients.writing import final_stages, mentioned, write_function
+from dlhub._compiler.transforms.gradients.outputs import final_steps, mentioned
+from dlhub._compiler.transforms.gradients.versions import read_dataflow
+from dlhub._compiler.transforms.splitting import for_pieces, splits_of
 from dlhub._kernels.derivations import Mode, NotDerivableError, Request, Source, Split, Wiring
 
 
@@ -42,9 +45,9 @@ def derive(
         return found._replace(exact=lambda: _batched(name, exact(), outputs, request).function)
     if request.mode is Mode.PIECE:
         return _for_a_piece(name, function, outputs, request)
-    flow = read_dataflow(exact() if exact else function, outputs, only_floats=True)
+    flow = read_dataflow(exact() if exact else function, outputs)
     found = _derivative(name, flow, request, exact=False)
-    if all(stage.reduction is not Reduction.PRODUCT for stage in flow.stages):
+    if not any(isinstance(s, Stage) and s.combiner is Combiner.PRODUCT for s in flow.steps):
         return found
     again = functools.cache(lambda: _derivative(name, flow, request, exact=True).function)
     return found._replace(exact=again)
@@ -79,7 +82,7 @@ def _derivative(name: str, original: Dataflow, request: Request, *, exact: bool)
         written[_array_like(declared, prefix)] = each
     offered = {each: Source("value", i) for i, each in flow.inputs.items()}
     offered |= {each: Source("seed", i) for i, each in seeds.items()}
-    needed = mentioned(final_stages(flow, written))
+    needed = mentioned(final_steps(flow, written))
     if not any(each in needed for each in seeds.values()):
         # Even a derivative that is 0 needs an array, to give its results a framework and a device.
         needed = {*needed, *list(seeds.values())[:1]}
@@ -90,12 +93,12 @@ def _derivative(name: str, original: Dataflow, request: Request, *, exact: bool)
 
 def _without_repeats(flow: Dataflow, buffer: Buffer) -> Buffer | None:
     """`buffer` with one element along each axis that it only repeats, as a sum's gradient does."""
-    stage = next((each for each in flow.stages if each.buffer.same_as(buffer)), None)
-    if stage is None or stage.reduction is not None:
+    writers = [step for step in flow.steps if buffer in step.writes]
+    if len(writers) != 1 or not isinstance(stage := writers[0], Stage) or stage.reduction:
         return None
-    axes, used = stage.term.loops, variables(stage.term.value)
+    axes, used = extents_of(stage.axes), scalars_in(stage.value)
     ones = {a: index(1) for a, extent in axes.items() if not (a in used or is_constant(extent, 1))}
-    return flow.define(buffer.name, axes | ones, stage.term.value) if ones else None
+    return flow.define(buffer.name, axes | ones, stage.value) if ones else None
 
 
 def _batched(
@@ -144,11 +147,14 @@ def _written(
     positions: tuple[int, ...],
 ) -> Derived:
     """A size that none of the `given` arrays has becomes a parameter."""
-    stages, sources = final_stages(flow, outputs), dict(given)
+    steps, sources = final_steps(flow, outputs), dict(given)
     shapes = [size for each in given for size in shape_of(each)]
-    needed = {*mentioned(stages), *find(shapes, ir.Var)} - set(shapes)
+    needed = {*mentioned(steps), *find(shapes, ir.Var)} - set(shapes)
     sources |= {size: Source("size", *at) for size, at in flow.sizes.items() if size in needed}
-    function = write_function(name, [*sources, *outputs], stages)
+    attributes = {"global_symbol": name, "tirx.noalias": True, "s_tir": True}
+    function = tirx.PrimFunc([*sources, *outputs], tirx.Evaluate(0)).with_attrs(attributes)
+    scratch = dict.fromkeys(step.buffer for step in steps if isinstance(step, Stage))
+    function = write_body(function, steps, [each for each in scratch if each not in outputs])
     return Derived(function, Wiring(tuple(sources.values()), positions))
 
 
@@ -157,6 +163,6 @@ def _array_like(parameter: Expr, prefix: str) -> Buffer:
 
 
 def _like(parameter: Expr, prefix: str) -> Expr:
-    if has_shape(parameter):
+    if is_buffer(parameter):
         return _array_like(parameter, prefix)
     return ir.Var(prefix + parameter.name, parameter.ty)

@@ -1,50 +1,74 @@
-"""Index expressions: substituting in them, widening them, and how they move with a loop."""
+"""Taking TIR expressions apart, putting them together, and doing index arithmetic in 64 bits."""
 
-import collections
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 
 import tvm_ffi
 from tvm import ir, sym, tirx
 
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode
-from dlhub._compiler.tir.nodes import dtype_of, find, structural_key
+from dlhub._compiler.tir.dtypes import INDEX_TYPES, working_dtype
+from dlhub._compiler.tir.nodes import (
+    children,
+    dtype_of,
+    find,
+    is_choice,
+    is_float,
+    is_integer,
+    operation,
+    structural_key,
+    with_children,
+)
 
 INDEX = "int64"
 COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
+SUMS_AND_PRODUCTS = (tirx.Add, tirx.Sub, tirx.Mul)
+_ARITHMETIC = (*SUMS_AND_PRODUCTS, *DIVISIONS, tirx.Min, tirx.Max, tirx.RShift)
 _FOLDING = {
     tirx.Add: operator.add,
     tirx.Mul: operator.mul,
     tirx.EQ: lambda a, b: a.equal(b),
     tirx.And: tirx.all,
 }
-_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, *DIVISIONS)
 
 
-def index(value: int) -> Expr:
-    return tirx.IntImm(INDEX, value)
+def index(value: Expr | int) -> Expr:
+    """A number, or the value of an integer expression, as an int64."""
+    return tirx.IntImm(INDEX, value) if isinstance(value, int) else value.astype(INDEX)
 
 
 def constant(node: Expr | None) -> int | None:
     return int(node.value) if isinstance(node, tirx.IntImm) else None
 
 
+def is_constant(node: Expr, value: float) -> bool:
+    return isinstance(node, tirx.IntImm | tirx.FloatImm) and bool(node.value == value)
+
+
 def same(a: IrNode, b: IrNode) -> bool:
+    """Whether they are written the same, with the same variables."""
     return bool(tvm_ffi.structural_equal(a, b))
 
 
 def simplified(node: Expr) -> Expr:
-    return sym.Analyzer().simplify(node)
+    return node if isinstance(node, ir.Var | tirx.IntImm) else sym.Analyzer().simplify(node)
+
+
+def simplifier(extents: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
+    """TVM's simplifier, for indices whose variables each run from 0 up to an extent."""
+    analyzer = sym.Analyzer()
+    for variable, extent in extents.items():
+        analyzer.bind(variable, ir.Range.from_min_extent(index(0), extent))
+    return analyzer.simplify  # type: ignore[no-any-return]
 
 
 def folded(root: IrNode) -> IrNode:
-    """`root` without what a loop of one turn leaves behind: `i + 0`, and `if 0 == 0`."""
+    """`root` without what a loop of one iteration leaves behind: `i + 0`, and `if 0 == 0`."""
 
     def combined(node: Expr) -> Expr:
-        is_exact = dtype_of(node.a) in ("bool", "int32", INDEX)
+        is_exact = dtype_of(node.a) in ("bool", *INDEX_TYPES)
         has_constant = constant(node.a) is not None or constant(node.b) is not None
         return _FOLDING[type(node)](node.a, node.b) if is_exact and has_constant else node
 
@@ -68,12 +92,35 @@ def loads_in(root: IrNode, buffer: Buffer | None = None) -> list[Expr]:
     return loads if buffer is None else [load for load in loads if load.source.same_as(buffer)]
 
 
+def source_of(node: Expr) -> Expr:
+    """The buffer of a load, and any other node itself."""
+    return node.source if isinstance(node, ir.TensorLoad) else node
+
+
 def distinct(nodes: Iterable[IrNode]) -> list[IrNode]:
     """`nodes` without those that are written the same as an earlier one."""
     return [key.key for key in dict.fromkeys(map(structural_key, nodes))]
 
 
+def conjuncts(condition: Expr, truth: bool = True) -> list[Expr]:
+    """The conditions that all hold just where `condition` is `truth`."""
+    if operation(condition) == "likely":
+        return conjuncts(condition.args[0], truth)
+    if isinstance(condition, tirx.Not):
+        return conjuncts(condition.a, not truth)
+    if isinstance(condition, tirx.And if truth else tirx.Or):
+        return conjuncts(condition.a, truth) + conjuncts(condition.b, truth)
+    return [condition if truth else tirx.Not(condition)]
+
+
+def may_trap(root: IrNode) -> bool:
+    """Whether it divides by an integer that may be 0."""
+    divisions = [node for node in find(root, *DIVISIONS) if not is_float(node)]
+    return any((constant(node.b) or 0) <= 0 for node in divisions)
+
+
 def substituted(root: IrNode, values: Mapping[Expr, Expr]) -> IrNode:
+    """`root` with a value for each of some variables or buffers."""
     if not values:
         return root
     return tvm_ffi.structural_map(root, (ir.Var, lambda var: values.get(var, var)))
@@ -89,6 +136,25 @@ def replaced(root: IrNode, changes: Iterable[tuple[Expr, Expr]]) -> IrNode:
 
     kinds = tuple({type(old.key) for old in table})
     return tvm_ffi.structural_mutate(root, (kinds, changed)) if table else root
+
+
+def rewritten(root: Expr, replacement: Callable[[Expr], Expr | None]) -> Expr:
+    """`root` with each outermost node replaced for which there is a replacement.
+
+    A replacement may have another type, which the operations around it then take.
+    """
+
+    def changed(node: Expr) -> Expr:
+        found = replacement(node)
+        return with_children(node, [*map(visit, children(node))]) if found is None else found
+
+    remembered = functools.cache(changed)
+
+    def visit(node: Expr) -> Expr:
+        # As a key, an integer constant is equal to one of another type.
+        return changed(node) if isinstance(node, tirx.IntImm) else remembered(node)
+
+    return visit(root)
 
 
 def with_loads(root: IrNode, buffer: Buffer, value_of: Callable[[Expr], Expr]) -> IrNode:
@@ -115,17 +181,29 @@ def with_accesses(
     return tvm_ffi.structural_map(root, [(ir.TensorLoad, load), (tirx.BufferStore, store)])
 
 
+def cast(node: Expr, dtype: str) -> Expr:
+    """`node` in `dtype`. A cast back from a wider type is dropped with the one that led there."""
+    if isinstance(node, tirx.Cast) and dtype_of(node.value) == dtype:
+        is_wider = dtype_of(node) in (working_dtype(dtype), INDEX)
+        if is_wider and is_float(node) == is_float(node.value):
+            return node.value
+    if dtype_of(node) == dtype:
+        return node
+    # `astype` would give a float constant the new type, and not round it.
+    return tirx.Cast(dtype, node) if working_dtype(dtype) != dtype else node.astype(dtype)
+
+
 def wide(node: Expr) -> Expr:
-    """An integer expression with its arithmetic done in 64 bits."""
-    if isinstance(node, tirx.IntImm):
-        return index(node.value)
-    if dtype_of(node) in ("int32", INDEX):
+    """An integer as an int64, with its int32 arithmetic done in int64."""
+    if dtype_of(node) in INDEX_TYPES:
         if isinstance(node, _ARITHMETIC):
             return type(node)(wide(node.a), wide(node.b))
-        is_cast = isinstance(node, tirx.Cast) and dtype_of(node.value) in ("int32", INDEX)
-        if is_cast and not (dtype_of(node) == "int32" and loads_in(node)):  # data may be cut short
+        if is_choice(node):
+            condition, *branches = children(node)
+            return with_children(node, [condition, *map(wide, branches)])
+        if isinstance(node, tirx.Cast) and dtype_of(node) == INDEX and is_integer(node.value):
             return wide(node.value)
-    return node.astype(INDEX)
+    return index(node)
 
 
 def product(factors: Iterable[Expr]) -> Expr:
@@ -146,90 +224,14 @@ def offset_of(buffer: Buffer, indices: Iterable[Expr]) -> Expr:
     return offset
 
 
-def by_offsets(root: IrNode, analyzer: sym.Analyzer) -> IrNode:
+def by_offsets(root: IrNode, simplify: Callable[[Expr], Expr] = simplified) -> IrNode:
     """A reshape takes an offset apart, and this puts it together again, as the last index."""
 
     def place(buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]]:
         if not buffer.ty.strides and (before := len(find(indices, *DIVISIONS))):
-            offset = analyzer.simplify(offset_of(buffer, map(wide, indices)))
+            offset = simplify(offset_of(buffer, map(wide, indices)))
             if len(find(offset, *DIVISIONS)) < before:
                 return buffer, [*[index(0)] * (len(indices) - 1), offset]
         return buffer, indices
 
     return with_accesses(root, place)
-
-
-def slope(expression: Expr, variable: Expr) -> Expr | None:
-    """What `expression` gains when `variable` gains one; None if that varies."""
-    if not uses(expression, variable):
-        return index(0)
-    coefficients = sym.detect_linear_equation(expression, [variable])
-    return simplified(coefficients[0]) if coefficients else None
-
-
-def step_of(load: Expr, variable: Expr) -> int | None:
-    """How many elements `load` moves as `variable` gains one, away from any clamp, if fixed."""
-
-    def unclamped(clamp: Expr) -> Expr:
-        moving = [side for side in (clamp.a, clamp.b) if uses(side, variable)]
-        return moving[0] if len(moving) == 1 else clamp
-
-    offset = offset_of(load.source, load.indices)
-    return constant(
-        slope(tvm_ffi.structural_map(offset, ((tirx.Min, tirx.Max), unclamped)), variable)
-    )
-
-
-@dataclass(frozen=True)
-class Sum:
-    """An integer expression as a constant plus whole multiples of terms that aren't sums."""
-
-    terms: Mapping[tvm_ffi.StructuralKey, int]
-    constant: int = 0
-
-    @staticmethod
-    def of(node: Expr) -> "Sum":
-        match node:
-            case tirx.IntImm():
-                return Sum({}, int(node.value))
-            case tirx.Add() | tirx.Sub():
-                return Sum.of(node.a).plus(Sum.of(node.b), 1 if isinstance(node, tirx.Add) else -1)
-            case tirx.Mul() if constant(node.b) is not None:
-                return Sum({}).plus(Sum.of(node.a), int(node.b.value))
-            case tirx.Mul() if constant(node.a) is not None:
-                return Sum({}).plus(Sum.of(node.b), int(node.a.value))
-        return Sum({structural_key(node): 1})
-
-    def plus(self, other: "Sum", times: int = 1) -> "Sum":
-        terms = collections.Counter(self.terms)
-        terms.update({term: factor * times for term, factor in other.terms.items()})
-        return Sum({t: f for t, f in terms.items() if f}, self.constant + other.constant * times)
-
-    def factor(self, variable: Expr) -> int:
-        return self.terms.get(structural_key(variable), 0)
-
-    def at(self, variable: Expr, value: Expr) -> "Sum":
-        return self.plus(Sum.of(value).plus(Sum.of(variable), -1), self.factor(variable))
-
-    @property
-    def expression(self) -> Expr:
-        return sum((term.key * factor for term, factor in self.terms.items()), index(self.constant))
-
-
-def margin(condition: Expr, truth: bool = True) -> Sum | None:
-    """What is not negative just where an inequality of indices is `truth`; None for any other."""
-    if not isinstance(condition, COMPARISONS[:4]) or dtype_of(condition.a) != INDEX:
-        return None
-    sign = -1 if isinstance(condition, tirx.LT | tirx.LE) else 1
-    is_strict = isinstance(condition, tirx.LT | tirx.GT)
-    held = Sum({}, -is_strict).plus(Sum.of(condition.a - condition.b), sign)
-    return held if truth else Sum({}, -1).plus(held, -1)
-
-
-def conjuncts(condition: Expr, truth: bool = True) -> list[tuple[Expr, bool]]:
-    """The parts of `condition`, each with the value that it needs for the whole to be `truth`."""
-    if isinstance(condition, tirx.Not):
-        return conjuncts(condition.a, not truth)
-    if isinstance(condition, tirx.And if truth else tirx.Or):
-        return conjuncts(condition.a, truth) + conjuncts(condition.b, truth)
-    return [(condition, truth)]

@@ -1,4 +1,4 @@
-"""`Contraction`: a fold in which each operand is used again by many elements of the output."""
+"""`Contraction`: a reduction in which each operand is used again by many elements of the output."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import tvm_ffi
 from tvm import ir
 
-from dlhub._compiler.cpu.schedule.branches import may_trap
+from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.tir.aliases import Expr
-from dlhub._compiler.tir.indices import distinct, loads_in, replaced, step_of, uses
+from dlhub._compiler.tir.expressions import distinct, loads_in, may_trap, replaced, uses
 from dlhub._compiler.tir.nodes import find, operation
 
 _MIN_COLUMNS = 5  # fewer would leave most of a vector empty
@@ -27,7 +27,7 @@ class Contraction:
 
     @staticmethod
     def of(stage: Stage) -> "Contraction | None":
-        if stage.fold is None:
+        if stage.reduction is None:
             return None
         found = filter(None, (_with_column(stage, axis) for axis in reversed(stage.axes)))
         return max(found, key=lambda own: own._fills_vectors(stage), default=None)
@@ -40,8 +40,8 @@ class Contraction:
 
 
 def _with_column(stage: Stage, column: Axis) -> Contraction | None:
-    assert stage.fold
-    update, total = stage.fold.update, stage.fold.total
+    assert stage.reduction
+    update, total = stage.reduction.update, stage.reduction.accumulator
     by_column = [load for load in loads_in(update) if uses(load, column.var)]
     rows = tuple(a for a in stage.axes if uses(update, a.var) and not uses(by_column, a.var))
     if not by_column or not rows or column in rows or column.is_under(_MIN_COLUMNS):

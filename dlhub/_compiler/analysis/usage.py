@@ -1,12 +1,16 @@
 """Proves that a buffer is written in full before it is read. What can't be proved is denied."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from dlhub._compiler.analysis.algebra import Facts, Loaded, Loop, Poly, Unknown, poly
-from dlhub._compiler.analysis.effects import Branch, Effect, Effects, Repeat, Touch
+from dlhub._compiler.analysis.effects import BufferAccess, Effects
+from dlhub._compiler.analysis.facts import Facts
+from dlhub._compiler.analysis.polynomials import Iteration, Loaded, Poly, Unknown, poly
 from dlhub._compiler.analysis.regions import Box, Region, box_inside, join
+from dlhub._compiler.tir.scopes import Else, Frame
 
 _MAX_CASES = 16
 
@@ -23,18 +27,17 @@ class Usage:
 
 def usage(effects: Effects, position: int) -> Usage:
     """This supposes that no reduction in `effects.reduced` is empty."""
-    touches = [t for t in effects.touches if t.position == position and t.action != "read"]
-    if not touches:
+    found, shape = effects.accesses.get(position, []), effects.shapes.get(position, ())
+    actions = {access.action for access in found} - {"read"}
+    if not actions:
         return Usage()
-    actions = {touch.action for touch in touches}
-    shape = effects.shapes[position]
     # Nothing can go wrong with a buffer that has no elements, so suppose that it has some.
-    facts = effects.facts.given(size - 1 for size in (*shape, *map(effects.size, effects.reduced)))
-    flow = _Flow(position, shape, facts)
-    reads, writes = flow.sequence(effects.body)
-    is_whole = not flow.outside(flow.everything, writes) and not effects.may_stop_early
-    is_whole &= "escape" not in actions
-    scatters = any(index.has(Loaded) for touch in touches for index in touch.region.indices)
+    sizes = (*shape, *map(effects.size, effects.reduced))
+    flow = _Flow(effects, shape, effects.ranges.sizes.given(size - 1 for size in sizes))
+    reads, writes = flow.sequence(found, 0)
+    is_whole = "escape" not in actions and not flow.outside(flow.everything, writes)
+    places = [effects.place(access) for access in found if access.action != "read"]
+    scatters = any(index.has(Loaded) for place in places for index in place)
     return Usage(
         is_stored="write" in actions,
         escapes="escape" in actions,
@@ -43,46 +46,57 @@ def usage(effects: Effects, position: int) -> Usage:
     )
 
 
-class _Flow:
-    """For each statement: the reads that may see what was there before it, and its sure writes."""
+_Regions: TypeAlias = tuple[list[Region], list[Region]]
+"""The reads that may see what was there before a statement, and the writes that it surely makes."""
 
-    def __init__(self, position: int, shape: tuple[Poly, ...], facts: Facts) -> None:
-        self.position, self.shape, self.facts = position, shape, facts
+
+class _Flow:
+    """Follows the accesses to one buffer outwards, a frame of their scopes at a time."""
+
+    def __init__(self, effects: Effects, shape: tuple[Poly, ...], facts: Facts) -> None:
+        self.effects, self.shape, self.facts = effects, shape, facts
         self.everything = Box(tuple((poly(0), size) for size in shape)).region
         self.box = functools.cache(lambda region: box_inside(region, facts))
 
-    def sequence(self, effects: Sequence[Effect]) -> tuple[list[Region], list[Region]]:
+    def sequence(self, accesses: Sequence[BufferAccess], depth: int) -> _Regions:
+        """For accesses that share their first `depth` frames."""
+
+        def outermost(access: BufferAccess) -> Frame | BufferAccess:
+            frame = (*access.scope.frames[depth:], access)[0]
+            return frame.other if isinstance(frame, Else) else frame
+
         reads: list[Region] = []
         writes: list[Region] = []
-        for effect in effects:
-            new_reads, new_writes = self.effect(effect)
-            reads += [part for read in new_reads for part in self.outside(read, writes)]
-            writes += new_writes
+        for frame, inside in itertools.groupby(accesses, outermost):
+            if isinstance(frame, BufferAccess):
+                new = self.access(frame)
+            else:
+                new = self.frame(frame, list(inside), depth)
+            reads += [part for read in new[0] for part in self.outside(read, writes)]
+            writes += new[1]
         return list(dict.fromkeys(reads)), list(dict.fromkeys(writes))
 
-    def effect(self, effect: Effect) -> tuple[list[Region], list[Region]]:
-        if isinstance(effect, Repeat):
-            return self.repeat(effect)
-        if isinstance(effect, Branch):
-            return self.branch(effect)
-        return self.touch(effect) if effect.position == self.position else ([], [])
+    def access(self, access: BufferAccess) -> _Regions:
+        if access.action == "escape":
+            return [], [self.everything]
+        region = Region(self.effects.place(access))
+        return ([region], []) if access.action == "read" else ([], [region])
 
-    def touch(self, touch: Touch) -> tuple[list[Region], list[Region]]:
-        if touch.action == "read":
-            return [touch.region], []
-        return [], [touch.region if touch.action == "write" else self.everything]
-
-    def branch(self, branch: Branch) -> tuple[list[Region], list[Region]]:
-        reads, writes = self.sequence(branch.body)
-        other_reads, other_writes = self.sequence(branch.other_body)
-        either_way = [w for w in writes if not self.outside(w, other_writes)]
+    def frame(self, frame: Frame, inside: list[BufferAccess], depth: int) -> _Regions:
+        meaning, ranges = self.effects.ranges.meaning(frame, inside[0].scope), self.effects.ranges
+        others = [each for each in inside if each.scope.frames[depth] is not frame]
+        reads, writes = self.sequence([each for each in inside if each not in others], depth + 1)
+        other_reads, other_writes = self.sequence(others, depth + 1)
+        fails = [ranges.meaning(a.scope.frames[depth], a.scope).conditions for a in others[:1]]
+        either_way = [w for w in writes if other_writes and not self.outside(w, other_writes)]
         either_way += [w for w in other_writes if not self.outside(w, writes)]
+        reads = [read.where(*meaning.conditions) for read in reads]
+        reads += [read.where(*fails[0]) for read in other_reads]
+        writes = [self.guarded(w, meaning.conditions) for w in writes if w not in either_way]
+        writes += [self.guarded(w, fails[0]) for w in other_writes if w not in either_way]
+        writes = either_way + writes
         return (
-            [read.where(*branch.guards) for read in reads]
-            + [read.where(*branch.other_guards) for read in other_reads],
-            either_way
-            + [self.guarded(w, branch.guards) for w in writes if w not in either_way]
-            + [self.guarded(w, branch.other_guards) for w in other_writes if w not in either_way],
+            self.repeat(meaning.iteration, reads, writes) if meaning.iteration else (reads, writes)
         )
 
     def guarded(self, write: Region, guards: Sequence[Poly]) -> Region:
@@ -90,16 +104,14 @@ class _Flow:
         bounds = [size - index - 1 for size, index in zip(self.shape, write.indices, strict=True)]
         return write.where(*(guard for guard in guards if guard not in bounds))
 
-    def repeat(self, repeat: Repeat) -> tuple[list[Region], list[Region]]:
-        loop = repeat.loop
-        reads, writes = self.sequence(repeat.body)
+    def repeat(self, loop: Iteration, reads: list[Region], writes: list[Region]) -> _Regions:
         if len(writes) > 1:  # such as y[2*i] and y[2*i + 1], which fill nothing by themselves
             boxes = [box for write in writes if (box := self.box(write))]
             writes += [box.region for box in join(boxes) if box not in boxes]
         exposed = [self.across(loop, read, writes) for read in reads]
         return [r for r in exposed if self.is_possible(r)], [w.over(loop) for w in writes]
 
-    def across(self, loop: Loop, read: Region, writes: list[Region]) -> Region:
+    def across(self, loop: Iteration, read: Region, writes: list[Region]) -> Region:
         """A reduction or a scan reads what the iteration before wrote, except in the first."""
         previous = [write.rewritten({loop: poly(loop) - 1}) for write in writes]
         if self.outside(read.where(poly(loop) - 1), previous):

@@ -13,28 +13,25 @@ The pieces' outputs are then added up. That is how a weight gets its gradient fr
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from tvm import ir, tirx
 
+from dlhub._compiler.ir.combiners import Combiner
+from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.tir.aliases import Buffer, Expr
-from dlhub._compiler.tir.nodes import children, dtype_of, is_float, operation
-from dlhub._compiler.transforms.gradients.dataflow import (
-    Dataflow,
-    Reduction,
-    Stage,
-    has_shape,
-    shape_of,
+from dlhub._compiler.tir.expressions import INDEX, is_constant, loads_in, same
+from dlhub._compiler.tir.nodes import (
+    children,
+    dtype_of,
+    is_buffer,
+    is_choice,
+    is_float,
+    scalars_in,
 )
-from dlhub._compiler.transforms.gradients.expressions import (
-    INDEX,
-    is_constant,
-    is_same,
-    loads,
-    rewritten,
-    variables,
-)
+from dlhub._compiler.transforms.gradients.dataflow import Dataflow, shape_of
+from dlhub._compiler.transforms.gradients.terms import Term
 from dlhub._kernels.derivations import Split
 
 Member = tuple[Buffer, Hashable]
@@ -44,7 +41,7 @@ Group = frozenset[Member]
 
 def splits_of(flow: Dataflow) -> dict[Group, Split]:
     """Each split, by the axes and loops that it cuts."""
-    stages, found = flow.needed_for(flow.outputs.values()), {}
+    stages, found = flow.stages_for(flow.outputs.values()), {}
     for group in _groups(stages, flow):
         inputs, outputs = (_axes_in(group, buffers) for buffers in (flow.inputs, flow.outputs))
         sums = _PartialSums(flow, group)
@@ -67,35 +64,30 @@ def for_pieces(flow: Dataflow) -> Dataflow:
         sizes |= dict.fromkeys(group, ir.Var(f"piece{number}", INDEX))
 
     def resized(like: Buffer, cut_as: Buffer) -> Buffer:
-        if not has_shape(like):
+        if not is_buffer(like):
             return like
         shape = [sizes.get((cut_as, axis), size) for axis, size in enumerate(shape_of(like))]
         return tirx.decl_buffer(shape, dtype_of(like), like.name)
 
-    stages = flow.needed_for(flow.outputs.values())
+    stages = flow.stages_for(flow.outputs.values())
     new = {
         each: resized(each, each) for each in [*flow.inputs.values(), *(s.buffer for s in stages)]
     }
 
-    def moved(root: Expr) -> Expr:
-        def replacement(node: Expr) -> Expr | None:
-            if isinstance(node, ir.TensorLoad):
-                return tirx.BufferLoad(new[node.source], [*map(moved, node.indices)])
-            return None
-
-        return rewritten(root, replacement)
-
     def cut(stage: Stage) -> Stage:
-        loops = {k: sizes.get((stage.buffer, k), extent) for k, extent in stage.term.loops.items()}
-        term = replace(stage.term.mapped(moved), loops=loops)
-        return replace(stage, buffer=new[stage.buffer], term=term)
+        def resized(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+            return tuple(Axis(a.var, sizes.get((stage.buffer, a.var), a.extent)) for a in axes)
+
+        piece = stage.substituted(new)
+        reduction = piece.reduction and replace(piece.reduction, axes=resized(stage.reduced))
+        return replace(piece, axes=resized(stage.axes), reduction=reduction)
 
     return Dataflow(
         inputs={position: new[each] for position, each in flow.inputs.items()},
         outputs={position: new[each] for position, each in flow.outputs.items()},
         declared={i: resized(flow.declared[i], each) for i, each in flow.outputs.items()},
         sizes=flow.sizes,
-        stages=list(map(cut, stages)),
+        steps=list(map(cut, stages)),
     )
 
 
@@ -103,12 +95,12 @@ def _groups(stages: list[Stage], flow: Dataflow) -> Iterator[Group]:
     """The axes and loops that are tied together, except where one of them must stay whole."""
     ties, whole = defaultdict[Member, set[Member]](set), set[Member]()
     for stage in stages:
-        term, own = stage.term, stage.buffer
-        accesses = [(load.source, load.indices) for load in loads(*term.parts)]
+        term, own = Term.of(stage), stage.buffer
+        accesses = [(load.source, load.indices) for load in loads_in(term.parts)]
         computed = [term.value, *term.conditions]
         for buffer, indices in [(own, term.indices), *accesses]:
             for axis, (index, size) in enumerate(zip(indices, shape_of(buffer), strict=True)):
-                if isinstance(index, ir.Var) and is_same(term.loops.get(index), size):
+                if isinstance(index, ir.Var) and same(term.loops.get(index), size):
                     ties[own, index].add((buffer, axis))
                     ties[buffer, axis].add((own, index))
                 else:
@@ -116,7 +108,7 @@ def _groups(stages: list[Stage], flow: Dataflow) -> Iterator[Group]:
                     computed.append(index)
         # A piece doesn't know where it starts, so a loop's variable may serve only as an index.
         whole.update((own, loop) for loop in _outside_loads(computed))
-        whole.update((own, loop) for loop in variables(*term.loops.values()))
+        whole.update((own, loop) for loop in scalars_in(term.loops.values()))
     seen = set[Member]()
     for buffer in flow.inputs.values():
         for start in ((buffer, axis) for axis in range(len(shape_of(buffer)))):
@@ -159,12 +151,12 @@ def _is_free(flow: Dataflow, stages: list[Stage], group: Group) -> bool:
     sizes: dict[Member, Expr] = {}
     for buffer in [*flow.inputs.values(), *(stage.buffer for stage in stages)]:
         sizes |= {(buffer, axis): size for axis, size in enumerate(shape_of(buffer))}
-    sizes |= {(s.buffer, loop): size for s in stages for loop, size in s.term.loops.items()}
+    sizes |= {(s.buffer, loop): size for s in stages for loop, size in Term.of(s).loops.items()}
     size = sizes[next(iter(group))]
     others = [each for member, each in sizes.items() if member not in group]
-    others += [part for stage in stages for part in stage.term.parts]
-    others += [each for each in flow.inputs.values() if not has_shape(each)]
-    return isinstance(size, ir.Var) and size not in variables(*others)
+    others += [part for stage in stages for part in Term.of(stage).parts]
+    others += [each for each in flow.inputs.values() if not is_buffer(each)]
+    return isinstance(size, ir.Var) and size not in scalars_in(others)
 
 
 class _PartialSums:
@@ -184,10 +176,10 @@ class _PartialSums:
 
     def admit(self, stage: Stage) -> bool:
         """Whether a piece can compute its share of the stage."""
-        term = stage.term
+        term = Term.of(stage)
         cut = [loop for loop in term.loops if (stage.buffer, loop) in self._group]
-        is_summed = bool(cut) and cut[0] not in variables(
-            *(i for i in term.indices if not loads(i))
+        is_summed = bool(cut) and cut[0] not in scalars_in(
+            [i for i in term.indices if not loads_in(i)]
         )
         if self._reads_one(*term.parts):
             is_linear = not self._reads_one(*term.indices, *term.conditions)
@@ -196,11 +188,15 @@ class _PartialSums:
         elif not is_summed:
             return True
         self.buffers.add(stage.buffer)
-        is_plain_sum = stage.reduction is Reduction.SUM and is_constant(stage.initial, 0)
-        return is_float(stage.buffer) and (stage.reduction is None or is_plain_sum)
+        is_plain_sum = (
+            stage.combiner is Combiner.SUM
+            and stage.reduction
+            and is_constant(stage.reduction.initial, 0)
+        )
+        return is_float(stage.buffer) and (stage.reduction is None or bool(is_plain_sum))
 
     def _reads_one(self, *roots: Expr) -> bool:
-        return any(load.source in self.buffers for load in loads(*roots))
+        return any(load.source in self.buffers for load in loads_in(roots))
 
     def _is_linear(self, node: Expr) -> bool:
         """Whether its values on the pieces add up to its value on the whole."""
@@ -216,9 +212,9 @@ class _PartialSums:
         if isinstance(node, tirx.Mul | tirx.Div):
             is_swapped = isinstance(node, tirx.Mul) and self._reads_one(node.b)
             partial, factor = (node.b, node.a) if is_swapped else (node.a, node.b)
-            self.are_rescaled |= bool(loads(factor) or self._data & variables(factor).keys())
+            self.are_rescaled |= bool(loads_in(factor) or self._data & scalars_in(factor).keys())
             return not self._reads_one(factor) and self._is_linear(partial)
-        if isinstance(node, tirx.Select) or operation(node) == "if_then_else":
+        if is_choice(node):
             condition, *branches = children(node)
             return not self._reads_one(condition) and all(map(self._is_linear, branches))
         return False
