@@ -184,8 +184,8 @@ def test_an_update_is_derived_from_the_old_values():
     [
         (
             "for i in range(n):\n        y[i] = x[i]\n"
-            "    for i in range(1, n):\n        y[i] = y[i] * y[i - 1]",
-            r"`y\[i\] = y\[i\] \* y\[i - 1\]`: it reads y where another iteration writes it",
+            "    for i in range(1, n):\n        y[i] = y[i] * y[i // 2]",
+            r"`y\[i\] = y\[i\] \* y\[i // 2\]`: it reads y where another iteration writes it",
         ),
         (
             "for i in range(n):\n        y[i] = x[i]\n"

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from tvm import tirx
 
 from dlhub._compiler.analysis.dependences import is_transparent
-from dlhub._compiler.ir.stages import Stage, StageKind
+from dlhub._compiler.ir.stages import Axis, Stage, StageKind
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.expressions import substituted
 from dlhub._compiler.tir.nodes import buffers_in, find, variables_in
@@ -40,6 +40,30 @@ class Opaque:
         return replace(self, statement=substituted(self.statement, values))
 
 
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """Stages that share one loop in order, since each step reads what the steps before it wrote."""
+
+    stages: tuple[Stage, ...]
+    steps: tuple[Axis, ...]  # the axis of each stage that the loop runs along
+    is_reversed: bool
+
+    @property
+    def variables(self) -> set[Expr]:
+        return {variable for stage in self.stages for variable in stage.variables}
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {buffer for stage in self.stages for buffer in stage.reads}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {stage.buffer for stage in self.stages}
+
+    def substituted(self, values: Mapping[Expr, Expr]) -> "Recurrence":
+        return replace(self, stages=tuple(stage.substituted(values) for stage in self.stages))
+
+
 Step: TypeAlias = Stage | Opaque
 
 
@@ -54,6 +78,7 @@ class Nest:
     stages: tuple[Stage, ...]
     temporaries: tuple[Buffer, ...] = ()
     is_tuned: bool = False  # it has a schedule, scratch arrays or checks that the stages lack
+    ahead: tuple[Buffer, ...] = ()  # histories that are read before the stage that writes them
 
     @property
     def is_regular(self) -> bool:

@@ -13,16 +13,16 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 from tvm import ir, s_tir, tirx
 
 from dlhub._compiler.analysis.dependences import separating_loops
 from dlhub._compiler.analysis.ranges import Ranges
 from dlhub._compiler.analysis.regions import fills
+from dlhub._compiler.ir.histories import with_histories
 from dlhub._compiler.ir.nests import Nest, Opaque
 from dlhub._compiler.ir.stages import Axis, Reduction, Stage, StageKind
-from dlhub._compiler.ir.stores import Resolver, Stores, UnreadableError
+from dlhub._compiler.ir.stores import Groups, Resolver, Stores, UnreadableError, places_of
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.dtypes import INDEX_TYPES
 from dlhub._compiler.tir.expressions import (
@@ -36,9 +36,6 @@ from dlhub._compiler.tir.expressions import (
 )
 from dlhub._compiler.tir.nodes import assigned_once, buffers_in, dtype_of, is_pure, sizes_in
 from dlhub._compiler.tir.scopes import Scope
-
-_Groups: TypeAlias = list[list[Stage]]
-"""Stores in order, with those that are made at once together."""
 
 
 def outermost(body: Stmt) -> tuple[list[Stmt], list[Buffer]]:
@@ -65,14 +62,21 @@ def without_named_sizes(body: Stmt) -> list[Stmt]:
 
 
 def read_nests(
-    statements: Sequence[Stmt], scratch: Collection[Buffer], names: Resolver | None = None
+    statements: Sequence[Stmt],
+    scratch: Collection[Buffer],
+    names: Resolver | None = None,
+    *,
+    histories: bool = False,
 ) -> Iterator[Nest | Opaque]:
-    """Each statement in the one form. Nothing but these statements uses the `scratch` buffers."""
+    """Each statement in the one form. Nothing but these statements uses the `scratch` buffers.
+
+    With `histories`, a recurrence is read as histories.py describes, for its derivative.
+    """
     users = Counter(buffer for statement in statements for buffer in buffers_in(statement))
     private = {buffer for buffer in scratch if users[buffer] == 1}
     for statement in statements:
         try:
-            yield _nest(statement, private, names or Resolver())
+            yield _nest(statement, private, names or Resolver(), histories)
         except UnreadableError as error:
             yield Opaque(statement, error.reason, error.culprit)
 
@@ -88,7 +92,7 @@ def _is_size(value: Expr) -> bool:
     return dtype_of(value) in INDEX_TYPES and is_pure(value) and not loads_in(value)
 
 
-def _nest(statement: Stmt, private: set[Buffer], names: Resolver) -> Nest:
+def _nest(statement: Stmt, private: set[Buffer], names: Resolver, histories: bool) -> Nest:
     if isinstance(statement, tirx.Bind):
         raise UnreadableError("it names a value for the statements that follow", statement)
     stores = Stores(statement, names)
@@ -103,9 +107,12 @@ def _nest(statement: Stmt, private: set[Buffer], names: Resolver) -> Nest:
             is_tuned |= any(constant(size) != 1 for size in buffer.ty.shape)
             expanded, groups = _expanded(buffer, shape, axes, groups, ranges)
             temporaries.append(expanded)
-    _check_order(groups := _with_starts_apart(groups), ranges)
+    groups, ahead = _with_starts_apart(groups), list[Buffer]()
+    if histories:
+        groups, ahead = with_histories(groups, stores.names, ranges)
+    _check_order(groups, ranges)
     stages = tuple(stage for group in groups for stage in _stages(group, ranges))
-    return Nest(statement, stages, tuple(temporaries), is_tuned)
+    return Nest(statement, stages, tuple(temporaries), is_tuned, tuple(ahead))
 
 
 def _refilling(
@@ -122,8 +129,8 @@ def _refilling(
 
 
 def _expanded(
-    buffer: Buffer, shape: list[Expr], axes: tuple[Axis, ...], groups: _Groups, ranges: Ranges
-) -> tuple[Buffer, _Groups]:
+    buffer: Buffer, shape: list[Expr], axes: tuple[Axis, ...], groups: Groups, ranges: Ranges
+) -> tuple[Buffer, Groups]:
     """A buffer with a copy of `buffer` for each point of `axes`, and the stores that use it."""
     if uses(shape, *(axis.var for axis in axes)) or loads_in(shape):
         raise UnreadableError(f"the size of {buffer.name} is not fixed by the sizes")
@@ -141,9 +148,9 @@ def _expanded(
     return new, [[s.mapped(lambda x: with_accesses(x, place)) for s in group] for group in groups]
 
 
-def _with_starts_apart(groups: _Groups) -> _Groups:
+def _with_starts_apart(groups: Groups) -> Groups:
     """Each `if k == 0: y[i] = 0` that precedes the updates of `y`, taken out of its loop."""
-    result: _Groups = []
+    result: Groups = []
     for group in groups:
         store, first = group[0], dict[Axis, Expr]()
         for test in store.conditions:
@@ -164,17 +171,12 @@ def _meet(a: Stage, b: Stage) -> bool:
     return a.buffer in b.reads | b.writes or b.buffer in a.reads
 
 
-def _places(store: Stage, buffer: Buffer) -> list[tuple[Sequence[Expr], Scope]]:
-    found = [load.indices for load in (store.element, *store.loads) if load.source.same_as(buffer)]
-    return [(indices, Scope(store.axes)) for indices in found]
-
-
-def _check_order(groups: _Groups, ranges: Ranges) -> None:
+def _check_order(groups: Groups, ranges: Ranges) -> None:
     """Stores that share a loop may each have it to themselves if its iterations share nothing."""
     for writers, others in itertools.permutations(groups, 2):
         for writer, other in itertools.product(writers, others):
             shared = {axis.var for axis in writer.axes if axis in other.axes}
-            if shared and (places := _places(other, writer.buffer)):
+            if shared and (places := places_of(other, writer.buffer)):
                 written = (writer.indices, Scope(writer.axes))
                 if not shared <= separating_loops([written, *places], ranges):
                     reason = f"{writer.buffer.name} passes from one iteration of a loop to another"
@@ -190,7 +192,7 @@ def _stages(group: list[Stage], ranges: Ranges) -> list[Stage]:
     reductions = {
         b: s.reduction for b, s in stages.items() if s.kind is StageKind.REDUCTION and s.reduction
     }
-    places = [indices for s in group for buffer in stages for indices, _ in _places(s, buffer)]
+    places = [indices for s in group for buffer in stages for indices, _ in places_of(s, buffer)]
     for _ in group:
         needs = {b: own.union(*map(needs.__getitem__, own)) - {b} for b, own in needs.items()}
     # Each starts from what the others' buffers hold, so it must come before them.
@@ -213,7 +215,7 @@ def _stages(group: list[Stage], ranges: Ranges) -> list[Stage]:
 
 def _classified(store: Stage, ranges: Ranges) -> Stage:
     """A store with its loops sorted into those that are independent and those that run in order."""
-    places, element = _places(store, store.buffer), store.element
+    places, element = places_of(store, store.buffer), store.element
     independent = separating_loops(places, ranges)
     own = [axis for axis in store.axes if uses(store.indices, axis.var)]
     in_place = None

@@ -4,7 +4,7 @@ Each loop becomes an `Axis` from 0, each name is replaced by its value, and indi
 to 64 bits. A store is then a `Stage` in form only, since its points may depend on each other.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -57,6 +57,8 @@ _KNOWN = (tirx.SeqStmt, tirx.For, tirx.IfThenElse, tirx.Bind, tirx.BufferStore, 
 _EXPOSING = ("address_of", "buffer_data")
 _MAX_NODES = 10_000  # a chain of names may double in size at each link
 
+Groups: TypeAlias = list[list[Stage]]
+"""Stores in order, with those that are made at once together."""
 _Around: TypeAlias = tuple[tuple[Axis, ...], tuple[Guard, ...]]
 
 
@@ -113,7 +115,7 @@ class Stores:
     """
 
     def __init__(self, statement: Stmt, names: Resolver) -> None:
-        self.groups: list[list[Stage]] = []
+        self.groups: Groups = []
         self.allocated: dict[Buffer, tuple[Axis, ...]] = {}  # and the loops around each
         self.is_tuned = False
         self.names = Resolver(names.values)
@@ -228,6 +230,12 @@ class Stores:
         # A triangle is a box with a guard.
         box = replace(axis, extent=simplified(ends[1].expression))
         return (box,), (Guard(axis.var < axis.extent),)
+
+
+def places_of(store: Stage, buffer: Buffer) -> list[tuple[Sequence[Expr], Scope]]:
+    """Where a store reads and writes `buffer`."""
+    found = [load.indices for load in (store.element, *store.loads) if load.source.same_as(buffer)]
+    return [(indices, Scope(store.axes)) for indices in found]
 
 
 def _merged(branch: Stmt) -> Stmt:

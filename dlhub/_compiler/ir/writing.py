@@ -6,7 +6,7 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from dlhub._compiler.ir.nests import Opaque, Step
+from dlhub._compiler.ir.nests import Opaque, Recurrence, Step
 from dlhub._compiler.ir.stages import Axis, Stage, StageKind, buffer_over
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
 from dlhub._compiler.tir.expressions import constant, index, same, substituted, uses, wide
@@ -17,7 +17,7 @@ _DETECT_REGIONS = {"tirx.script_parsing_detect_access": index(3)}
 
 
 def write_body(
-    function: tirx.PrimFunc, steps: Sequence[Step], scratch: Sequence[Buffer]
+    function: tirx.PrimFunc, steps: Sequence[Step | Recurrence], scratch: Sequence[Buffer]
 ) -> tirx.PrimFunc:
     """`function` with a body that allocates `scratch` and runs `steps`."""
     scratch = list(scratch)
@@ -90,10 +90,24 @@ def looped(axes: Iterable[Axis], body: Stmt, kind: int = tirx.ForKind.SERIAL) ->
     return body
 
 
-def _nests(step: Step, names: set[str], scratch: list[Buffer]) -> Iterator[Stmt]:
+def _nests(step: Step | Recurrence, names: set[str], scratch: list[Buffer]) -> Iterator[Stmt]:
     """It adds the names of its blocks to `names`, and the buffers that they need to `scratch`."""
     if isinstance(step, Opaque):
         yield step.statement
+        return
+    if isinstance(step, Recurrence):
+        loop = Axis.new("step", step.steps[0].extent)
+        place = loop.extent - 1 - loop.var if step.is_reversed else loop.var
+        parts = [
+            replace(
+                stage.substituted({own.var: place}),
+                axes=tuple(a for a in stage.axes if a is not own),
+            )
+            for stage, own in zip(step.stages, step.steps, strict=True)
+        ]
+        yield looped(
+            [loop], tirx.stmt_seq(*(x for part in parts for x in _nests(part, names, scratch)))
+        )
         return
     reduction, name, count = step.reduction, step.buffer.name, 0
     if reduction and step.in_place and not same(reduction.initial, step.element):

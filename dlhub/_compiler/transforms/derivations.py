@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tvm import ir, tirx
 
 from dlhub._compiler.ir.combiners import Combiner
+from dlhub._compiler.ir.nests import Recurrence
 from dlhub._compiler.ir.stages import Stage, extents_of
 from dlhub._compiler.ir.writing import write_body
 from dlhub._compiler.tir.aliases import Buffer, Expr
@@ -45,8 +46,15 @@ def derive(
         return found._replace(exact=lambda: _batched(name, exact(), outputs, request).function)
     if request.mode is Mode.PIECE:
         return _for_a_piece(name, function, outputs, request)
-    flow = read_dataflow(exact() if exact else function, outputs)
-    found = _derivative(name, flow, request, exact=False)
+    flow = read_dataflow(source := exact() if exact else function, outputs)
+    try:
+        found = _derivative(name, flow, request, exact=False)
+    except NotDerivableError as error:
+        try:  # histories take memory, so they are kept only where an obstacle is in the way
+            flow = read_dataflow(source, outputs, histories=True)
+            found = _derivative(name, flow, request, exact=False)
+        except NotDerivableError:
+            raise error from None
     if not any(isinstance(s, Stage) and s.combiner is Combiner.PRODUCT for s in flow.steps):
         return found
     again = functools.cache(lambda: _derivative(name, flow, request, exact=True).function)
@@ -153,7 +161,10 @@ def _written(
     sources |= {size: Source("size", *at) for size, at in flow.sizes.items() if size in needed}
     attributes = {"global_symbol": name, "tirx.noalias": True, "s_tir": True}
     function = tirx.PrimFunc([*sources, *outputs], tirx.Evaluate(0)).with_attrs(attributes)
-    scratch = dict.fromkeys(step.buffer for step in steps if isinstance(step, Stage))
+    stages = [
+        s for step in steps for s in (step.stages if isinstance(step, Recurrence) else [step])
+    ]
+    scratch = dict.fromkeys(stage.buffer for stage in stages if isinstance(stage, Stage))
     function = write_body(function, steps, [each for each in scratch if each not in outputs])
     return Derived(function, Wiring(tuple(sources.values()), positions))
 

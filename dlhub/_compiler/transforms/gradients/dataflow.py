@@ -35,12 +35,15 @@ class Dataflow:
     sizes: dict[Expr, tuple[int, int]] = field(default_factory=dict)  # (position, axis)
     steps: list[Step] = field(default_factory=list)
     obstacles: dict[Step, tuple[str, Stmt]] = field(default_factory=dict)  # why, and where
+    ahead: set[Buffer] = field(default_factory=set)  # histories that earlier steps may read
     constants: dict[Buffer, Expr] = field(default_factory=dict)  # buffers that hold one value
     statement: Stmt = None  # the one that new stages come from
 
     def extended(self) -> "Dataflow":
         """A copy to add stages to."""
-        return replace(self, steps=list(self.steps), constants=dict(self.constants))
+        return replace(
+            self, steps=list(self.steps), constants=dict(self.constants), ahead=set(self.ahead)
+        )
 
     def load(self, source: Expr, indices: Sequence[Expr]) -> Expr:
         """An element of a buffer, or a scalar input, in its working type."""
@@ -70,6 +73,16 @@ class Dataflow:
         self.steps.append(stage)
         return buffer
 
+    def history(self, name: str, like: Buffer) -> Buffer:
+        """A buffer that may be read before `close` defines it, at other steps of its first axis."""
+        buffer = tirx.decl_buffer(shape_of(like), working_dtype(dtype_of(like)), name)
+        self.ahead.add(buffer)
+        return buffer
+
+    def close(self, history: Buffer, axes: Loops, value: Expr) -> Buffer:
+        self.steps.append(Stage(history, tuple(axes), value, as_axes(axes)))
+        return history
+
     def reduce(
         self,
         name: str,
@@ -97,12 +110,11 @@ class Dataflow:
         return buffer
 
     def needed_for(self, buffers: Iterable[Buffer]) -> list[Step]:
-        needed, steps = set(buffers), []
-        for step in reversed(self.steps):
-            if not needed.isdisjoint(step.writes):
-                steps.append(step)
-                needed |= step.reads
-        return steps[::-1]
+        needed, count = set(buffers), -1
+        while count < (count := len(needed)):  # a history leads back to later steps
+            for step in reversed(self.steps):
+                needed |= set() if needed.isdisjoint(step.writes) else step.reads
+        return [step for step in self.steps if not needed.isdisjoint(step.writes)]
 
     def stages_for(self, buffers: Iterable[Buffer]) -> list[Stage]:
         """The same steps. Raises NotDerivableError if one is an obstacle."""

@@ -1,8 +1,9 @@
 """Reverse and forward mode. Both recompute what they need, so they read inputs and no output."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from tvm import ir, tirx
 
@@ -19,6 +20,8 @@ from dlhub._compiler.transforms.gradients.dataflow import Dataflow, blaming, sha
 from dlhub._compiler.transforms.gradients.partials import Partial, check_no_bit_tricks, partials
 from dlhub._compiler.transforms.gradients.sums import summed
 from dlhub._compiler.transforms.gradients.terms import Term, added, loops_over, multiplied
+
+_T = TypeVar("_T")
 
 
 def reverse(
@@ -37,26 +40,35 @@ def reverse(
         axes = loops_over(shape_of(seed))
         terms[flow.outputs[position]].append(Term(axes, tuple(axes), flow.load(seed, list(axes))))
 
+    # A history's gradient is needed before all its terms are known, so it is a history too.
+    histories = {
+        stage.buffer: flow.history(f"grad_{stage.buffer.name}", stage.buffer)
+        for stage, _ in steps
+        if stage.buffer in flow.ahead
+    }
+
     def gradient(source: Expr) -> Buffer:
         name, axes = f"grad_{source.name}", loops_over(shape_of(source))
         dtype = working_dtype(dtype_of(source))
-        parts = [cast(summed(flow, name, axes, term), dtype) for term in terms[source]]
-        return flow.define(name, axes, added(parts, dtype))
-
-    for stage, found in reversed(steps):
-        if stage.buffer not in terms:
-            continue
-        incoming, is_masked = (
-            flow.load(gradient(stage.buffer), stage.indices),
-            stage.buffer in masked,
+        value = added(
+            [cast(summed(flow, name, axes, each), dtype) for each in terms[source]], dtype
         )
+        if source in histories:
+            return flow.close(histories[source], axes, value)
+        return flow.define(name, axes, value)
+
+    masked.update(histories)
+    for stage, found in reversed(steps):
+        own = histories[stage.buffer] if stage.buffer in histories else gradient(stage.buffer)
+        incoming, is_masked = flow.load(own, stage.indices), stage.buffer in masked
         for partial in found:
             value = _chained(stage, incoming, partial.value, is_masked)
-            terms[partial.source].append(
-                Term(Term.of(stage).loops, partial.indices, value, partial.guards)
-            )
+            term = Term(Term.of(stage).loops, partial.indices, value, partial.guards)
+            terms[partial.source].append(term)
             if is_masked or partial.guards or not _covers(partial, stage):
                 masked.add(partial.source)
+    for history in histories:
+        gradient(history)
     return {
         source: gradient(source)
         for source in flow.inputs.values()
@@ -69,7 +81,10 @@ def forward(
 ) -> dict[Expr, Expr]:
     """The tangent of each buffer on the way to `outputs`, from those of some inputs."""
     tangents, masked = dict(seeds), set[Expr]()
-    for stage, found in _active_stages(flow, set(seeds), outputs, exact):
+    steps = _active_stages(flow, set(seeds), outputs, exact)
+    for history in [stage.buffer for stage, _ in steps if stage.buffer in flow.ahead]:
+        tangents[history] = flow.history(f"d_{history.name}", history)
+    for stage, found in steps:
         name, term, dtype = f"d_{stage.buffer.name}", Term.of(stage), dtype_of(stage.buffer)
         axes, parts = loops_over(shape_of(stage.buffer)), []
         for partial in found:
@@ -80,7 +95,10 @@ def forward(
             )
             if partial.guards or partial.source in masked or stage.in_place:
                 masked.add(stage.buffer)
-        tangents[stage.buffer] = flow.define(name, axes, added(parts, dtype))
+        if stage.buffer in tangents:
+            flow.close(tangents[stage.buffer], axes, added(parts, dtype))
+        else:
+            tangents[stage.buffer] = flow.define(name, axes, added(parts, dtype))
     return tangents
 
 
@@ -91,8 +109,34 @@ def _active_stages(
 
     Raises NotDerivableError if an obstacle does. One that only gives indices or conditions doesn't.
     """
-    active, partials_of = set(inputs), dict[Step, list[Partial]]()
-    for step in flow.needed_for(outputs):
+    needed, active = flow.needed_for(outputs), set(inputs)
+    partials_of = _until_settled(flow, active, lambda: _partials_of(flow, needed, active))
+    reached = set(outputs)
+
+    def leading_to_outputs() -> list[Stage]:
+        stages = []
+        for step, found in reversed(partials_of.items()):
+            if reached & active & step.writes:
+                stages.append(flow.as_stage(step))
+                reached.update(partial.source for partial in found)
+        return stages[::-1]
+
+    stages = _until_settled(flow, reached, leading_to_outputs)
+    return [(stage, _weighted(flow, stage, partials_of[stage], exact)) for stage in stages]
+
+
+def _until_settled(flow: Dataflow, buffers: set[Expr], sweep: Callable[[], _T]) -> _T:
+    """A sweep adds to `buffers`. It runs again if it added a history, which it may have passed."""
+    while True:
+        before, result = buffers & flow.ahead, sweep()
+        if before == buffers & flow.ahead:
+            return result
+
+
+def _partials_of(flow: Dataflow, steps: list[Step], active: set[Expr]) -> dict[Step, list[Partial]]:
+    """Those of the steps that read an `active` value. What they write is added to those."""
+    partials_of: dict[Step, list[Partial]] = {}
+    for step in steps:
         if step in flow.obstacles or not isinstance(step, Stage):
             if active & step.variables:
                 partials_of[step] = []
@@ -103,12 +147,7 @@ def _active_stages(
             if found := partials(value, active):
                 partials_of[step] = found
                 active.add(step.buffer)
-    reached, stages = set(outputs), list[Stage]()
-    for step, found in reversed(partials_of.items()):
-        if reached & active & step.writes:
-            stages.append(flow.as_stage(step))
-            reached.update(partial.source for partial in found)
-    return [(stage, _weighted(flow, stage, partials_of[stage], exact)) for stage in stages[::-1]]
+    return partials_of
 
 
 def _weighted(flow: Dataflow, stage: Stage, found: list[Partial], exact: bool) -> list[Partial]:

@@ -8,18 +8,19 @@ from tvm import ir, tirx
 
 from dlhub._compiler.analysis.linear import coefficients
 from dlhub._compiler.analysis.polynomials import polynomial
-from dlhub._compiler.ir.nests import Step
+from dlhub._compiler.ir.nests import Recurrence, Step
 from dlhub._compiler.ir.stages import Stage, StageKind
 from dlhub._compiler.tir.aliases import Buffer, Expr
 from dlhub._compiler.tir.expressions import cast, is_constant, loads_in, same
 from dlhub._compiler.tir.nodes import dtype_of, is_buffer, variables_in
+from dlhub._compiler.transforms.gradients.cycles import in_running_order
 from dlhub._compiler.transforms.gradients.dataflow import Dataflow, as_axes, shape_of
 from dlhub._compiler.transforms.gradients.terms import loops_over
 
 
-def final_steps(flow: Dataflow, results: Mapping[Buffer, Buffer]) -> list[Step]:
+def final_steps(flow: Dataflow, results: Mapping[Buffer, Buffer]) -> list[Step | Recurrence]:
     """The steps that fill each output parameter with a buffer of `flow`."""
-    steps = flow.needed_for(results.values())
+    steps = in_running_order(flow, flow.needed_for(results.values()))
     writers = Counter(buffer for step in steps for buffer in step.writes)
     moved: dict[Buffer, Buffer] = {}
     for output, source in results.items():
@@ -33,16 +34,16 @@ def final_steps(flow: Dataflow, results: Mapping[Buffer, Buffer]) -> list[Step]:
     return _cropped(steps, set(results))
 
 
-def mentioned(steps: Sequence[Step]) -> set[Expr]:
+def mentioned(steps: Sequence[Step | Recurrence]) -> set[Expr]:
     """The buffers and variables that the steps need."""
     found = {variable for step in steps for variable in step.variables}
     return found | variables_in([shape_of(each) for each in found if is_buffer(each)])
 
 
-def _cropped(steps: list[Step], outputs: set[Buffer]) -> list[Step]:
+def _cropped(steps: list[Step | Recurrence], outputs: set[Buffer]) -> list[Step | Recurrence]:
     """What is only copied in part, as a padded array's gradient is, is computed for that part."""
     users = Counter(buffer for step in steps for buffer in step.reads | step.writes)
-    kept, definitions = list[Step](), dict[Buffer, Stage]()
+    kept, definitions = list[Step | Recurrence](), dict[Buffer, Stage]()
     for step in steps:
         if isinstance(step, Stage):
             whole = definitions.get(step.value.source) if _is_crop(step) else None

@@ -45,8 +45,13 @@ from dlhub._compiler.transforms.gradients.terms import Loops, Term, guarded, loo
 from dlhub._kernels.derivations import NotDerivableError
 
 
-def read_dataflow(function: tirx.PrimFunc, outputs: Collection[int]) -> Dataflow:
-    """The `out` parameters are at `outputs`. They start as zeros, as scratch buffers do."""
+def read_dataflow(
+    function: tirx.PrimFunc, outputs: Collection[int], *, histories: bool = False
+) -> Dataflow:
+    """The `out` parameters are at `outputs`. They start as zeros, as scratch buffers do.
+
+    With `histories` a recurrence is a cycle of stages, and without it an obstacle.
+    """
     flow = Dataflow()
     names = _declare(flow, function)
     statements, scratch = outermost(function.body)
@@ -54,7 +59,7 @@ def read_dataflow(function: tirx.PrimFunc, outputs: Collection[int]) -> Dataflow
     for position, parameter in enumerate(function.params):
         if position in flow.declared and position not in outputs:
             flow.inputs[position] = versions.latest[parameter] = flow.declared[position]
-    for nest in read_nests(statements, scratch, names):
+    for nest in read_nests(statements, scratch, names, histories=histories):
         versions.follow(nest)
     flow.statement = None
     for position, parameter in enumerate(function.params):
@@ -109,7 +114,9 @@ class _Versions:
     def follow(self, nest: Nest | Opaque) -> None:
         statement = nest.statement
         if isinstance(nest, Nest):
+            self._shared.update(stage.buffer for stage in nest.stages)
             self._shared.update(nest.temporaries)
+            self.latest |= {each: self._flow.history(each.name, each) for each in nest.ahead}
             for stage in nest.stages:
                 self._stage(stage)
         elif isinstance(statement, tirx.Bind) and is_transparent(statement):
@@ -177,6 +184,8 @@ class _Versions:
             raise NotDerivableError(
                 "it may write an element more than once, and not as a sum, product, max or min"
             )
+        if old in self._flow.ahead:
+            return self._flow.close(old, axes, value)
         return self._flow.define(buffer.name, axes, value)
 
     def _reduced(self, name: str, axes: Loops, term: Term, how: Combiner, before: Expr) -> Expr:
