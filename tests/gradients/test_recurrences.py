@@ -33,6 +33,10 @@ def scanned(step, start, xs):
     return torch.stack(states) if states else xs * 1
 
 
+def decaying_backwards(x, w):
+    return scanned(lambda h, row: h * (-row * row).exp() + row, w.diag(), x.flip(0)).flip(0) * w[0]
+
+
 def two_steps_back(x, w):
     rows = list(x[:2])
     for row in x[2:]:
@@ -60,7 +64,7 @@ for j in range(d):
   for s in range(n):
     h = h * T.exp(-x[n - 1 - s, j] * x[n - 1 - s, j]) + x[n - 1 - s, j]
     y[n - 1 - s, j] = h * w[0, j]""",
-        lambda x, w: scanned(lambda h, r: h * (-r * r).exp() + r, w.diag(), x.flip(0)).flip(0) * w[0]),
+        decaying_backwards),
     "a recurrent layer": ("""
 h = T.alloc_buffer((d,), "float64")
 for j in range(d):

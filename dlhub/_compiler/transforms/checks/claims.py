@@ -86,7 +86,9 @@ class Claims:
         self.views = Views(function.body)
         self._written = self.views.changed_by(function.body)
         unchanged = set(buffers_in(function)) - self._written
-        self.ranges = Ranges(sizes_in(buffers), fixed=set(self.parameters), unchanged=unchanged)
+        # A size such as `n - 2` may be negative, where a model allocates the array.
+        bare = [size for size in sizes_in(buffers) if isinstance(size, ir.Var)]
+        self.ranges = Ranges(bare, fixed=set(self.parameters), unchanged=unchanged)
         self.choices: dict[Frame, Expr] = {}  # the `Select`, `and` or `or` of each such guard
         self._seen: dict[object, list[Scope]] = {}
         self._not_in_an_index: dict[Expr, Scope] = {}  # where each such name is defined
@@ -180,17 +182,15 @@ class Claims:
         """`eager` is the choice itself, if it evaluates all its parts."""
         condition, *branches = parts
         self._condition(condition, scope)
-        for branch, inner in zip(
-            branches, scope.sides(condition, protects=eager is None), strict=True
-        ):
+        sides = scope.sides(condition, protects=eager is None)
+        for branch, inner in zip(branches, sides, strict=True):
             if eager is not None:
                 self.choices[inner.frames[-1]] = eager
             self._expression(branch, inner, role)
 
     def _condition(self, condition: Expr, scope: Scope) -> None:
-        self._expression(
-            condition, scope, _Role.DATA if _is_data(condition, scope) else _Role.INDEX
-        )
+        role = _Role.DATA if _is_data(condition, scope) else _Role.INDEX
+        self._expression(condition, scope, role)
 
     def _access(self, site: IrNode, buffer: Buffer, indices: Sequence[Expr], scope: Scope) -> None:
         for last in _lanes(indices[-1]) if indices else [None]:

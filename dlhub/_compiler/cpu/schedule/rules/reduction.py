@@ -37,16 +37,19 @@ def may_reorder(stage: Stage) -> bool:
     """Whether its terms may be taken in any order. A float product's may not, lest it overflow."""
     if not stage.reduction or not stage.combiner:
         return False
-    is_direct = any(map(stage.reduction.accumulator.same_as, children(stage.reduction.update)))
-    return is_direct and not (
-        stage.combiner is Combiner.PRODUCT and is_float(stage.reduction.update)
-    )
+    total, update = stage.reduction.accumulator, stage.reduction.update
+    is_product = stage.combiner is Combiner.PRODUCT and is_float(update)
+    return any(map(total.same_as, children(update))) and not is_product
 
 
-def _start_of_part(reduction: Reduction, combiner: Combiner) -> Expr:
-    """Where a term may be taken twice, any part may begin as the whole does."""
-    dtype = dtype_of(reduction.accumulator)
-    return reduction.initial if combiner.is_idempotent else combiner.identity(dtype)
+def _parts_of(stage: Stage) -> tuple[Reduction, Combiner, Expr, Expr]:
+    """Its reduction, that one's combiner and term, and what a part of it starts from."""
+    assert stage.reduction
+    assert stage.reduction.combination
+    combiner, term = stage.reduction.combination
+    # Where a term may be taken twice, any part may begin as the whole does.
+    start = stage.reduction.initial if combiner.is_idempotent else combiner.identity(dtype_of(term))
+    return stage.reduction, combiner, term, start
 
 
 def row_of(stage: Stage) -> Axis | None:
@@ -64,25 +67,19 @@ def row_of(stage: Stage) -> Axis | None:
 
 
 def _along_row(stage: Stage, row: Axis, cpu: Processor) -> Stmt:
-    assert stage.reduction
-    assert stage.reduction.combination
-    reduction, lanes = stage.reduction, cpu.lanes_along(stage, row)
-    combiner, term = stage.reduction.combination
-    if lanes == 1:
+    if (lanes := cpu.lanes_along(stage, row)) == 1:
         return window.schedule(stage, cpu)
-    totals = local_buffer("totals", dtype_of(reduction.accumulator), lanes)
+    reduction, combiner, term, start = _parts_of(stage)
+    totals = local_buffer("totals", dtype_of(term), lanes)
     vector, lane, position = row.split(lanes)
     terms = (*(axis for axis in reduction.axes if axis is not row), vector)
-    update = combiner.combine(reduction.accumulator, substituted(term, {row.var: position}))
-    in_lanes = Reduction(terms, reduction.accumulator, _start_of_part(reduction, combiner), update)
-    reducing = Stage(totals, (lane.var,), reduction.accumulator, (lane,), in_lanes).where(
-        position < row.extent
-    )
+    in_lanes = Reduction.of(terms, combiner, substituted(term, {row.var: position}), start)
+    reducing = Stage(totals, (lane.var,), in_lanes.accumulator, (lane,), in_lanes)
     total = combiner.combine(reduction.initial, totals[index(0)])
     result = substituted(stage.value, {reduction.accumulator: total})
     body = tirx.stmt_seq(
         tirx.AllocBuffer(totals),
-        cut_to_size(vector_loops(reducing, lanes)),
+        cut_to_size(vector_loops(reducing.where(position < row.extent), lanes)),
         *(_halved(totals, lanes >> n, combiner) for n in range(1, lanes.bit_length())),
         tirx.BufferStore(stage.buffer, result, list(stage.indices)),
     )
@@ -101,28 +98,19 @@ def _shortest_part(stage: Stage) -> int:
 
 def _in_parts(stage: Stage, cpu: Processor) -> Stmt:
     """Each thread totals some parts of the first reduced axis; then the parts are totalled."""
-    assert stage.reduction
-    assert stage.combiner
-    combiner = stage.combiner
-    reduction, (first, *others) = stage.reduction, stage.reduced
+    reduction, combiner, _, start = _parts_of(stage)
+    total, (first, *others) = reduction.accumulator, reduction.axes
     length = tirx.max((first.extent + (_MAX_PARTS - 1)) // _MAX_PARTS, index(_shortest_part(stage)))
     part, within, position = first.blocks(length)
     update = substituted(reduction.update, {first.var: position})
-    own = Reduction(
-        (within, *others), reduction.accumulator, _start_of_part(reduction, combiner), update
-    )
+    own = Reduction((within, *others), total, start, update)
     if stage.axes:
-        parts = Stage.holding("parts", reduction.accumulator, (part, *stage.axes))
+        parts = Stage.holding("parts", total, (part, *stage.axes))
     else:  # a small call must not wait for an allocator
-        buffer = local_buffer("parts", dtype_of(reduction.accumulator), _MAX_PARTS)
-        parts = Stage(buffer, (part.position,), reduction.accumulator, (part,))
+        buffer = local_buffer("parts", dtype_of(total), _MAX_PARTS)
+        parts = Stage(buffer, (part.position,), total, (part,))
     each = schedule(replace(parts, axes=stage.axes, reduction=own), cpu.one_thread)
-    whole = Reduction(
-        (part,),
-        reduction.accumulator,
-        reduction.initial,
-        combiner.combine(reduction.accumulator, parts.element),
-    )
+    whole = replace(reduction, axes=(part,), update=combiner.combine(total, parts.element))
     return tirx.stmt_seq(
         tirx.AllocBuffer(parts.buffer),
         looped([part], each, cpu.outer_loop),
