@@ -27,6 +27,7 @@ NEED_THE_COMPILER = (
     "test_launches.py",
     "test_models.py",
     "test_notebook.py",
+    "test_rules.py",
 )
 # `dlhub/adapters` is a link for mypy.
 LEFT_OUT = shutil.ignore_patterns("__pycache__", "*.so", "adapters", *NEED_THE_COMPILER)

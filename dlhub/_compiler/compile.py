@@ -128,7 +128,7 @@ def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lower
         if job.on_gpu:
             function, first = checks.checked_on_gpu(name, function)
             after("check", starting_with(first, function))
-            function, effects = gpu.scheduled(name, function, job.target)
+            function, effects = gpu.scheduled(name, function, job.target, is_packed=not job.strides)
             if job.strides:  # a vector load would need each row aligned
                 function = without_vector_loops(function)
             scheduled = after("cuda.schedule", function)

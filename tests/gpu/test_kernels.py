@@ -33,7 +33,7 @@ def for_cuda(kernel, *arrays):
 
 
 @pytest.mark.parametrize("case", loops.CASES)
-def test_loops_that_dlight_cannot_schedule(case):
+def test_loops_that_are_no_plain_stages(case):
     function, arrays, expected = loops.CASES[case]
     out = dlhub.convert(np.zeros_like(expected), "tvm", device="cuda")
     on_gpu(dlhub.kernel(function, outputs=[len(arrays)]), *arrays, out)
@@ -41,7 +41,7 @@ def test_loops_that_dlight_cannot_schedule(case):
 
 
 @pytest.mark.parametrize(("case", "serial"), [("scan", ["t"]), ("scatter", ["i"])])
-def test_only_the_loops_whose_turns_depend_on_each_other_stay_serial(case, serial):
+def test_only_the_loops_whose_iterations_depend_on_each_other_stay_serial(case, serial):
     function, arrays, expected = loops.CASES[case]
     script = for_cuda(dlhub.kernel(function, outputs=[len(arrays)]), *arrays, expected)
     assert re.findall(r"for (\w+) in range\([nm]\)", script.partition("blockIdx")[2]) == serial
@@ -92,11 +92,17 @@ def test_only_a_sum_of_products_is_padded_with_zeros():
 
 
 def test_a_long_sum_in_one_thread_stays_accurate():
-    def total(x):  # a sum beside a search gets no schedule of dlight's
-        return topi.sum(x), topi.argmax(x)
-
+    total = kernels.script("""
+@T.prim_func(s_tir=True)
+def total(x: T.Buffer((60000,), "float32"), y: T.Buffer((1,), "float32")):
+    y[0] = 0.0
+    for i in range(60000):
+        if x[i] > 0.0:  # so that the loop runs as written
+            y[0] = y[0] + x[i]
+""")
     x = np.full(60_000, 0.1, np.float32)
-    assert_allclose(on_gpu(dlhub.kernel(total), x)[0], x.sum(dtype=float), rtol=1e-6)
+    for kernel in (dlhub.kernel(total), dlhub.kernel(lambda x: topi.sum(x))):
+        assert_allclose(on_gpu(kernel, x), x.sum(dtype=float), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tvm import ir, tirx
 
 from dlhub._compiler.analysis.linear import at, factor, margin, step_of
 from dlhub._compiler.analysis.polynomials import poly
-from dlhub._compiler.cpu.schedule.processor import MAX_STEP, Processor
+from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.program import SCHEDULED
 from dlhub._compiler.tir.aliases import Expr, IrNode, Stmt, TvmTarget
 from dlhub._compiler.tir.expressions import (
@@ -27,6 +27,7 @@ from dlhub._compiler.tir.expressions import (
 )
 from dlhub._compiler.tir.nodes import dtype_of, find, operation
 from dlhub._compiler.tir.rewrites import through
+from dlhub._compiler.transforms.rows import MAX_STEP
 
 _UNUSED = "dlhub.unused"
 # Each load in a branch repeats the mask, so masks that hold masked loads grow exponentially.

@@ -13,6 +13,7 @@ from tvm.tirx.build import split_host_device_mods
 from dlhub._compiler.arithmetic import sums
 from dlhub._compiler.arithmetic.expansion import expanded
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
+from dlhub._compiler.cuda.counts import released
 from dlhub._compiler.cuda.instructions import CudaInstructions
 from dlhub._compiler.tir.aliases import Expr, TvmTarget
 from dlhub._compiler.tir.nodes import dtype_of, has_blocks, is_float
@@ -49,6 +50,7 @@ def lowered(
         module = after("cuda.seal", on_each(before)(tirx.transform.BindTarget(target)(module)))
         module = after("cuda.lower", lower(module))
     host, devices = split_host_device_mods(module)
+    host = on_each(released)(host)
     device = next(iter(devices.values()), tvm.IRModule({}))
     device = after("cuda.cascade_sums", on_each(on_device)(device))
     device = after("cuda.expand", expanded(device, gpu))

@@ -11,10 +11,13 @@ from tvm.s_tir import dlight
 from dlhub._base.errors import Error
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.arithmetic.sealing import sealed
-from dlhub._compiler.cuda import fallback as gpu_fallback
 from dlhub._compiler.cuda.lowering import lowered, register_extrema
+from dlhub._compiler.cuda.rules import fallback
+from dlhub._compiler.cuda.rules import program as rules
+from dlhub._compiler.cuda.rules.launching import only_if
 from dlhub._compiler.cuda.toolkits import find_compiler
 from dlhub._compiler.ir.combiners import Combiner
+from dlhub._compiler.ir.contraction import Contraction
 from dlhub._compiler.ir.nests import Nest
 from dlhub._compiler.ir.reading import outermost, read_nests
 from dlhub._compiler.ir.stages import Reduction, Stage
@@ -34,7 +37,6 @@ from dlhub._compiler.transforms import reductions
 
 VECTOR_ALIGNMENT = 32  # the widest load that a CUDA thread makes
 _WITHOUT_TENSOR_CORES = "sm_60"
-_RULES = (dlight.gpu.GEMV, dlight.gpu.Reduction, dlight.gpu.GeneralReduction, dlight.gpu.Fallback)
 
 # dlight imports hundreds of scripts for tensor cores, and TVMScript inspects the stack for each.
 # A frame with no file then costs a search of all modules, which adds up to minutes.
@@ -43,17 +45,19 @@ for _module in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"
 
 
 def scheduled(
-    name: str, function: tirx.PrimFunc, target: TvmTarget
+    name: str, function: tirx.PrimFunc, target: TvmTarget, *, is_packed: bool
 ) -> tuple[tirx.PrimFunc, Effects]:
     """`function` with every access to its buffers on a GPU thread.
 
     It comes with the effects of the loops that it runs, which say what may not be empty.
+    `is_packed` is whether its parameters will keep the strides that they have now.
     """
     effects = Effects(function)
     if not is_gpu_scheduled(function):
         started = reductions.with_starts_first(function)
         if (fast := _by_dlight(function, target)) is None:
-            function, effects = _by_fallback(name, started), Effects(started)
+            own, effects = rules.scheduled(started, is_packed=is_packed), Effects(started)
+            function = _by_fallback(name, started) if own is None else own
         elif both := _with_fallback_if_empty(fast, started, effects):
             function, effects = both, Effects(started)
         else:
@@ -82,8 +86,10 @@ def has_vectors(function: tirx.PrimFunc) -> bool:
 
 
 def _by_dlight(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc | None:
-    # dlight believes a block that calls an axis spatial, though a scan or a scatter may too.
-    if not isinstance(function.body, s_tir.SBlockRealize) or (stages := _stages(function)) is None:
+    """A lone matrix product, with what comes before and after it. dlight has tensor cores."""
+    stages = _stages(function) if isinstance(function.body, s_tir.SBlockRealize) else None
+    reducing = [stage for stage in stages or () if stage.reduction]
+    if len(reducing) != 1 or not _is_matrix_product(reducing[0]):
         return None
     for_rules = target
     if not _can_tensorize(target):
@@ -91,15 +97,12 @@ def _by_dlight(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc | No
     register_extrema()
     # dlight simplifies what it inlines.
     function = sealed(function, lambda store: True)
-    for rule in (*[dlight.gpu.Matmul] * all(map(_sums_only_products, stages)), *_RULES):
-        try:
-            schedule = rule().apply(function, for_rules, False)
-            result = schedule and _without_int8_pipelines(schedule.mod["main"])
-            if result is not None and _can_be_launched(result, target):
-                return result
-        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):
-            continue  # dlight's rules raise as often as they decline
-    return None
+    try:
+        schedule = dlight.gpu.Matmul().apply(function, for_rules, False)
+        result = schedule and _without_int8_pipelines(schedule.mod["main"])
+        return result if result is not None and _can_be_launched(result, target) else None
+    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):
+        return None  # dlight's rules raise as often as they decline
 
 
 def _can_be_launched(function: tirx.PrimFunc, target: TvmTarget) -> bool:
@@ -123,24 +126,24 @@ def _with_fallback_if_empty(
     if not lengths:
         return None
     has_terms = tirx.all(*(length > 0 for length in lengths))
-    simple = without_empty_launches(gpu_fallback.scheduled(started)).body
+    simple = without_empty_launches(fallback.scheduled(started)).body
     scratch = [node.buffer for node in find(simple, tirx.AllocBuffer)]
     simple = substituted(simple, {buffer: ir.Var(buffer.name, buffer.ty) for buffer in scratch})
     return with_statements(
         without_empty_launches(fast),
         lambda nests: [
-            _only_if(has_terms, tirx.stmt_seq(*nests)),
-            _only_if(tirx.Not(has_terms), simple),
+            only_if(has_terms, tirx.stmt_seq(*nests)),
+            only_if(tirx.Not(has_terms), simple),
         ],
     )
 
 
-def _sums_only_products(stage: Stage) -> bool:
+def _is_matrix_product(stage: Stage) -> bool:
     """dlight's rule for a matrix product pads the terms' operands with zeros, whatever they are."""
     match stage.reduction:
         case Reduction(combination=(Combiner.SUM, tirx.Mul() as term)):
-            return all(map(_is_cast_load, (term.a, term.b)))
-    return stage.reduction is None
+            return all(map(_is_cast_load, (term.a, term.b))) and bool(Contraction.of(stage))
+    return False
 
 
 def _is_cast_load(factor: IrNode) -> bool:
@@ -160,7 +163,7 @@ def _without_int8_pipelines(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _stages(function: tirx.PrimFunc) -> list[Stage] | None:
-    """Those of a function with no schedule, whose nests are all regular."""
+    """None unless all its nests are regular: dlight would believe a scan's axes to be spatial."""
     if has_schedule(function.body):
         return None
     nests = list(read_nests(outermost(function.body)[0], ()))
@@ -179,7 +182,7 @@ def _can_tensorize(target: TvmTarget) -> bool:
 
 
 def _by_fallback(name: str, function: tirx.PrimFunc) -> tirx.PrimFunc:
-    result = gpu_fallback.scheduled(function)
+    result = fallback.scheduled(function)
     launches = [loop for loop in find(result.body, tirx.For) if _is_launched(loop)]
     if any("packed" in operation(call) for call in find(result.body, ir.Call)):
         problem = "calls a packed function, which may read its arrays on the host"
@@ -222,10 +225,4 @@ def _unless_empty(function: tirx.PrimFunc, nest: Stmt) -> Stmt:
     ]
     if not checks or not _is_launched(nest):
         return nest
-    return _only_if(tirx.all(*checks), nest)
-
-
-def _only_if(condition: IrNode, launches: Stmt) -> Stmt:
-    """A loop that runs once or never: TVM refuses barriers under an `if`, even one on the host."""
-    launch, count = ir.Var("launch", "int32"), condition.astype("int32")
-    return tirx.For(launch, tirx.const(0, "int32"), count, tirx.ForKind.SERIAL, launches)
+    return only_if(tirx.all(*checks), nest)

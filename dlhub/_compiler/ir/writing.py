@@ -70,7 +70,7 @@ def at_one_point(stage: Stage) -> Stmt:
     """What a map or a plain reduction does at one point of its axes, with a local accumulator."""
     if not (reduction := stage.reduction):
         return _store(stage.element, stage.value)
-    total = tirx.decl_buffer([index(1)], dtype_of(reduction.accumulator), "total", scope="local")
+    total = local_buffer("total", dtype_of(reduction.accumulator), 1)
     held = {reduction.accumulator: (element := total[index(0)])}
     return tirx.stmt_seq(
         tirx.AllocBuffer(total),
@@ -78,6 +78,11 @@ def at_one_point(stage: Stage) -> Stmt:
         looped(reduction.axes, _store(element, substituted(reduction.update, held))),
         _store(stage.element, substituted(stage.value, held)),
     )
+
+
+def local_buffer(name: str, dtype: str, *shape: int) -> Buffer:
+    """A small buffer for a thread's stack or its registers."""
+    return tirx.decl_buffer([index(size) for size in shape], dtype, name, scope="local")
 
 
 def looped(axes: Iterable[Axis], body: Stmt, kind: int = tirx.ForKind.SERIAL) -> Stmt:

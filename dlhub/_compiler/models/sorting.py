@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import ir, relax, tirx
 
-from dlhub._compiler.cuda.fallback import ON_HOST
+from dlhub._compiler.cuda.rules.fallback import ON_HOST
 from dlhub._compiler.models.fusing import kept_alone
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.expressions import index

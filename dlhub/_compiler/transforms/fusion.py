@@ -32,10 +32,11 @@ _MAX_NODES = 1000  # a chain of squares doubles in size at each link
 _MAX_REPEATED_LOADS = 16
 
 
-def steps_of(body: Stmt) -> tuple[list[Step], set[Buffer]]:
+def steps_of(body: Stmt, *, is_math_cheap: bool = False) -> tuple[list[Step], set[Buffer]]:
     """`body` as a schedule takes it, and the buffers that it makes.
 
     Its regular nests are fused stages, and each of the others is one opaque step.
+    `is_math_cheap` is whether a function such as `exp` costs less than a store and a load.
     """
     statements, scratch = outermost(body)
     steps, temporaries = list[Step](), set(scratch)
@@ -45,7 +46,7 @@ def steps_of(body: Stmt) -> tuple[list[Step], set[Buffer]]:
             temporaries.update(nest.temporaries)
         else:
             steps.append(Opaque(nest.statement))
-    return _fused(with_starts_joined(steps), temporaries), temporaries
+    return _fused(with_starts_joined(steps), temporaries, is_math_cheap), temporaries
 
 
 def with_starts_joined(steps: Sequence[Step]) -> list[Step]:
@@ -82,7 +83,7 @@ def _joined(first: Step, then: Step) -> Stage | None:
     return replace(then, reduction=replace(then.reduction, initial=initial))
 
 
-def _fused(steps: Sequence[Step], temporaries: set[Buffer]) -> list[Step]:
+def _fused(steps: Sequence[Step], temporaries: set[Buffer], is_math_cheap: bool) -> list[Step]:
     """`steps` without those of the `temporaries` that are better computed where they are read."""
     kept = dict(enumerate(steps))
     for at in range(len(steps)):
@@ -97,7 +98,7 @@ def _fused(steps: Sequence[Step], temporaries: set[Buffer]) -> list[Step]:
         if any(producer.reads & kept[i].writes for i in kept if at <= i <= readers[-1]):
             continue
         consumers = [step for i in readers if isinstance(step := kept[i], Stage)]
-        if len(consumers) == len(readers) and _pays(producer, consumers):
+        if len(consumers) == len(readers) and _pays(producer, consumers, is_math_cheap):
             kept |= {
                 i: _inlined(producer, each) for i, each in zip(readers, consumers, strict=True)
             }
@@ -117,7 +118,7 @@ def _is_plainly_indexed(stage: Stage) -> bool:
     )
 
 
-def _pays(producer: Stage, consumers: Sequence[Stage]) -> bool:
+def _pays(producer: Stage, consumers: Sequence[Stage], is_math_cheap: bool) -> bool:
     loads = [loads_in(consumer.expressions, producer.buffer) for consumer in consumers]
     places = [distinct(own) for own in loads]
     is_once = len(places) == 1 == len(places[0]) and _is_read_once(places[0][0], consumers[0])
@@ -135,7 +136,7 @@ def _pays(producer: Stage, consumers: Sequence[Stage]) -> bool:
     ):
         return False  # its inner loop must do nothing but load
     repeated = sum(map(len, places)) * len(distinct(loads_in(producer.value)))
-    return repeated <= _MAX_REPEATED_LOADS and not _is_costly(producer.value)
+    return repeated <= _MAX_REPEATED_LOADS and (is_math_cheap or not _is_costly(producer.value))
 
 
 def _is_read_once(load: Expr, consumer: Stage) -> bool:

@@ -10,11 +10,11 @@ from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.arithmetic.sealing import functions_in
 from dlhub._compiler.cpu.math import has_vector_form
 from dlhub._compiler.ir.stages import Axis, Stage
-from dlhub._compiler.tir.aliases import Expr, TvmTarget
+from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._compiler.tir.expressions import constant, loads_in
 from dlhub._compiler.tir.nodes import dtype_of, find, operation
+from dlhub._compiler.transforms.rows import is_scattered
 
-MAX_STEP = 4  # elements that lie farther apart are no faster to shuffle than to fetch
 MIN_LANES = 4  # a loop that is shorter is left to LLVM, which can interleave its iterations
 _ELEMENTS = {
     *("bool", "float16", "bfloat16", "float32", "float64"),
@@ -75,9 +75,3 @@ class Processor:
             return lanes if functions_in(stage.expressions) else 1
         extent = constant(axis.extent)
         return 2 * lanes if extent is None else min(2 * lanes, 1 << (extent - 1).bit_length())
-
-
-def is_scattered(load: Expr, axis: Axis) -> bool:
-    """Whether the elements that `load` reads along `axis` must be fetched one by one."""
-    step = step_of(load, axis.var)
-    return step is None or abs(step) > MAX_STEP

@@ -5,7 +5,6 @@ from tvm import tirx
 from dlhub._compiler.analysis.dependences import independent_loops, is_transparent
 from dlhub._compiler.cpu.schedule.branches import speculated
 from dlhub._compiler.cpu.schedule.processor import Processor
-from dlhub._compiler.cpu.schedule.rows import RowGroup, grouped
 from dlhub._compiler.cpu.schedule.rules import channels, contraction, reduction, transpose
 from dlhub._compiler.ir.coalescing import coalesced
 from dlhub._compiler.ir.nests import Step
@@ -17,6 +16,7 @@ from dlhub._compiler.tir.expressions import by_offsets
 from dlhub._compiler.tir.nodes import buffers_in, find
 from dlhub._compiler.tir.rewrites import through
 from dlhub._compiler.transforms.fusion import steps_of
+from dlhub._compiler.transforms.rows import RowGroup, grouped
 
 SCHEDULED = "dlhub.scheduled"
 """Marks a function whose vector loops each hold one store, and whose local buffers fit whole

@@ -8,7 +8,7 @@ from tvm import ir, s_tir, tirx
 
 from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.ir.writing import block_of, in_loops
-from dlhub._compiler.tir.aliases import Buffer, IrNode, Stmt
+from dlhub._compiler.tir.aliases import IrNode, Stmt
 from dlhub._compiler.tir.expressions import constant, index
 from dlhub._compiler.tir.nodes import find, is_buffer
 from dlhub._compiler.tir.rewrites import with_block_parts
@@ -92,11 +92,6 @@ def vector_loops(stage: Stage, lanes: int, unrolled: int = 0) -> Stmt:
     if terms:
         tiling.reduce_outside(terms, [*points, lane])
     return tiling.lowered()
-
-
-def local_buffer(name: str, dtype: str, *shape: int) -> Buffer:
-    """A small buffer for a thread's stack or its registers."""
-    return tirx.decl_buffer([index(size) for size in shape], dtype, name, scope="local")
 
 
 def _free_variables(nest: Stmt) -> list[IrNode]:

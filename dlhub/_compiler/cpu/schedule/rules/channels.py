@@ -8,9 +8,9 @@ from tvm import tirx
 from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.cpu.schedule.edges import as_one, cut_to_size
 from dlhub._compiler.cpu.schedule.processor import Processor
-from dlhub._compiler.cpu.schedule.tiling import Tiling, local_buffer, vector_loops
+from dlhub._compiler.cpu.schedule.tiling import Tiling, vector_loops
 from dlhub._compiler.ir.stages import Axis, Stage
-from dlhub._compiler.ir.writing import looped
+from dlhub._compiler.ir.writing import local_buffer, looped
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.expressions import (
     constant,

@@ -12,12 +12,11 @@ from dlhub._compiler.analysis.linear import slope, step_of
 from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.rules import reduction, registers, transpose
 from dlhub._compiler.cpu.schedule.rules.registers import PANEL
-from dlhub._compiler.cpu.schedule.tiling import local_buffer
 from dlhub._compiler.ir.coalescing import coalesced
 from dlhub._compiler.ir.combiners import Combiner
 from dlhub._compiler.ir.contraction import Contraction
 from dlhub._compiler.ir.stages import Axis, Reduction, Stage, joint_extent
-from dlhub._compiler.ir.writing import looped
+from dlhub._compiler.ir.writing import local_buffer, looped
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.expressions import (
     constant,

@@ -4,19 +4,18 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.cpu.schedule.edges import cut_to_size
-from dlhub._compiler.cpu.schedule.processor import Processor, is_scattered
+from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.rules import window
-from dlhub._compiler.cpu.schedule.tiling import local_buffer, vector_loops
+from dlhub._compiler.cpu.schedule.tiling import vector_loops
 from dlhub._compiler.ir.combiners import Combiner
 from dlhub._compiler.ir.stages import Axis, Reduction, Stage
-from dlhub._compiler.ir.writing import looped
+from dlhub._compiler.ir.writing import local_buffer, looped
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.expressions import index, loads_in, substituted
-from dlhub._compiler.tir.nodes import children, dtype_of, is_float
+from dlhub._compiler.tir.expressions import index, substituted
+from dlhub._compiler.tir.nodes import dtype_of
+from dlhub._compiler.transforms.rows import may_reorder, parts_of, row_of
 
-_MIN_ROW = 8  # a shorter one costs more to total across the lanes than to read
 # The parts depend on the sizes alone, so that the result doesn't depend on the threads.
 _MAX_PARTS = 32
 _MIN_PART = {"terms": 8192, "rows": 256}
@@ -33,43 +32,10 @@ def schedule(stage: Stage, cpu: Processor) -> Stmt:
     return _along_row(stage, row, cpu) if row else window.schedule(stage, cpu)
 
 
-def may_reorder(stage: Stage) -> bool:
-    """Whether its terms may be taken in any order. A float product's may not, lest it overflow."""
-    if not stage.reduction or not stage.combiner:
-        return False
-    total, update = stage.reduction.accumulator, stage.reduction.update
-    is_product = stage.combiner is Combiner.PRODUCT and is_float(update)
-    return any(map(total.same_as, children(update))) and not is_product
-
-
-def _parts_of(stage: Stage) -> tuple[Reduction, Combiner, Expr, Expr]:
-    """Its reduction, that one's combiner and term, and what a part of it starts from."""
-    assert stage.reduction
-    assert stage.reduction.combination
-    combiner, term = stage.reduction.combination
-    # Where a term may be taken twice, any part may begin as the whole does.
-    start = stage.reduction.initial if combiner.is_idempotent else combiner.identity(dtype_of(term))
-    return stage.reduction, combiner, term, start
-
-
-def row_of(stage: Stage) -> Axis | None:
-    """The reduced axis along which its terms lie in memory, if they lie along no other."""
-    loads = loads_in(stage.reduction.update) if stage.reduction else []
-
-    def fitness(axis: Axis) -> tuple[int, int, bool]:
-        scattered = sum(is_scattered(load, axis) for load in loads)
-        stepped = sum(step_of(load, axis.var) not in (0, 1) for load in loads)
-        return -scattered, -stepped, not axis.is_under(_MIN_ROW)
-
-    rows = [axis for axis in reversed(stage.reduced) if not axis.is_under(_MIN_ROW)]
-    best = max([*stage.axes[-1:], *rows], key=fitness, default=None)
-    return best if best in rows else None
-
-
 def _along_row(stage: Stage, row: Axis, cpu: Processor) -> Stmt:
     if (lanes := cpu.lanes_along(stage, row)) == 1:
         return window.schedule(stage, cpu)
-    reduction, combiner, term, start = _parts_of(stage)
+    reduction, combiner, term, start = parts_of(stage)
     totals = local_buffer("totals", dtype_of(term), lanes)
     vector, lane, position = row.split(lanes)
     terms = (*(axis for axis in reduction.axes if axis is not row), vector)
@@ -98,7 +64,7 @@ def _shortest_part(stage: Stage) -> int:
 
 def _in_parts(stage: Stage, cpu: Processor) -> Stmt:
     """Each thread totals some parts of the first reduced axis; then the parts are totalled."""
-    reduction, combiner, _, start = _parts_of(stage)
+    reduction, combiner, _, start = parts_of(stage)
     total, (first, *others) = reduction.accumulator, reduction.axes
     length = tirx.max((first.extent + (_MAX_PARTS - 1)) // _MAX_PARTS, index(_shortest_part(stage)))
     part, within, position = first.blocks(length)

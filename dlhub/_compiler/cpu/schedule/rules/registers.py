@@ -7,9 +7,9 @@ import tvm_ffi
 from tvm import tirx
 
 from dlhub._compiler.cpu.schedule.processor import Processor
-from dlhub._compiler.cpu.schedule.tiling import local_buffer, vector_loops
+from dlhub._compiler.cpu.schedule.tiling import vector_loops
 from dlhub._compiler.ir.stages import Axis, Stage
-from dlhub._compiler.ir.writing import looped
+from dlhub._compiler.ir.writing import local_buffer, looped
 from dlhub._compiler.tir.aliases import Expr, Stmt
 from dlhub._compiler.tir.expressions import constant, simplified
 from dlhub._compiler.tir.nodes import dtype_of

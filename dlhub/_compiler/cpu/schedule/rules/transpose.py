@@ -7,14 +7,15 @@ from tvm import ir, tirx
 from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.cpu.schedule.branches import outermost_reads
 from dlhub._compiler.cpu.schedule.edges import as_one, cut_to_size
-from dlhub._compiler.cpu.schedule.processor import Processor, is_scattered
+from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.rules import elementwise
-from dlhub._compiler.cpu.schedule.tiling import Tiling, local_buffer, vector_loops
+from dlhub._compiler.cpu.schedule.tiling import Tiling, vector_loops
 from dlhub._compiler.ir.stages import Axis, Stage
-from dlhub._compiler.ir.writing import looped
+from dlhub._compiler.ir.writing import local_buffer, looped
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.expressions import distinct, index, loads_in, replaced, substituted
 from dlhub._compiler.tir.nodes import dtype_of
+from dlhub._compiler.transforms.rows import is_scattered
 
 _BLOCK = 64  # the side of a task, so that each cache line is used whole while it is at hand
 _MAX_SQUARES = 4

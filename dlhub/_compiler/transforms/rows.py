@@ -1,18 +1,22 @@
-"""Runs the stages around a reduction a row at a time, so that each finds the row in the cache."""
+"""Reductions along rows, and the stages around one that can run with it a row at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from dlhub._compiler.cpu.schedule.rules.reduction import row_of
+from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.ir.coalescing import coalesced
+from dlhub._compiler.ir.combiners import Combiner
 from dlhub._compiler.ir.contraction import Contraction
 from dlhub._compiler.ir.nests import Step
-from dlhub._compiler.ir.stages import Axis, Stage
+from dlhub._compiler.ir.stages import Axis, Reduction, Stage
 from dlhub._compiler.tir.aliases import Buffer, Expr
 from dlhub._compiler.tir.expressions import are_equal, index, loads_in, uses, with_accesses
-from dlhub._compiler.tir.nodes import dtype_of
+from dlhub._compiler.tir.nodes import children, dtype_of, is_float
+
+MAX_STEP = 4  # elements that lie farther apart are no faster to shuffle than to fetch
+_MIN_ROW = 8  # a shorter one costs more to total across the lanes than to read
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,47 @@ class RowGroup:
     axes: tuple[Axis, ...]
     stages: list[Stage]
     buffers: list[Buffer]
+    whole: Sequence[Step]  # the same stages, each over all rows
+    seed: Stage  # the reduction among those whose rows they are
+
+
+def may_reorder(stage: Stage) -> bool:
+    """Whether its terms may be taken in any order. A float product's may not, lest it overflow."""
+    if not stage.reduction or not stage.combiner:
+        return False
+    total, update = stage.reduction.accumulator, stage.reduction.update
+    is_product = stage.combiner is Combiner.PRODUCT and is_float(update)
+    return any(map(total.same_as, children(update))) and not is_product
+
+
+def parts_of(stage: Stage) -> tuple[Reduction, Combiner, Expr, Expr]:
+    """Its reduction, that one's combiner and term, and what a part of it starts from."""
+    assert stage.reduction
+    assert stage.reduction.combination
+    combiner, term = stage.reduction.combination
+    # Where a term may be taken twice, any part may begin as the whole does.
+    start = stage.reduction.initial if combiner.is_idempotent else combiner.identity(dtype_of(term))
+    return stage.reduction, combiner, term, start
+
+
+def row_of(stage: Stage) -> Axis | None:
+    """The reduced axis along which its terms lie in memory, if they lie along no other."""
+    loads = loads_in(stage.reduction.update) if stage.reduction else []
+
+    def fitness(axis: Axis) -> tuple[int, int, bool]:
+        scattered = sum(is_scattered(load, axis) for load in loads)
+        stepped = sum(step_of(load, axis.var) not in (0, 1) for load in loads)
+        return -scattered, -stepped, not axis.is_under(_MIN_ROW)
+
+    rows = [axis for axis in reversed(stage.reduced) if not axis.is_under(_MIN_ROW)]
+    best = max([*stage.axes[-1:], *rows], key=fitness, default=None)
+    return best if best in rows else None
+
+
+def is_scattered(load: Expr, axis: Axis) -> bool:
+    """Whether the elements that `load` reads along `axis` must be fetched one by one."""
+    step = step_of(load, axis.var)
+    return step is None or abs(step) > MAX_STEP
 
 
 def grouped(steps: Sequence[Step], temporaries: set[Buffer]) -> list[Step | RowGroup]:
@@ -36,10 +81,10 @@ def grouped(steps: Sequence[Step], temporaries: set[Buffer]) -> list[Step | RowG
                 end += 1
             while first > free and _by_row(steps[first - 1 : end], axes):
                 first -= 1
-        if end - first > 1:
+        if isinstance(seed, Stage) and end - first > 1:
             elsewhere = (*steps[:first], *steps[end:])
             private = temporaries.difference(*(other.reads | other.writes for other in elsewhere))
-            done += [*steps[free:first], _group(steps[first:end], axes, private)]
+            done += [*steps[free:first], _group(steps[first:end], seed, private)]
             free = end
         at = end
     return [*done, *steps[free:]]
@@ -75,8 +120,8 @@ def _row_dimensions(access: Expr, axes: tuple[Axis, ...]) -> tuple[int, ...] | N
     return tuple(own[0] for own in found) if is_plain else None
 
 
-def _group(steps: Sequence[Step], axes: tuple[Axis, ...], private: set[Buffer]) -> RowGroup:
-    stages, rows = _by_row(steps, axes), {}
+def _group(steps: Sequence[Step], seed: Stage, private: set[Buffer]) -> RowGroup:
+    stages, rows = _by_row(steps, axes := seed.axes), {}
     for stage in stages:
         if stage.buffer in private:
             dropped = _row_dimensions(stage.element, axes) or ()
@@ -92,4 +137,4 @@ def _group(steps: Sequence[Step], axes: tuple[Axis, ...], private: set[Buffer]) 
         return row, [indices[d] for d in kept] or [index(0)]
 
     stages = [stage.mapped(lambda node: with_accesses(node, in_row)) for stage in stages]
-    return RowGroup(axes, stages, [row for row, _ in rows.values()])
+    return RowGroup(axes, stages, [row for row, _ in rows.values()], steps, seed)

@@ -1,7 +1,7 @@
 """The simple schedule that any loops can have on a GPU.
 
-Each stage is a launch, with a thread for each of its points. So is each opaque statement. That has
-a thread for each iteration of its independent outer loops, and runs the rest as it is written.
+Each outermost statement is a launch. It has a thread for each iteration of its independent outer
+loops, and runs the rest as it is written.
 """
 
 import math
@@ -11,9 +11,8 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.dependences import independent_loops, is_transparent
+from dlhub._compiler.cuda.rules.launching import THREADS, coordinates, launch, rounded_up
 from dlhub._compiler.ir.reading import without_named_sizes
-from dlhub._compiler.ir.stages import Stage
-from dlhub._compiler.ir.writing import at_one_point
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
 from dlhub._compiler.tir.blocks import has_views, without_blocks
 from dlhub._compiler.tir.expressions import (
@@ -27,12 +26,10 @@ from dlhub._compiler.tir.expressions import (
     wide,
     with_accesses,
 )
-from dlhub._compiler.tir.nodes import buffers_in, dtype_of, find
+from dlhub._compiler.tir.nodes import buffers_in, find
 from dlhub._compiler.tir.scopes import Loop
-from dlhub._compiler.transforms.fusion import steps_of
 
 ON_HOST = "dlhub.on_host"  # a loop with this annotation has its launches inside it
-_THREADS = 256
 _MAX_LOCAL = 1024  # elements of a buffer that a thread has to itself
 
 
@@ -40,6 +37,11 @@ def scheduled(function: tirx.PrimFunc) -> tirx.PrimFunc:
     plain = without_blocks(function)
     body = _on_host(plain.body, has_views=has_views(plain))
     return plain.with_body(body).with_attr("s_tir", True)
+
+
+def launches_of(statement: Stmt) -> Stmt:
+    """One statement of a function that has no views."""
+    return _on_host(statement, has_views=False)
 
 
 def _on_host(body: Stmt, *, has_views: bool) -> Stmt:
@@ -52,20 +54,10 @@ def _on_host(body: Stmt, *, has_views: bool) -> Stmt:
         elif isinstance(part, tirx.For) and ON_HOST in part.annotations:
             statements.append(_nested([part], _on_host(part.body, has_views=has_views)))
         elif _touches_memory(part):
-            statements += _launches(part, has_views=has_views)
+            statements += _launch(*_shared_out(part, has_views=has_views))
         else:
             statements.append(part)
     return tirx.stmt_seq(*statements)
-
-
-def _launches(part: Stmt, *, has_views: bool) -> list[Stmt]:
-    steps, temporaries = steps_of(part) if isinstance(part, tirx.For) else ([], set())
-    stages = [step for step in steps if isinstance(step, Stage)]
-    # A name that each iteration keeps in a register would become an array between two launches.
-    is_cheap = not any(stage.buffer in temporaries for stage in stages)
-    if stages and is_cheap and not has_views:
-        return [each for stage in stages for each in _launch(stage.axes, at_one_point(stage))]
-    return _launch(*_shared_out(part, has_views=has_views))
 
 
 def _touches_memory(statement: Stmt) -> bool:
@@ -134,25 +126,15 @@ def _serial(loop: Stmt) -> Stmt:
 
 def _launch(loops: Sequence[Loop], body: Stmt) -> list[Stmt]:
     """The scratch memory that it needs, and then the launch."""
-    extents = [tirx.max(wide(loop.extent), index(0)) for loop in loops]
-    count, threads = product(extents), index(_THREADS if loops else 1)
-    block, thread = ir.Var("block", INDEX), ir.Var("thread", INDEX)
-    point = rest = block * threads + thread
+    count = product(tirx.max(wide(loop.extent), index(0)) for loop in loops)
+    point, threads = ir.Var("point", INDEX), THREADS if loops else 1
     scratch, body = _with_private_buffers(body, point, count)
-    values = {}
-    for loop, extent in zip(reversed(loops), reversed(extents), strict=True):
-        digit = rest if loop is loops[0] else tirx.truncmod(rest, extent)
-        values[loop.var] = (wide(loop.start) + digit).astype(dtype_of(loop.var))
-        rest = tirx.truncdiv(rest, tirx.max(extent, index(1)))
-    body = tirx.IfThenElse(point < count, substituted(body, values), None)
-    body = _bound(thread, threads, "threadIdx.x", body)
-    blocks = (count + threads - 1) // threads
-    return [*map(tirx.AllocBuffer, scratch), _bound(block, blocks, "blockIdx.x", body)]
+    body = tirx.IfThenElse(point < count, substituted(body, coordinates(loops, point)), None)
 
+    def of_thread(block: Expr, thread: Expr) -> Stmt:
+        return substituted(body, {point: block * threads + thread})
 
-def _bound(variable: Expr, extent: Expr, tag: str, body: Stmt) -> Stmt:
-    axis = tirx.IterVar(None, ir.Var(tag, INDEX), tirx.IterVar.ThreadIndex, tag)
-    return tirx.For(variable, index(0), extent, tirx.ForKind.THREAD_BINDING, body, axis)
+    return [*map(tirx.AllocBuffer, scratch), launch(rounded_up(count, threads), of_thread, threads)]
 
 
 def _with_private_buffers(body: Stmt, point: Expr, count: Expr) -> tuple[list[Buffer], Stmt]:
