@@ -1,4 +1,4 @@
-"""`python -m dlhub` lists the frameworks and devices found, and the remedy for each that isn't."""
+"""`python -m dlhub` shows the frameworks, the devices and the cache, or what to do about each."""
 
 import functools
 import importlib
@@ -12,6 +12,7 @@ from dlhub._base.errors import require, type_name
 from dlhub._base.ffi import ffi
 from dlhub._cuda import driver
 from dlhub._kernels.runtime import load_cuda_runtime
+from dlhub._libraries import cache
 
 Check = tuple[str, Callable[[], str]]
 
@@ -23,6 +24,7 @@ def checks() -> Iterator[Check]:
     for name in sorted(entry_points(group=ENTRY_POINT_GROUP).names):
         yield name, functools.partial(_framework, name)
     yield "TVM compiler", _compiler
+    yield "Cache", cache.report
     yield "CUDA driver", _driver
     yield "TVM's CUDA runtime", _cuda_runtime
     yield "CUDA compiler", _cuda_compiler

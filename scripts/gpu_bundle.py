@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / "build" / "gpu-bundle"
 ARCHITECTURES = ("sm_80", "sm_90")
 PYTHONS = ("3.11", "3.12", "3.13")
-PACKAGES = ("apache-tvm-ffi", "cloudpickle", "jax-tvm-ffi", "typing_extensions")
+PACKAGES = ("apache-tvm-ffi", "cloudpickle", "jax-tvm-ffi", "platformdirs", "typing_extensions")
 MAX_BYTES = 60 << 20
 
 SOURCE = ("dlhub", "adapters", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md")

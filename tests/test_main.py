@@ -16,8 +16,9 @@ def report(source=RUN, **environment):
     return {line[:20].strip(): line[20:] for line in lines}
 
 
-def test_it_lists_versions_and_says_why_there_is_no_gpu():
+def test_it_lists_versions_and_says_why_there_is_no_gpu(cache_folder):
     found = report()
+    assert found["Cache"] == f"{cache_folder}: 0 entries, 0.0 MiB of 2048 MiB"
     modules = {"dlhub": dlhub, "numpy": np, "torch": torch, "jax": jax, "TVM compiler": tvm}
     for title, module in modules.items():
         assert found[title].startswith(module.__version__)

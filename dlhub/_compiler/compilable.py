@@ -8,9 +8,10 @@ from dlhub._base.devices import Device
 from dlhub._base.environment import require_linux
 from dlhub._base.errors import ArgumentError, Error
 from dlhub._base.locks import RenewedLock
-from dlhub._compiler.compile import Code, compiled
+from dlhub._compiler.compile import compiled
 from dlhub._compiler.jobs import CompileOptions, Job
 from dlhub._compiler.linking import Compiled, Part, link
+from dlhub._compiler.machine_code import Code
 from dlhub._compiler.targets import CompileTarget, cpu_extensions
 from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._cuda import driver

@@ -13,31 +13,32 @@ from dataclasses import dataclass, replace
 import tvm
 from tvm import tirx
 
-from dlhub._arrays.view import View
 from dlhub._base.aliases import RuntimeModule
-from dlhub._compiler import arguments
+from dlhub._compiler import arguments, machine_code
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.cpu import pipeline as cpu
 from dlhub._compiler.cuda import pipeline as cuda
 from dlhub._compiler.cuda import schedule as gpu
 from dlhub._compiler.cuda.scans import without_lockstep
 from dlhub._compiler.jobs import CompileOptions, Job, JobKind
-from dlhub._compiler.keys import build_key
+from dlhub._compiler.keys import build_key, keeps_steps
 from dlhub._compiler.linking import Part
+from dlhub._compiler.machine_code import Code
 from dlhub._compiler.models import lowering as graphs
 from dlhub._compiler.models.bytecode import Bytecode
 from dlhub._compiler.models.caller import caller
 from dlhub._compiler.models.folding import folded
-from dlhub._compiler.models.packing import with_packed_weights
+from dlhub._compiler.models.packing import laid_out, with_packed_weights
 from dlhub._compiler.models.progress import Progress
+from dlhub._compiler.models.shortcuts import LoweringShortcut
 from dlhub._compiler.models.sorting import with_merge_sorts
+from dlhub._compiler.models.weights import ModelWeight, identity
 from dlhub._compiler.printing import after, chosen_passes
 from dlhub._compiler.targets import compiling
 from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._compiler.tir.rewrites import starting_with, without_vector_loops
 from dlhub._compiler.transforms import checks, reductions
 from dlhub._kernels.program import Build
-from dlhub._libraries.manifest import Record
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Lowered:
     kernels: tvm.IRModule
     build: Build  # what the passes have found that the code needs. It has no function yet
     caller: tirx.PrimFunc | None = None  # a static model's: see host/callers.py
-    weights: Sequence[View] | None = None  # what that one takes as its last argument
+    weights: Sequence[ModelWeight] | None = None  # what that one takes as its last argument
     bytecode: Bytecode | None = None  # any other model's, with its weights
 
     @property
@@ -57,45 +58,51 @@ class Lowered:
         return tvm.IRModule({**self.kernels.functions, **callers})
 
 
-@dataclass(frozen=True)
-class Code:
-    """Machine code. While something holds it, every job with the same key gets this one."""
-
-    module: RuntimeModule
-    build: Build
-    record: Record  # what the manifest says of the device code inside it
-
-
 _held: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
 
 
 def compiled(job: Job) -> tuple[Code, Part]:
     """The machine code for `job`, and the whole program: that code with a model's weights.
 
-    A kernel's key is taken before the first pass. A model's is taken after `lower`, which has to
-    run in any case to fold and pack the weights. By then they are arguments, so another checkpoint
-    has the same key, unless one of its numbers has been written into a kernel.
+    A kernel's key is taken before the first pass. A model's is taken after `lower`. By then its
+    weights are arguments, so another checkpoint has the same key, unless one of its numbers has
+    been written into a kernel. With the very same weights, a shortcut leads past `lower` too.
     """
     progress = Progress(f"compiling {job.name} for {'cuda' if job.on_gpu else 'cpu'}")
     with progress if job.is_model else contextlib.nullcontext(), compiling(job.name, job.target):
+        is_static = job.kind is JobKind.STATIC_MODEL
+        shortcut = LoweringShortcut(job) if is_static and keeps_steps() else None
+        if shortcut and (found := shortcut.find()) and (code := _known(found[0])):
+            return code, Part(code.module, code.record, found[1], code.objects)
+
         lowered = functools.cache(lambda: lower(job, progress.report))
         key = build_key(job, lowered().functions if job.is_model else job.module)
-        code = _held.get(key) if key and not chosen_passes() else None
-        if code is None:
+        if (code := _known(key)) is None:
             progress.report(f"generating code for {len(lowered().kernels.functions)} kernels")
             code = _generate(job, lowered())
-        if key:
-            _held.setdefault(key, code)
+            if key:
+                code = machine_code.stored(key, job, code)
+                _held.setdefault(key, code)
         if not job.is_model:
-            return code, Part(code.module, code.record)
-        bytecode = lowered().bytecode
+            return code, Part(code.module, code.record, None, code.objects)
+        bytecode, weights = lowered().bytecode, lowered().weights
+        if shortcut and key:
+            shortcut.record(key, weights or ())
         module = bytecode.linked(code.module) if bytecode else code.module
-        return code, Part(module, code.record, lowered().weights)
+        return code, Part(module, code.record, weights, code.objects)
 
 
 def forget_builds() -> None:
-    """Compile the next jobs afresh, as a test or a benchmark of the compiler has to."""
+    """Share no code that this process holds. With the disk cache off, jobs then compile afresh."""
     _held.clear()
+
+
+def _known(key: str | None) -> Code | None:
+    """The code that this process holds for `key`, or else that the disk cache does."""
+    if key is None or chosen_passes():
+        return None
+    code = _held.get(key) or machine_code.fetched(key)
+    return code and _held.setdefault(key, code)
 
 
 def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lowered:
@@ -148,14 +155,17 @@ def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lower
         return Lowered(graphs.with_symbols(module, prefix=""), build)
 
     # What is left of a model's graph becomes the code that allocates arrays and calls the kernels.
+    packed: dict[object, ModelWeight] = {}
     if job.options.schedule and not job.on_gpu:
         report("packing weights")
-        module = after("pack_weights", with_packed_weights(module))
+        module, packed = with_packed_weights(module)
+        after("pack_weights", module)
     module = after("allocate", graphs.with_allocations(module, job.prefix))
     if job.kind is JobKind.VM_MODEL:
-        bytecode = Bytecode(job, module)
+        bytecode = Bytecode(job, laid_out(module, packed))
         return Lowered(after("write_bytecode", bytecode.kernels), build, bytecode=bytecode)
-    main, weights = caller(name, module, job.entry, job.symbol, job.bounds)
+    main, tensors = caller(name, module, job.entry, job.symbol, job.bounds)
+    weights = [packed.get(identity(tensor), ModelWeight(tensor)) for tensor in tensors]
     return Lowered(graphs.kernels_of(module), build, after("write_caller", main), weights)
 
 

@@ -1,11 +1,14 @@
-"""A build's key: a hash of everything that its machine code depends on.
+"""Keys: hashes of everything that a build, or the result of an earlier step, depends on.
 
 Builds with the same key are interchangeable, in this process or in any other. A key changes with
 dlhub itself, so it is no name for a kernel in stored data. `Program.fingerprint` is that.
 """
 
+import functools
 import hashlib
 import os
+import platform
+import re
 from pathlib import Path
 
 import tvm
@@ -13,14 +16,24 @@ import tvm_ffi
 from tvm import ir
 from tvm.target import codegen
 
+from dlhub import _native
 from dlhub._base.errors import Error
+from dlhub._base.ffi import ffi
 from dlhub._compiler.cuda import device_code
 from dlhub._compiler.cuda.toolkits import find_compiler
 from dlhub._compiler.jobs import Job
+from dlhub._compiler.printing import chosen_passes
+from dlhub._compiler.tir.aliases import IrNode
 from dlhub._compiler.tir.nodes import find
 from dlhub._cuda import driver
+from dlhub._libraries import cache
 
 _NVCC_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
+_LOWERING_RULES = [
+    f"{target}.{rule}"
+    for target in ("default", "llvm", "llvm.aarch64", "cuda", "cuda.fastmath")
+    for rule in ("FLowerIntrinsic", "FLegalize")
+]
 
 
 def build_key(job: Job, module: tvm.IRModule) -> str | None:
@@ -28,17 +41,42 @@ def build_key(job: Job, module: tvm.IRModule) -> str | None:
 
     `module` stands for the program, and holds only PrimFuncs: see `compile.compiled`.
     """
-    if job.on_gpu and _has_users_hook():
+    if (settings := settings_of(job, module)) is None:
         return None
     try:
-        program, cuda = _program(module), job.on_gpu and _cuda_tools(job)
-    except (Error, RuntimeError):  # no CUDA compiler, or IR that TVM can't print. It may yet build
+        return _hash(settings, _program(module))
+    except RuntimeError:  # IR that TVM can't print. It may yet build
         return None
-    versions = tvm.__version__, tvm_ffi.__version__, codegen.llvm_version_major()
-    context = tvm.transform.PassContext.current()
-    settings = context.opt_level, sorted(context.config.items())
-    ingredients = job, program, settings, _OWN_SOURCE, versions, cuda
-    return hashlib.sha256(repr(ingredients).encode()).hexdigest()
+
+
+def settings_of(job: Job, module: tvm.IRModule) -> object:
+    """What decides `job`'s code besides its program. None if code of the user's takes part."""
+    if _has_users_rule(module) or (job.on_gpu and _has_users_hook()):
+        return None
+    try:
+        return job, job.on_gpu and _cuda_tools(job)
+    except Error:  # no CUDA compiler, which the passes will say
+        return None
+
+
+def keeps_steps() -> bool:
+    """Whether the results of steps, which hold TVM's IR, go through the disk cache."""
+    # From tvm-ffi 0.1.15 on, TVM 0.27 crashes whenever it serializes IR.
+    is_safe = tuple(map(int, re.findall(r"\d+", tvm_ffi.__version__)[:3])) < (0, 1, 15)
+    return is_safe and cache.folder() is not None and not chosen_passes()
+
+
+def step_key(program: IrNode, *settings: object) -> str | None:
+    """The key of what a step makes of `program`, or None if that isn't to be kept.
+
+    `settings` start with the step's name, and count by their reprs.
+    """
+    if not keeps_steps():
+        return None
+    try:
+        return _hash(settings, ir.save_json(program))
+    except (RuntimeError, TypeError, ValueError):  # it holds an object that TVM can't write
+        return None
 
 
 def source_hash(package: Path) -> str:
@@ -53,6 +91,23 @@ def source_hash(package: Path) -> str:
 
 # Read as the compiler is imported, since an edit that comes later doesn't reach this process.
 _OWN_SOURCE = source_hash(Path(__file__).parents[1])
+# Machines may share a home folder, and a target need not name its architecture.
+_HOST = platform.machine(), platform.libc_ver()
+
+
+def _hash(settings: object, program: object) -> str:
+    versions = tvm.__version__, tvm_ffi.__version__, codegen.llvm_version_major()
+    context = tvm.transform.PassContext.current()
+    passes = context.opt_level, sorted(context.config.items())
+    ingredients = settings, program, passes, _OWN_SOURCE, versions, _tvm_build(), _HOST
+    return hashlib.sha256(repr(ingredients).encode()).hexdigest()
+
+
+@functools.cache
+def _tvm_build() -> object:
+    """Tells apart two builds of TVM from source, which may have one version."""
+    status = os.stat(_library_of(tvm_ffi.get_global_func("ir.OpGetAttr")))
+    return status.st_size, status.st_mtime_ns
 
 
 def _program(module: tvm.IRModule) -> object:
@@ -71,6 +126,22 @@ def _cuda_tools(job: Job) -> object:
         [os.environ.get(name) for name in _NVCC_FLAGS],
         driver.installed_version(),  # it decides between PTX and a cubin
     )
+
+
+def _has_users_rule(module: tvm.IRModule) -> bool:
+    """Whether TVM's code generator, or its rule for one of the module's intrinsics, is replaced."""
+    functions = [function for _, function in module.functions_items()]
+    operators = {call.op for call in find(functions, ir.Call) if isinstance(call.op, ir.Op)}
+    rules = [op.get_attr(name) for op in operators for name in _LOWERING_RULES if op.has_attr(name)]
+    rules.append(tvm_ffi.get_global_func("target.build.llvm"))
+    names = {Path(_library_of(rule)).name for rule in rules if rule is not None}
+    return not all(name.startswith("libtvm_compiler") for name in names)
+
+
+def _library_of(function: tvm_ffi.Function) -> str:
+    """The file that holds its code. A Python function has none."""
+    ffi()
+    return _native.library_of(function)
 
 
 def _has_users_hook() -> bool:

@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlhub._arrays.view import View
 from dlhub._base.aliases import RuntimeModule
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
 from dlhub._compiler.cuda import device_code
+from dlhub._compiler.models.weights import ModelWeight, bytes_of
 from dlhub._kernels.models.weights import offsets
 from dlhub._libraries import imports, manifest
 from dlhub._libraries.imports import CUDA, EXECUTABLE, LIBRARY, Module
@@ -48,9 +48,10 @@ _NO_EXECUTABLE_STACK = '.section .note.GNU-stack, "", %progbits\n'
 class Part:
     """One kernel or model, compiled for one device type."""
 
-    module: RuntimeModule  # TVM's, with its imports
+    module: RuntimeModule  # TVM's, with its imports. None if `objects` take its place
     record: Record
-    weights: Sequence[View] | None = None  # a model's, if its function takes them
+    weights: Sequence[ModelWeight] | None = None  # a model's, if its function takes them
+    objects: Sequence[bytes] = ()
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,25 @@ def link(members: Mapping[str, Compiled]) -> bytes:
         return linker.finish(manifest.encode(entries), is_lone)
 
 
+def link_for_this_process(module: RuntimeModule) -> bytes | None:
+    """A bare library of the module's host code, or None if there is no C compiler that works."""
+    with scratch_folder("compiling") as folder:
+        try:
+            compiler = _c_compiler()
+            (folder / "code.o").write_bytes(*object_files(module))
+            # No start files or libraries but these, whatever flags CC has.
+            inputs = ["-nostdlib", "code.o", "-lm", "-lc", "-lgcc", "-Xlinker", "-Bsymbolic"]
+            _run([*compiler, "-shared", "-o", "code.so", *inputs], folder)
+        except Error:
+            return None
+        return (folder / "code.so").read_bytes()
+
+
+def object_files(module: RuntimeModule) -> list[bytes]:
+    """The host code of a module and of its imports."""
+    return [_object_code(host) for host in _modules_of(module, "llvm")]
+
+
 class _Linker:
     """The object files and modules of one library, gathered in a scratch folder."""
 
@@ -85,11 +105,13 @@ class _Linker:
 
     def add(self, part: Part, is_lone: bool) -> Record:
         self._is_for_gpu |= "architecture" in part.record
-        for host in _modules_of(part.module, "llvm"):
-            (self._folder / self._new_object()).write_bytes(_object_code(host))
+        for content in part.objects or object_files(part.module):
+            (self._folder / self._new_object()).write_bytes(content)
         record = dict(part.record)
         if part.weights is not None:
             record["weights"] = self._add_weights(part.weights)
+        if part.objects:
+            return record
         sources = [module.inspect_source("cuda") for module in _modules_of(part.module, CUDA)]
         for module in _serialized(part.module):
             if module.kind == EXECUTABLE:
@@ -112,7 +134,7 @@ class _Linker:
             self._new_constant(imports.SYMBOL).write_bytes(tree)
         assembly = "".join(_CONSTANT.format(symbol=symbol) for symbol in self._constants)
         (self._folder / "constants.s").write_text(assembly + _NO_EXECUTABLE_STACK)
-        self._run([*_c_compiler(), "-c", "-O1", "-fPIC", "constants.s", str(_STANDALONE)])
+        _run([*_c_compiler(), "-c", "-O1", "-fPIC", "constants.s", str(_STANDALONE)], self._folder)
         inputs = ["constants.o", "standalone.o", *self._objects, "-lm", *_OWN_FUNCTIONS]
         if self._is_for_gpu:
             inputs += [
@@ -124,7 +146,7 @@ class _Linker:
                 "-xc",
                 str(_DEVICE_TABLE),
             ]
-        self._run([*_c_compiler(), "-shared", "-o", "library.so", *inputs])
+        _run([*_c_compiler(), "-shared", "-o", "library.so", *inputs], self._folder)
         return (self._folder / "library.so").read_bytes()
 
     def _import_tree(self, is_lone: bool) -> list[Module]:
@@ -153,13 +175,13 @@ class _Linker:
         is_ours = content.endswith(code.binary or code.ptx)  # the user may have their own compiler
         return device_code.requirements(code) if is_ours else {}
 
-    def _add_weights(self, weights: Sequence[View]) -> Record:
+    def _add_weights(self, weights: Sequence[ModelWeight]) -> Record:
         symbol, sizes = f"{manifest.WEIGHTS}{len(self._constants)}", [w.nbytes for w in weights]
         *starts, _ = offsets(sizes)
         with self._new_constant(symbol).open("wb") as file:
             for start, weight in zip(starts, weights, strict=True):
                 file.seek(start)
-                file.write((ctypes.c_char * weight.nbytes).from_address(weight.data_ptr))
+                file.write(bytes_of(weight.laid_out()))
         return {"symbol": symbol, "places": list(zip(starts, sizes, strict=True))}
 
     def _new_constant(self, symbol: str) -> Path:
@@ -171,23 +193,22 @@ class _Linker:
         self._objects.append(f"part{len(self._objects)}.o")
         return self._objects[-1]
 
-    def _run(self, command: Sequence[str]) -> None:
-        settings = os.environ | {"LC_ALL": "C", "TMPDIR": str(self._folder)}
-        try:
-            done = subprocess.run(
-                command, cwd=self._folder, env=settings, capture_output=True, check=False
-            )
-        except OSError as error:
-            raise Error(f"{command[0]} can't be run: {error.strerror}. Check it, or CC") from error
-        if done.returncode:
-            report = (done.stdout + done.stderr).decode(errors="replace").strip()[-_MAX_REPORT:]
-            for words, code in _NO_ROOM.items():
-                if words in report:
-                    raise OSError(code, os.strerror(code))
-            raise Error(
-                f"{Path(command[0]).name} could not build the library:\n{report}\n"
-                "Change what it objects to, or the target"
-            )
+
+def _run(command: Sequence[str], folder: Path) -> None:
+    settings = os.environ | {"LC_ALL": "C", "TMPDIR": str(folder)}
+    try:
+        done = subprocess.run(command, cwd=folder, env=settings, capture_output=True, check=False)
+    except OSError as error:
+        raise Error(f"{command[0]} can't be run: {error.strerror}. Check it, or CC") from error
+    if done.returncode:
+        report = (done.stdout + done.stderr).decode(errors="replace").strip()[-_MAX_REPORT:]
+        for words, code in _NO_ROOM.items():
+            if words in report:
+                raise OSError(code, os.strerror(code))
+        raise Error(
+            f"{Path(command[0]).name} could not build the library:\n{report}\n"
+            "Change what it objects to, or the target"
+        )
 
 
 def _object_code(module: RuntimeModule) -> bytes:

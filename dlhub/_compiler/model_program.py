@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from dlhub._arrays.reading import view
 from dlhub._base.devices import Device
 from dlhub._compiler.compilable import Compilable
 from dlhub._compiler.jobs import CompileOptions, Job, JobKind
@@ -49,8 +50,9 @@ class FunctionProgram(_ModelProgram):
         build, part = self._compile(job)
         with compiling(self.name, job.target):  # LLVM makes machine code now
             function = part.module[job.symbol]
-        weights = [Weight(each.data_ptr, each.nbytes) for each in part.weights or ()]
-        function = with_weights(self.name, function, weights, part.weights, device)
+        views = [view(weight.laid_out()) for weight in part.weights or ()]
+        weights = [Weight(each.data_ptr, each.nbytes) for each in views]
+        function = with_weights(self.name, function, weights, views, device)
         return replace(build, function=function)
 
     def _compile(self, job: Job) -> tuple[Build, Part]:

@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import tvm
 import tvm_ffi
@@ -18,12 +18,13 @@ from dlhub._compiler.compilable import Compilable
 from dlhub._compiler.compile import lower
 from dlhub._compiler.cpu.schedule import program as cpu
 from dlhub._compiler.jobs import CompileOptions, Job, JobKind
+from dlhub._compiler.remembering import remembered
 from dlhub._compiler.signatures.parameters import declared_parameters
 from dlhub._compiler.targets import compiling
 from dlhub._compiler.tir import rewrites
 from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._compiler.tir.nodes import extern_name, find
-from dlhub._compiler.transforms.derivations import derive, find_splits
+from dlhub._compiler.transforms.gradients.derivatives import Derived, derive, find_splits
 from dlhub._kernels.derivations import Request, Split
 from dlhub._kernels.program import Build, Derivation
 from dlhub._libraries.manifest import Record
@@ -76,7 +77,7 @@ class TirProgram(Compilable):
         traced = dict.fromkeys(self.python_floats.intersection(request.inputs), "float32")
         source, instead = rewrites.with_scalar_types(self.function, traced), self._exact
         again = instead and (lambda: rewrites.with_scalar_types(instead(), traced))
-        function, wiring, exact = derive(name, source, again, outputs, request)
+        function, wiring, exact = _derived(name, source, again, outputs, request)
         if function is None:
             return Derivation(None, None, wiring)
         # An input that reached this function as it lay reaches the derived one so too.
@@ -143,6 +144,34 @@ class TirProgram(Compilable):
         build, part = self._compile(job)
         with compiling(self.name, job.target):  # LLVM makes machine code now
             return replace(build, function=part.module[job.symbol])
+
+
+def _derived(
+    name: str,
+    function: tirx.PrimFunc,
+    exact: Callable[[], tirx.PrimFunc] | None,
+    outputs: list[int],
+    request: Request,
+) -> Derived:
+    """`derive`, by way of the disk cache. What is `exact` is still made only when it is needed."""
+    afresh = cache(lambda: derive(name, function, exact, outputs, request))
+    if exact is not None:  # no key would cover it
+        return afresh()
+    found, wiring, has_exact = remembered(
+        lambda: (*afresh()[:2], afresh().exact is not None),
+        function,
+        "derive",
+        name,
+        outputs,
+        request,
+    )
+
+    def exactly() -> tirx.PrimFunc:
+        make = afresh().exact
+        assert make is not None
+        return make()
+
+    return Derived(found, wiring, exactly if has_exact else None)
 
 
 def _check_externs(name: str, function: tirx.PrimFunc) -> None:

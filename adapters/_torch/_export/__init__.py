@@ -10,6 +10,7 @@ from dlhub._compiler.models.builder import building
 from dlhub._compiler.models.progress import Progress
 from dlhub._kernels.models.structure import Node
 from dlhub.adapters._torch._export._decompositions import decomposed
+from dlhub.adapters._torch._export._description import shortcut_for
 from dlhub.adapters._torch._export._interface import describe_inputs, describe_outputs
 from dlhub.adapters._torch._export._translation import check_operators, translate
 
@@ -17,10 +18,15 @@ from dlhub.adapters._torch._export._translation import check_operators, translat
 def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:
     """The module, whose entry is flat, and the structures of its inputs and its results."""
     with Progress("importing a torch program") as progress:
+        if (shortcut := shortcut_for(source)) and (module := shortcut.find()) is not None:
+            return module, (describe_inputs(source), describe_outputs(source))
         progress.stage = "decomposing operators"
         program = decomposed(source)
         check_operators(program)
         structure = describe_inputs(source), describe_outputs(program)
         progress.stage = "translating to Relax"
         with building():
-            return translate(program, source), structure
+            module = translate(program, source)
+        if shortcut and describe_outputs(source) == structure[1]:  # as a hit takes for granted
+            module = shortcut.record(module)
+        return module, structure

@@ -72,17 +72,20 @@ _FUNCTIONS: dict[str, Callable[..., Scalar]] = {
 }
 
 
+def size_environment(program: Any) -> Any:
+    """torch's record of the program's dynamic sizes, or None if its inputs have none."""
+    examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    lengths: list[Any] = [n for x in examples if isinstance(x, torch.Tensor) for n in x.shape]
+    return next((n.node.shape_env for n in lengths if isinstance(n, torch.SymInt)), None)
+
+
 class ProgramSizes(Sizes):
     """The variables that stand for a program's dynamic sizes, and what is known of them."""
 
     def __init__(self, program: Any) -> None:
         super().__init__()
         self._ranges = program.range_constraints
-        examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-        lengths: list[Any] = [n for x in examples if isinstance(x, torch.Tensor) for n in x.shape]
-        self._environment: Any = next(
-            (n.node.shape_env for n in lengths if isinstance(n, torch.SymInt)), None
-        )
+        self._environment = size_environment(program)
         self._values: dict[Any, Scalar] = {}
 
     def __call__(self, number: Any) -> Scalar:

@@ -16,12 +16,10 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import ir, relax, tirx
 
-from dlhub._arrays.reading import view
-from dlhub._arrays.view import View
 from dlhub._base.errors import Error
 from dlhub._compiler.host.callers import array
 from dlhub._compiler.host.heap import ON_HEAP
-from dlhub._compiler.models.packing import identity
+from dlhub._compiler.models.weights import HostTensor, identity
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
 from dlhub._compiler.tir.expressions import index
 from dlhub._compiler.tir.nodes import find, operation
@@ -39,7 +37,7 @@ class _Array(NamedTuple):
 
 def caller(
     name: str, module: tvm.IRModule, entry: str, symbol: str, bounds: Sequence[Record]
-) -> tuple[tirx.PrimFunc, list[View]]:
+) -> tuple[tirx.PrimFunc, list[HostTensor]]:
     """The function and its weights, for a graph that has been through TVM's CallTIRRewrite."""
     graph = _Graph(name, module[entry])
     inputs = [_buffer(p.name, p.ty) if _is_tensor(p) else p for p in graph.parameters]
@@ -53,7 +51,7 @@ def caller(
     }
     buffers |= own
     constants = filter(_is_tensor, find(module[entry].body, ir.GenericConst))
-    weights = {identity(each): each.value for each in constants}
+    weights = {identity(each.value): each.value for each in constants}
     positions = {key: index(position) for position, key in enumerate(weights)}
     addresses = ir.Var("weights", ir.PointerType(ir.PrimType("int64")))
     table = tirx.decl_buffer([index(len(weights))], "int64", "table", data_alignment=8)
@@ -62,7 +60,7 @@ def caller(
         if not isinstance(value, _Array):
             return value
         if isinstance(value.memory, ir.GenericConst):
-            address = tirx.BufferLoad(table, [positions[identity(value.memory)]])
+            address = tirx.BufferLoad(table, [positions[identity(value.memory.value)]])
             data = tirx.reinterpret("handle", address)
         else:
             data = tirx.buffer_data(buffers[value.memory])
@@ -78,7 +76,7 @@ def caller(
         ),
     )
     function = tirx.PrimFunc([*inputs, *outputs, addresses], body)
-    return function.with_attr("global_symbol", symbol), list(map(view, weights.values()))
+    return function.with_attr("global_symbol", symbol), list(weights.values())
 
 
 class _Graph:

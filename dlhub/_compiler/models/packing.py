@@ -1,5 +1,7 @@
 """Lays out each constant operand of a product in panels once, so that no call has to."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import tvm
 import tvm_ffi
@@ -9,19 +11,23 @@ from dlhub._compiler.cpu.schedule.rules.registers import PANEL
 from dlhub._compiler.ir.coalescing import coalesced
 from dlhub._compiler.ir.contraction import Contraction
 from dlhub._compiler.ir.stages import Stage
+from dlhub._compiler.models.weights import ModelWeight, identity, with_constants
 from dlhub._compiler.tir.aliases import Buffer, Expr
 from dlhub._compiler.tir.blocks import as_plain_loops
 from dlhub._compiler.tir.expressions import constant, index, loads_in, uses, with_accesses
 from dlhub._compiler.tir.nodes import dtype_of, find, operation
 from dlhub._compiler.transforms.fusion import steps_of
-from dlhub._exchange.convert import convert
 
 Layouts = tuple[tuple[int, int], ...]
 """Parameters' positions, each with the dimension that is cut into panels."""
 
 
-def with_packed_weights(module: tvm.IRModule) -> tvm.IRModule:
-    """Every kernel reads a packed weight where it lies, so a tied one is still stored once."""
+def with_packed_weights(module: tvm.IRModule) -> tuple[tvm.IRModule, dict[object, ModelWeight]]:
+    """Every kernel reads a packed weight where it lies, so a tied one is still stored once.
+
+    No values are moved yet. A packed weight's constant has its new type and a token for a value,
+    and the second result has the weight for each token's `identity`.
+    """
     packer = _Packer(module)
     graphs = [(v, f) for v, f in module.functions_items() if isinstance(f, relax.Function)]
     for _, graph in graphs:
@@ -31,7 +37,17 @@ def with_packed_weights(module: tvm.IRModule) -> tvm.IRModule:
         packer.builder.update_func(
             variable, tvm_ffi.structural_map(graph, (ir.Call, packer.packed))
         )
-    return relax.transform.DeadCodeElimination()(packer.builder.get())
+    return relax.transform.DeadCodeElimination()(packer.builder.get()), packer.tokens
+
+
+def laid_out(module: tvm.IRModule, tokens: Mapping[object, ModelWeight]) -> tvm.IRModule:
+    """The module with values in place of the tokens of `with_packed_weights`."""
+    values = {token: weight.laid_out() for token, weight in tokens.items()}
+
+    def filled(constant: ir.GenericConst) -> Expr:
+        return ir.GenericConst(values.get(identity(constant.value), constant.value), constant.ty)
+
+    return with_constants(module, filled)
 
 
 class _Packer:
@@ -42,6 +58,7 @@ class _Packer:
         functions = module.functions_items()
         plain = {v: as_plain_loops(f) for v, f in functions if isinstance(f, tirx.PrimFunc)}
         self._kernels = {v: f for v, f in plain.items() if f is not None}
+        self.tokens: dict[object, ModelWeight] = {}
         self._wanted: dict[ir.GlobalVar, dict[int, int]] = {}
         self._dimensions: dict[object, int] = {}
         self._weights: dict[object, Expr] = {}
@@ -52,14 +69,14 @@ class _Packer:
             if (name := call.args[0]) not in self._wanted:
                 self._wanted[name] = _column_dimensions(self._kernels[name])
             if position in self._wanted[name]:
-                self._dimensions.setdefault(identity(weight), self._wanted[name][position])
+                self._dimensions.setdefault(identity(weight.value), self._wanted[name][position])
 
     def packed(self, call: ir.Call) -> ir.Call:
         layouts, arguments = [], {}
         for position, weight in self._weights_of(call).items():
-            if (dimension := self._dimensions.get(key := identity(weight))) is not None:
+            if (dimension := self._dimensions.get(key := identity(weight.value))) is not None:
                 if key not in self._weights:
-                    self._weights[key] = _in_panels(weight, dimension)
+                    self._weights[key] = self._token(ModelWeight(weight.value, dimension))
                 layouts.append((position, dimension))
                 arguments[position] = self._weights[key]
         if not layouts:
@@ -72,6 +89,13 @@ class _Packer:
         args = [self._variants[variant], relax.Tuple(fields), *rest]
         return ir.Call(call.op, args, call.attrs, call.ty_args, ret_ty=call.ty)
 
+    def _token(self, weight: ModelWeight) -> Expr:
+        dtype, number = str(weight.tensor.dtype), len(self.tokens)
+        # Its value is its own too, or TVM could take two tokens for the same constant.
+        token = tvm.runtime.tensor(np.array([number]))
+        self.tokens[identity(token)] = weight
+        return ir.GenericConst(token, relax.TensorType(weight.shape, dtype))
+
     def _weights_of(self, call: ir.Call) -> dict[int, Expr]:
         """The constant arguments of a kernel that does nothing with them but load."""
         if operation(call) != "call_tir" or call.args[0] not in self._kernels:
@@ -82,12 +106,6 @@ class _Packer:
             for position, argument in enumerate(call.args[1].fields)
             if isinstance(argument, ir.GenericConst) and _is_only_loaded(kernel, position)
         }
-
-
-def identity(weight: Expr) -> object:
-    """Equal for constants that are the same memory."""
-    tensor = weight.value
-    return tensor.data_ptr(), tuple(tensor.shape), str(tensor.dtype)
 
 
 def _is_only_loaded(kernel: tirx.PrimFunc, position: int) -> bool:
@@ -114,16 +132,6 @@ def _column_dimensions(kernel: tirx.PrimFunc) -> dict[int, int]:
                 if length and length == constant(product.column.extent):
                     dimensions[positions[load.source]] = along[0]
     return dimensions
-
-
-def _in_panels(weight: Expr, dimension: int) -> Expr:
-    """`weight` as [panel, its other dimensions, lane], with zeros after its last column."""
-    array = np.moveaxis(convert(weight.value, "numpy", readonly=True), dimension, 0)
-    if missing := -len(array) % PANEL:
-        array = np.concatenate([array, np.zeros_like(array, shape=(missing, *array.shape[1:]))])
-    panels = np.moveaxis(array.reshape(-1, PANEL, *array.shape[1:]), 1, -1)
-    packed = convert(panels, "tvm", copy=True)
-    return ir.GenericConst(packed, relax.TensorType(list(panels.shape), str(packed.dtype)))
 
 
 def _reading_panels(kernel: tirx.PrimFunc, layouts: Layouts) -> tirx.PrimFunc:

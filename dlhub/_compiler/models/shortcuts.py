@@ -1,0 +1,97 @@
+"""Cache entries that skip the slow steps of a model that has been seen with the same weights.
+
+They refer to the weights that the caller has anyway, and hold only those that were computed.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import tvm
+from tvm import relax
+
+from dlhub._arrays.reading import view
+from dlhub._base.interrupts import keeping_interrupts
+from dlhub._compiler import keys
+from dlhub._compiler.arithmetic.building import as_written
+from dlhub._compiler.jobs import Job
+from dlhub._compiler.models import weights
+from dlhub._compiler.models.weights import HostTensor, ModelWeight, Stored
+from dlhub._compiler.remembering import keep, recall
+from dlhub._libraries import cache
+
+
+class ImportShortcut:
+    """From a framework's program straight to the Relax module that it is translated into.
+
+    Args:
+        description: Plain data that covers all of the program but its weights' values.
+        sources: For each weight, a function that gives its bytes as a packed array on the host.
+    """
+
+    def __init__(self, description: object, sources: Sequence[Callable[[], object]]) -> None:
+        self._sources, self._digests = sources, [weights.digest(each()) for each in sources]
+        self._key = keys.step_key(None, "import", description, self._digests)
+
+    def find(self) -> tvm.IRModule | None:
+        if (found := recall(self._key)) is None:
+            return None
+        module, stored = found
+        return weights.with_weights(module, list(map(self._restored, stored)))
+
+    def record(self, module: tvm.IRModule) -> tvm.IRModule:
+        """Gives the module as `find` will, so that the next step's key is the same both times."""
+        if self._digests != [weights.digest(each()) for each in self._sources]:
+            return module  # another thread is training it, so the module may have other weights
+        graph, tensors = weights.without_weights(module)
+        known = {digest: position for position, digest in enumerate(self._digests)}
+        positions = [known.get(weights.digest(tensor)) for tensor in tensors]
+        if (stored := _stored(tensors, positions)) is not None:
+            keep(self._key, (graph, stored))
+        found = recall(self._key)
+        return weights.with_weights(found[0], tensors) if found and found[1] == stored else module
+
+    def _restored(self, stored: Stored) -> HostTensor:
+        if isinstance(stored.content, bytes):
+            return stored.filled_from(stored.content)
+        return stored.filled_from(weights.bytes_of(self._sources[stored.content]()))
+
+
+class LoweringShortcut:
+    """From a static model's job straight to its code's key and the weights that this code takes."""
+
+    def __init__(self, job: Job) -> None:
+        self._key: str | None = None
+        self._tensors: list[HostTensor] = []
+        # Whatever fails here is reported by the passes themselves.
+        with contextlib.suppress(Exception), keeping_interrupts():
+            graph, self._tensors = weights.without_weights(job.module)
+            with as_written():  # a user may have registered another rule for an operator
+                kernels, _ = weights.without_weights(relax.transform.LegalizeOps()(job.module))
+            if (settings := keys.settings_of(job, kernels)) is not None:
+                digests = list(map(weights.digest, self._tensors))
+                self._key = keys.step_key([graph, kernels], "lower", settings, digests)
+
+    def find(self) -> tuple[str, list[ModelWeight]] | None:
+        if (found := recall(self._key)) is None:
+            return None
+        key, stored, dimensions = found
+        return key, list(map(ModelWeight, map(self._restored, stored), dimensions))
+
+    def record(self, key: str, taken: Sequence[ModelWeight]) -> None:
+        known = {weights.identity(each): position for position, each in enumerate(self._tensors)}
+        tensors = [weight.tensor for weight in taken]
+        positions = [known.get(weights.identity(tensor)) for tensor in tensors]
+        if self._key and (stored := _stored(tensors, positions)) is not None:
+            keep(self._key, (key, stored, [weight.dimension for weight in taken]))
+
+    def _restored(self, stored: Stored) -> HostTensor:
+        if isinstance(stored.content, bytes):
+            return stored.filled_from(stored.content)
+        return self._tensors[stored.content]
+
+
+def _stored(tensors: Sequence[HostTensor], positions: Sequence[int | None]) -> list[Stored] | None:
+    """None if the tensors that have no position are too large for an entry."""
+    pairs = list(zip(tensors, positions, strict=True))
+    computed = sum(view(tensor).nbytes for tensor, position in pairs if position is None)
+    return None if computed > cache.max_entry_bytes() else [Stored.of(*pair) for pair in pairs]
