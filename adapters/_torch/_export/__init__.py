@@ -13,10 +13,12 @@ from dlhub.adapters._torch._export._decompositions import decomposed
 from dlhub.adapters._torch._export._description import shortcut_for
 from dlhub.adapters._torch._export._interface import describe_inputs, describe_outputs
 from dlhub.adapters._torch._export._translation import check_operators, translate
+from dlhub.adapters._torch._export.operators._groups import translate_other_libraries
 
 
 def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:
     """The module, whose entry is flat, and the structures of its inputs and its results."""
+    translate_other_libraries()
     with Progress("importing a torch program") as progress:
         if (shortcut := shortcut_for(source)) and (module := shortcut.find()) is not None:
             return module, (describe_inputs(source), describe_outputs(source))

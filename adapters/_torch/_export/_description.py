@@ -11,12 +11,14 @@ from torch.export.graph_signature import InputKind
 
 from dlhub._compiler import keys
 from dlhub._compiler.models.shortcuts import ImportShortcut
+from dlhub.adapters._torch._export._operation import RULES
 from dlhub.adapters._torch._export._sizes import SYMBOLIC, size_environment
+from dlhub.adapters._torch._operators import CALL
 
 _ADAPTER_SOURCE = keys.source_hash(Path(__file__).parents[1])
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout)
 _OPERATORS = (torch._ops.OpOverload, torch._ops.HigherOrderOperator)
-_TORCHS_OWN = ("aten", "prims", "higher_order")
+_NAMESPACES = ("aten", "prims", "higher_order")
 
 
 class _OpaqueError(Exception):
@@ -78,11 +80,16 @@ def _plain(value: Any) -> object:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         layout = value.shape, value.stride(), value.storage_offset()
         return {"tensor": (value.dtype, value.device, value.requires_grad, _plain(layout))}
-    if isinstance(value, _OPERATORS) and value.namespace in _TORCHS_OWN:
+    if isinstance(value, _OPERATORS) and _is_fixed(value):
         return {"operator": (value.namespace, str(value))}
     if getattr(value, "__module__", None) in ("_operator", "math", "torch") and callable(value):
         return {"function": (value.__module__, value.__name__)}
     raise _OpaqueError
+
+
+def _is_fixed(operator_: Any) -> bool:
+    """Whether torch's version or dlhub's rule decides what it does. A kernel's call is neither."""
+    return operator_.namespace in _NAMESPACES or (operator_ in RULES and operator_ is not CALL)
 
 
 def _assumptions(environment: Any) -> Iterator[object]:

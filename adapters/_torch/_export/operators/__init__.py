@@ -4,6 +4,7 @@ from dlhub.adapters._torch._export.operators import (  # noqa: F401
     _creation,
     _data_dependent,
     _elementwise,
+    _groups,
     _indexing,
     _kernels,
     _normalization,
