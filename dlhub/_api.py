@@ -15,7 +15,13 @@ from dlhub._kernels.generic.kernel import GenericKernel
 from dlhub._kernels.generic.template import checked_template, is_python_function
 from dlhub._kernels.kernel import Kernel
 from dlhub._kernels.models.model import Model
-from dlhub._kernels.sources import checked_outputs, checked_signature, is_ffi_method, wrap_compiled
+from dlhub._kernels.sources import (
+    checked_outputs,
+    checked_signature,
+    is_ffi_method,
+    refuse_executable,
+    wrap_compiled,
+)
 from dlhub._libraries.library import checked_path
 from dlhub._libraries.saving import check_destination, check_members, replace_file
 from dlhub._signatures.signature import Signature
@@ -123,6 +129,7 @@ def model(source: Argument, *, target: Argument = None, schedule: bool = True) -
     exported = sys.modules.get("torch.export")
     is_torch = exported is not None and isinstance(source, exported.ExportedProgram)
     if not is_torch and not _is_relax(source):
+        refuse_executable(source)
         raise ArgumentError(
             f"source must be a torch.export program or a Relax IRModule, got {type_name(source)}. "
             "Export a torch module first: torch.export.export(module, example_arguments)"

@@ -65,6 +65,17 @@ def is_ffi_method(source: object) -> bool:
     return isinstance(source, MethodType) and isinstance(source.__self__, ffi().Object)
 
 
+def refuse_executable(source: Argument) -> None:
+    """Say what to do with the result of `tvm.compile` for a Relax module, if that is `source`."""
+    module = getattr(source, "mod", source)  # a `tvm.runtime.Executable` holds one
+    if isinstance(module, ffi().Module) and module.kind == "relax.VMExecutable":
+        raise ArgumentError(
+            "source is a compiled Relax executable, whose signatures are lost. Pass dlhub.model "
+            "the IRModule that it was compiled from, or write it with export_library('model.so') "
+            "and call the functions of dlhub.load('model.so')"
+        )
+
+
 def _compiled(source: Argument) -> Program:
     tvm_ffi, tvm = ffi(), sys.modules.get("tvm")
     if isinstance(source, str):
@@ -78,6 +89,7 @@ def _compiled(source: Argument) -> Program:
             f"source must be a TVM function, got TileLang's {type_name(source)}, which is a "
             "function of torch tensors. Use dlhub.bridge(source, 'torch')"
         )
+    refuse_executable(source)
     if tvm is not None and isinstance(source, tvm.runtime.Executable):
         source = source.jit()
     if not isinstance(source, tvm_ffi.Module):
@@ -90,7 +102,7 @@ def _compiled(source: Argument) -> Program:
     if len(names) != 1:
         raise ArgumentError(
             f"source must have one entry function, got a module with {names or 'none'}. "
-            "Pass source[name], or use dlhub.model for Relax"
+            "Pass source[name]"
         )
     kinds = {module.kind for module in source.imports}
     # Without device code it is a host loop, whatever target it was compiled for.

@@ -52,6 +52,7 @@ def flatten_entry(source: tvm.IRModule | relax.Function) -> Entry:
     body = relax.SeqExpr(blocks, relax.Tuple([value for value, _ in results]))
     flat = relax.Function(params, body, relax.AnyType(), function.is_pure, function.attrs)
     module[symbol] = flat.with_attr("global_symbol", symbol)
+    module = _with_one_entry(module, symbol)
     for variable, other in module.functions_items():
         if isinstance(other, relax.Function):
             module[variable] = _with_aligned_constants(other)
@@ -85,12 +86,34 @@ def _entry_name(module: tvm.IRModule) -> str:
     public = [name for name in functions if "global_symbol" in functions[name].attrs]
     candidates = ["main"] if "main" in functions else public or list(functions)
     if len(candidates) != 1:
-        remedy = "Name the entry 'main'" if candidates else "Pass a PrimFunc to dlhub.kernel"
+        remedy = "Pass a PrimFunc to dlhub.kernel"
+        if candidates:
+            remedy = f"Make a model of each, after module['main'] = module['{candidates[0]}']"
         raise ArgumentError(
             "model: the module must have a Relax function named main, or only one, got "
             f"{', '.join(candidates) or 'none'}. {remedy}"
         )
     return str(candidates[0])
+
+
+def _with_one_entry(module: tvm.IRModule, symbol: str) -> tvm.IRModule:
+    """The other entry points are dropped, unless this one calls them."""
+    public = [
+        variable
+        for variable, function in module.functions_items()
+        if isinstance(function, relax.Function) and "global_symbol" in function.attrs
+    ]
+    for variable in public:
+        if variable.name_hint != symbol and not _is_called(module, variable):
+            del module[variable]
+    return module
+
+
+def _is_called(module: tvm.IRModule, variable: ir.GlobalVar) -> bool:
+    """By a reference, or by its symbol."""
+    graphs = [f for _, f in module.functions_items() if isinstance(f, relax.Function)]
+    names = {each.name_hint for each in find(graphs, ir.GlobalVar)}
+    return variable.name_hint in names | {f.global_symbol for f in find(graphs, relax.ExternFunc)}
 
 
 def _with_weights_bound(function: relax.Function) -> relax.Function:
