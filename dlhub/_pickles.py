@@ -7,9 +7,12 @@ what they take today: tests/kernels/libraries/released/ has pickles that call ea
 
 import copyreg
 import functools
+import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
+import io
+import pickle
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
@@ -42,6 +45,23 @@ Reducers: TypeAlias = Mapping[type, Callable[[Any], Reduced]]
 Data: TypeAlias = Any
 
 
+_MAX_RECEIVED = 32
+# The generic kernels that were last unpickled, oldest first, each with what its pickle named.
+_received: dict[object, tuple[Kernel, list[object]]] = {}
+
+
+class _NotingUnpickler(pickle.Unpickler):
+    """Notes the globals that a pickle names. They are other objects once a module is reloaded."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.named: list[object] = []
+
+    def find_class(self, module: str, name: str) -> object:
+        self.named.append(super().find_class(module, name))
+        return self.named[-1]
+
+
 # What pickles call.
 
 
@@ -53,6 +73,27 @@ def kernel(code: Data, contract: Data, copy: bool | None, gradients: Data) -> Ke
 
 def generic_kernel(function: Data, signature: Data, options: Data, name: str, key: str) -> Kernel:
     return _same_in_script(name, key) or make_kernel(function, signature, **options)
+
+
+def shared_generic_kernel(
+    make: Callable[..., Kernel], content: bytes, name: str, key: str
+) -> Kernel:
+    """`make` is a function like `generic_kernel`, and `content` the pickle of its first arguments.
+
+    A worker gets it with each task. Equal ones give the same kernel, with its variants compiled.
+    """
+    if found := _same_in_script(name, key):
+        return found
+    unpickler = _NotingUnpickler(io.BytesIO(content))
+    function, signature, options = unpickler.load()
+    identity = hashlib.sha256(content).digest(), key, *map(id, unpickler.named)
+    received = _received.pop(identity, None)
+    if received is None or core_of(received[0]).rule is not None:
+        received = make(function, signature, options, name, key), unpickler.named
+    _received[identity] = received
+    for old in list(_received)[:-_MAX_RECEIVED]:
+        _received.pop(old, None)
+    return received[0]
 
 
 def imported(module: str, name: str) -> Any:
@@ -161,6 +202,9 @@ def _reduce_generic_kernel(given: GenericKernel) -> Reduced:
         return imported, (module, name)
     template, bound = given._template, given._template.trace.keywords
     keywords = bound["options"].spelled() | {"copy": bound["copy"]}
+    if core.rule is None:
+        content = rules.ByValue((template.function, template.signature, keywords)).content()
+        return shared_generic_kernel, (generic_kernel, content, name, core.key)
     made = rules.ByValue(template.function), template.signature, keywords
     return generic_kernel, (*made, name, core.key), _rule_of(given)
 

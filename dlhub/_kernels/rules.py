@@ -61,7 +61,10 @@ class ByValue:
         self._value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (_dumps(self._value, ()),)
+        return pickle.loads, (self.content(),)
+
+    def content(self) -> bytes:
+        return _dumps(self._value, ())
 
 
 class LocalRule:
