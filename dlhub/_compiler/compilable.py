@@ -115,5 +115,6 @@ class Compilable(Program):
         with self._pickling:
             for device in sorted(devices - self._pickled.keys()):
                 member = self.export(_PICKLED, self.targets(self.name, [CompileTarget(device)]), {})
-                self._pickled[device] = Archive.of(self.name, link({_PICKLED: member}))
+                content = b"".join(link({_PICKLED: member}))
+                self._pickled[device] = Archive.of(self.name, content)
             return SavedProgram(self.name, _PICKLED, self._pickled)

@@ -1,6 +1,6 @@
 """Compiles kernels and models into the bytes of one library."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from dlhub._base.errors import ArgumentError
 from dlhub._compiler.compilable import Compilable
@@ -12,12 +12,13 @@ from dlhub._kernels.kernel import Kernel, core_of
 from dlhub._kernels.models.model import Model, model_parts
 from dlhub._kernels.program import Gradients
 from dlhub._libraries.manifest import Record, gradient_record
+from dlhub._libraries.weights import Bytes
 
 
 def compile_library(
     members: Mapping[str, Kernel | Model], target: object, *, gradients: bool = False
-) -> bytes:
-    """Every member is checked before the first is compiled."""
+) -> Iterator[Bytes]:
+    """The pieces of the file. Every member is checked before the first is compiled."""
     targets, planned = parse_targets(target), []
     for name, member in members.items():
         kernel, structure = model_parts(member) if isinstance(member, Model) else (member, None)

@@ -2,12 +2,13 @@
 
 import ctypes
 import errno
+import hashlib
 import os
 import resource
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +16,13 @@ from dlhub._base.aliases import RuntimeModule
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
 from dlhub._compiler.cuda import device_code
-from dlhub._compiler.models.weights import ModelWeight, bytes_of
+from dlhub._compiler.models.weights import ModelWeight, bytes_of, digest
 from dlhub._kernels.models.weights import offsets
 from dlhub._libraries import imports, manifest
 from dlhub._libraries.imports import CUDA, EXECUTABLE, LIBRARY, Module
 from dlhub._libraries.manifest import Record
 from dlhub._libraries.scratch_folder import scratch_folder
+from dlhub._libraries.weights import Bytes, file_pieces
 
 _MAX_REPORT = 2000
 _MFD_CLOEXEC = 1
@@ -62,7 +64,8 @@ class Compiled:
     parts: Mapping[str, Part]
 
 
-def link(members: Mapping[str, Compiled]) -> bytes:
+def link(members: Mapping[str, Compiled]) -> Iterator[Bytes]:
+    """The pieces of the library's file. It is linked now, and each weight is laid out in its turn."""
     with scratch_folder("saving or pickling") as folder:
         linker = _Linker(folder)
         is_lone = sum(len(member.parts) for member in members.values()) == 1
@@ -70,7 +73,17 @@ def link(members: Mapping[str, Compiled]) -> bytes:
         for name, member in members.items():
             builds = {device: linker.add(part, is_lone) for device, part in member.parts.items()}
             entries[name] = member.entry | {"builds": builds}
-        return linker.finish(manifest.encode(entries), is_lone)
+        weights = linker.weights
+        code = linker.finish(manifest.encode(entries, _hash_of(weights)), is_lone)
+    laid_out = (bytes_of(weight.laid_out()) for weight in weights or ())
+    return file_pieces(code, None if weights is None else laid_out)
+
+
+def _hash_of(weights: Sequence[ModelWeight] | None) -> str | None:
+    if weights is None:
+        return None
+    parts = [(digest(each.tensor), each.dimension, each.shape) for each in weights]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def link_for_this_process(module: RuntimeModule) -> bytes | None:
@@ -102,6 +115,7 @@ class _Linker:
         self._device_code: list[Module] = []
         self._constants: list[str] = []
         self._is_for_gpu = False
+        self.weights: list[ModelWeight] | None = None  # those of all its models
 
     def add(self, part: Part, is_lone: bool) -> Record:
         self._is_for_gpu |= "architecture" in part.record
@@ -175,14 +189,11 @@ class _Linker:
         is_ours = content.endswith(code.binary or code.ptx)  # the user may have their own compiler
         return device_code.requirements(code) if is_ours else {}
 
-    def _add_weights(self, weights: Sequence[ModelWeight]) -> Record:
-        symbol, sizes = f"{manifest.WEIGHTS}{len(self._constants)}", [w.nbytes for w in weights]
-        *starts, _ = offsets(sizes)
-        with self._new_constant(symbol).open("wb") as file:
-            for start, weight in zip(starts, weights, strict=True):
-                file.seek(start)
-                file.write(bytes_of(weight.laid_out()))
-        return {"symbol": symbol, "places": list(zip(starts, sizes, strict=True))}
+    def _add_weights(self, weights: Sequence[ModelWeight]) -> list[tuple[int, int]]:
+        """Where each will lie among the library's weights, and its size."""
+        self.weights = [*(self.weights or ()), *weights]
+        sizes = [weight.nbytes for weight in self.weights]
+        return list(zip(offsets(sizes), sizes, strict=False))[len(sizes) - len(weights) :]
 
     def _new_constant(self, symbol: str) -> Path:
         """The file that is to hold its bytes."""

@@ -3,16 +3,17 @@
 import _ctypes
 import ctypes
 import hashlib
+import io
 import itertools
 import os
 import struct
 import weakref
 from pathlib import Path
+from typing import BinaryIO
 
 from dlhub._base.aliases import RuntimeModule
 from dlhub._base.environment import require_linux
-from dlhub._base.errors import Error
-from dlhub._base.extension import _native
+from dlhub._base.errors import Error, OutOfMemoryError
 from dlhub._base.ffi import ffi
 from dlhub._base.locks import lock_that_delays_fork
 from dlhub._kernels.runtime import (
@@ -22,7 +23,7 @@ from dlhub._kernels.runtime import (
     load_cuda_runtime,
     load_runtime,
 )
-from dlhub._libraries import gpu, imports, manifest
+from dlhub._libraries import gpu, imports, manifest, weights
 from dlhub._libraries.elf import Elf
 from dlhub._libraries.scratch_folder import scratch_folder
 
@@ -38,7 +39,7 @@ _spellings = itertools.count(1)
 
 
 class Archive:
-    """A shared library's bytes, what they export, and the module once it is loaded."""
+    """A shared library's bytes, what they export, its models' weights, and the loaded module."""
 
     def __init__(self, name: str, content: bytes, digest: str, path: str | None) -> None:
         remedy = "Pass dlhub.kernel a PrimFunc, or a function of tvm_ffi.load_module(path)"
@@ -48,8 +49,12 @@ class Archive:
         try:
             described, tree = elf.data(manifest.SYMBOL), elf.data(imports.SYMBOL)
             self.entries = None if described is None else manifest.decode(name, described)
+            builds = [b for e in (self.entries or {}).values() for b in e["builds"].values()]
+            places = [place for build in builds for place in build.get("weights", ())]
+            self._has_weights = any("weights" in build for build in builds)
+            self._weight_bytes = max((start + size for start, size in places), default=0)
             self.kinds = [] if tree is None else [m.kind for m in imports.unpack(tree)]
-        except (KeyError, TypeError, ValueError, struct.error) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, struct.error) as error:
             raise elf.damaged() from error
         defined = [text for text, symbol in elf.symbols.items() if symbol.section]
         exported = [text.removeprefix(_PREFIX) for text in defined if text.startswith(_PREFIX)]
@@ -66,22 +71,42 @@ class Archive:
         self.registers = any(text.startswith(_REGISTRATIONS) for text in elf.symbols)
         self.path = path if elf.mentions_origin or self.registers else None
         self._module: RuntimeModule = None
-        self._weights = [text for text in defined if text.startswith(manifest.WEIGHTS)]
-        self.addresses: dict[str, int] = {}  # of those, once it is loaded
+        self.weights: weights.Block | None = None
 
     @property
     def _can_unload(self) -> bool:
         """Our own CPU models go with their weights: nothing that they return points into them."""
         entries = (self.entries or {}).values()
         devices = {device for entry in entries for device in entry["builds"]}
-        return devices == {"cpu"} and bool(self._weights or imports.EXECUTABLE in self.kinds)
+        return devices == {"cpu"} and (self._has_weights or imports.EXECUTABLE in self.kinds)
 
     @staticmethod
     def of(name: str, content: bytes, path: str | None = None, digest: str = "") -> "Archive":
-        digest = digest or hashlib.sha256(content).hexdigest()
+        """From the bytes of a library's file."""
+        found = _archives.get((digest, None)) or _archives.get((digest, path))
+        return found or Archive.read(name, io.BytesIO(content), path)
+
+    @staticmethod
+    def read(name: str, file: BinaryIO, path: str | None) -> "Archive":
+        """From an open file, unless this process has the same library already. Raises OSError."""
+        code, size = weights.read_code(file)
+        digest = hashlib.sha256(code).hexdigest()
         if found := _archives.get((digest, None)) or _archives.get((digest, path)):
             return found
-        archive = Archive(name, content, digest, path)
+        archive = Archive(name, code, digest, path)
+        if archive._has_weights:
+            if size is None or size < archive._weight_bytes:
+                raise Error(
+                    f"{name} is truncated or damaged: its weights are missing. Copy or save it "
+                    "again, and keep tools such as strip and patchelf away from it"
+                )
+            try:
+                archive.weights = weights.read_weights(file, code, size)
+            except MemoryError as error:
+                raise OutOfMemoryError(
+                    f"{name}: its {size} bytes of weights do not fit in memory. Free some, or make "
+                    "the file read-only, so that it is mapped"
+                ) from error
         return _archives.setdefault((digest, archive.path), archive)
 
     def gpu_requirements(self) -> manifest.Record:
@@ -141,8 +166,6 @@ class Archive:
                 f"{self.name} can't be loaded: {str(error).replace(f'{path}: ', '')}. Load or "
                 "install what it depends on first, or build it again with this version of TVM"
             ) from error
-        for symbol in self._weights if self.entries else ():
-            self.addresses[symbol] = ctypes.addressof(ctypes.c_char.in_dll(library, symbol))
         if self._shares_pool:
             ctypes.c_void_p.in_dll(library, LAUNCHER_SYMBOL).value = _native.parallel_launcher()
         elif self._has_barriers:
@@ -154,4 +177,6 @@ class Archive:
     @property
     def parts(self) -> tuple[str, bytes, str | None, str]:
         """What `of` makes it from."""
-        return self.name, self._content, self.path, self.digest
+        block = None if self.weights is None else [self.weights.data]
+        content = b"".join(weights.file_pieces(self._content, block))
+        return self.name, content, self.path, self.digest

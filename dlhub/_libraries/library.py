@@ -77,7 +77,8 @@ def load(
     """Open a library written by `dlhub.save`, by TVM or with tvm-ffi. This runs its code.
 
     Args:
-        path: The file. Its kernels keep working if it is changed or deleted.
+        path: The file. Its kernels keep working if it is changed or deleted. If it is read-only,
+            its models' weights are mapped, and then it must not be written in place.
         align: The alignment in bytes that a foreign library's kernels need. dlhub's own say theirs.
         strided: Whether a foreign library's kernels take any strides.
         copy: False refuses to stage an argument through a copy; True stages without a warning.
@@ -85,7 +86,7 @@ def load(
     align, copy = check_alignment(align), check_flag("copy", copy)
     strided = bool(check_flag("strided", strided, optional=False))
     file = checked_path(path)
-    archive = Archive.of(str(file), _read(file), str(file.resolve()))
+    archive = _read(file)
     members: dict[str, Kernel | Model]
     if archive.entries is None:
         members = {
@@ -120,11 +121,12 @@ def special_kind(file: Path) -> str:
     return kinds.get(stat.S_IFMT(file.stat().st_mode), "a device or a socket")
 
 
-def _read(file: Path) -> bytes:
+def _read(file: Path) -> Archive:
     try:
         if found := special_kind(file):
             raise Error(f"{file} must be a shared library, got {found}. Name the file")
-        return file.read_bytes()
+        with file.open("rb") as stream:
+            return Archive.read(str(file), stream, str(file.resolve()))
     except OSError as error:
         hint = suggestion(file.name, (other.name for other in _libraries_beside(file)))
         raise Error(f"{file} can't be read: {error.strerror}.{hint} Check the path") from error

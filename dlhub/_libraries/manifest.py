@@ -8,14 +8,15 @@ from dlhub._kernels.derivations import Mode, Request, Source, Wiring
 from dlhub._kernels.program import Build
 
 SYMBOL = "dlhub_manifest"
-WEIGHTS = "dlhub_weights"  # and a number
 FORMAT = 2
 
 Record: TypeAlias = dict[str, Any]
 
 
-def encode(entries: dict[str, Record]) -> bytes:
-    return json.dumps({"format": FORMAT, "entries": entries}).encode()
+def encode(entries: dict[str, Record], weights: str | None) -> bytes:
+    """`weights` is a hash of those that follow the library, so that the code's own covers them."""
+    extra = {} if weights is None else {"weights": weights}
+    return json.dumps({"format": FORMAT, "entries": entries, **extra}).encode()
 
 
 def decode(name: str, data: memoryview) -> dict[str, Record]:

@@ -49,9 +49,9 @@ class SavedProgram(Program):
         module = archive.module()
         if not self._model:
             function = module[record["symbol"]]
-            if saved := record.get("weights"):
-                start = archive.addresses[saved["symbol"]]
-                weights = [Weight(start + offset, nbytes) for offset, nbytes in saved["places"]]
+            if archive.weights is not None and "weights" in record:
+                start = archive.weights.ctypes.data
+                weights = [Weight(start + offset, nbytes) for offset, nbytes in record["weights"]]
                 function = with_weights(self.name, function, weights, archive, device)
             return replace(self._builds[device.type], function=function)
         for index in record["module"]:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from dlhub._base.errors import ArgumentError, Error, type_name
@@ -13,6 +13,7 @@ from dlhub._kernels.generic.kernel import GenericKernel, unspecialised
 from dlhub._kernels.kernel import Kernel
 from dlhub._kernels.models.model import Model
 from dlhub._libraries.library import special_kind
+from dlhub._libraries.weights import Bytes
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,199}")
 
@@ -51,7 +52,7 @@ def check_destination(file: Path) -> None:
         raise Error(f"{file} must be a regular file, got {found}. Save to a file, and copy that")
 
 
-def replace_file(file: Path, content: bytes) -> None:
+def replace_file(file: Path, pieces: Iterable[Bytes]) -> None:
     """A reader, or a process that has mapped the old file, never sees half of the new one."""
     real = Path(os.path.realpath(file))
     draft = real.with_name(f".dlhub-{uuid.uuid4().hex}")
@@ -62,7 +63,7 @@ def replace_file(file: Path, content: bytes) -> None:
             with open(draft, "wb") as stream:
                 if replaces:
                     _copy_permissions(real, draft)
-                stream.write(content)
+                stream.writelines(pieces)
                 stream.flush()
                 os.fsync(stream.fileno())
             draft.replace(real)

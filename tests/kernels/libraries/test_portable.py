@@ -2,6 +2,7 @@
 
 import ctypes
 import pickle
+import struct
 import subprocess
 
 import numpy as np
@@ -41,8 +42,10 @@ def test_any_loader_picks_the_newest_level_and_each_is_right(path):
     level = ctypes.c_int32.in_dll(ctypes.CDLL(path), levels.SYMBOL)
     assert level.value == HERE
     module, results = tvm_ffi.load_module(path), []
-    model = ctypes.CDLL(path)
-    weights = (ctypes.c_void_p * 1)(ctypes.cast(model.dlhub_weights0, ctypes.c_void_p))
+    content = path.read_bytes()  # read as docs/libraries.md describes
+    _, size = struct.unpack("<QQ", content[-32:-16])
+    block = tvm.runtime.tensor(np.frombuffer(content[-32 - size : -32], np.uint8))
+    weights = (ctypes.c_void_p * 1)(block.data_ptr())
     for level.value in range(HERE + 1):
         module.layer(A, B, result := np.empty_like(A))
         np.testing.assert_allclose(result, np.tanh(A @ B) @ B, atol=1e-3)
