@@ -14,7 +14,7 @@ import tvm
 from tvm import tirx
 
 from dlhub._base.aliases import RuntimeModule
-from dlhub._compiler import arguments, machine_code
+from dlhub._compiler import arguments, machine_code, pieces
 from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.cpu import pipeline as cpu
 from dlhub._compiler.cuda import pipeline as cuda
@@ -50,6 +50,7 @@ class Lowered:
     caller: tirx.PrimFunc | None = None  # a static model's: see host/callers.py
     weights: Sequence[ModelWeight] | None = None  # what that one takes as its last argument
     bytecode: Bytecode | None = None  # any other model's, with its weights
+    in_pieces: bool = False  # whether it is to become several object files: see pieces.py
 
     @property
     def functions(self) -> tvm.IRModule:
@@ -79,9 +80,8 @@ def compiled(job: Job) -> tuple[Code, Part]:
         key = build_key(job, lowered().functions if job.is_model else job.module)
         if (code := _known(key)) is None:
             progress.report(f"generating code for {len(lowered().kernels.functions)} kernels")
-            code = _generate(job, lowered())
+            code = _new_code(job, lowered(), key)
             if key:
-                code = machine_code.stored(key, job, code)
                 _held.setdefault(key, code)
         if not job.is_model:
             return code, Part(code.module, code.record, None, code.objects)
@@ -169,8 +169,20 @@ def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lower
     return Lowered(graphs.kernels_of(module), build, after("write_caller", main), weights)
 
 
+def _new_code(job: Job, lowered: Lowered, key: str | None) -> Code:
+    """Generate it and store it. Pieces need a linker, since TVM's JIT takes only a whole module."""
+    if pieces.can_split(job, lowered.kernels) and (job.to_link or machine_code.can_link(key)):
+        code = machine_code.stored(key, job, _generate(job, replace(lowered, in_pieces=True)))
+        if job.to_link or code.module is not None:
+            return code
+    return machine_code.stored(key, job, _generate(job, lowered))
+
+
 def _generate(job: Job, lowered: Lowered) -> Code:
     kernels, main = lowered.kernels, lowered.caller
+    if lowered.in_pieces:
+        objects = pieces.objects_of(job, kernels, main)
+        return Code(None, replace(lowered.build, pooled=False), {}, objects)
     if not job.on_gpu:
         module = cpu.generate(kernels, job.target, schedule=job.options.schedule, caller=main)
         return Code(module, replace(lowered.build, pooled=False), {})

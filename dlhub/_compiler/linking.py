@@ -86,18 +86,26 @@ def _hash_of(weights: Sequence[ModelWeight] | None) -> str | None:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def link_for_this_process(module: RuntimeModule) -> bytes | None:
-    """A bare library of the module's host code, or None if there is no C compiler that works."""
+def link_for_this_process(objects: Sequence[bytes]) -> bytes | None:
+    """A bare library of object files, or None if there is no C compiler that works."""
     with scratch_folder("compiling") as folder:
+        names = [f"part{number}.o" for number in range(len(objects))]
+        for name, content in zip(names, objects, strict=True):
+            (folder / name).write_bytes(content)
+        # No start files or libraries but these, whatever flags CC has.
+        inputs = ["-nostdlib", *names, "-lm", "-lc", "-lgcc", "-Xlinker", "-Bsymbolic"]
         try:
-            compiler = _c_compiler()
-            (folder / "code.o").write_bytes(*object_files(module))
-            # No start files or libraries but these, whatever flags CC has.
-            inputs = ["-nostdlib", "code.o", "-lm", "-lc", "-lgcc", "-Xlinker", "-Bsymbolic"]
-            _run([*compiler, "-shared", "-o", "code.so", *inputs], folder)
+            _run([*_c_compiler(), "-shared", "-o", "code.so", *inputs], folder)
         except Error:
             return None
         return (folder / "code.so").read_bytes()
+
+
+def has_c_compiler() -> bool:
+    try:
+        return bool(_c_compiler())
+    except (Error, ValueError):  # the second is for a CC with an open quote
+        return False
 
 
 def object_files(module: RuntimeModule) -> list[bytes]:

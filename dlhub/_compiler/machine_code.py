@@ -16,7 +16,7 @@ from dlhub._base.aliases import RuntimeModule
 from dlhub._base.errors import Error
 from dlhub._base.ffi import ffi
 from dlhub._compiler.jobs import Job, JobKind
-from dlhub._compiler.linking import link_for_this_process, object_files
+from dlhub._compiler.linking import has_c_compiler, link_for_this_process, object_files
 from dlhub._compiler.remembering import keep, recall
 from dlhub._kernels.program import Build
 from dlhub._kernels.runtime import connect_generated_code
@@ -54,11 +54,16 @@ def fetched(key: str) -> Code | None:
     return None
 
 
-def stored(key: str, job: Job, code: Code) -> Code:
+def can_link(key: str | None) -> bool:
+    """Whether `stored` should be able to make object files into code for this process."""
+    return key is not None and cache.can_write(key) and has_c_compiler()
+
+
+def stored(key: str | None, job: Job, code: Code) -> Code:
     """Write newly generated code to the cache if that can be done, and give the code to use."""
     # TVM's runtime holds the device code of the first, and only TVM can serialize the second.
     needs_module = code.build.on_runtime or (job.to_link and job.kind is JobKind.VM_MODEL)
-    if needs_module or not cache.can_write(key):
+    if key is None or needs_module or not cache.can_write(key):
         return code
     try:
         entry = _entry(job, code)
@@ -70,11 +75,15 @@ def stored(key: str, job: Job, code: Code) -> Code:
 
 
 def _entry(job: Job, code: Code) -> _Entry:
-    entry = _Entry("o", (), code.build, code.record)
-    if job.to_link:
-        return entry._replace(files=object_files(code.module))
-    if (library := link_for_this_process(code.module)) is not None:
-        return entry._replace(suffix="so", files=[library])
+    entry = _Entry("o", code.objects, code.build, code.record)
+    if job.to_link or has_c_compiler():
+        entry = entry._replace(files=code.objects or object_files(code.module))
+        if job.to_link:
+            return entry
+        if (library := link_for_this_process(entry.files)) is not None:
+            return entry._replace(suffix="so", files=[library])
+    if code.module is None:
+        raise Error("the pieces can't be linked")
     return entry._replace(suffix="ll", files=[code.module.inspect_source("ll").encode()])
 
 

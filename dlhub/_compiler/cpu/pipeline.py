@@ -1,6 +1,7 @@
 """The passes that turn PrimFuncs into a CPU's machine code: TVM's own, and dlhub's among them."""
 
 import functools
+from collections.abc import Iterator
 
 import tvm
 from tvm import s_tir, tirx
@@ -34,26 +35,36 @@ def generate(
     `caller` is one more function, as host/callers.py describes.
     """
     connect_generated_code()
+    built = []
+    for lowered, each in versions(module, target, caller, schedule=schedule):
+        with each:
+            built.append(codegen_build(lowered, each))
+    for newer in built[1:]:
+        built[0].import_module(newer)
+    return built[0]
+
+
+def versions(
+    module: tvm.IRModule, target: TvmTarget, caller: tirx.PrimFunc | None, *, schedule: bool
+) -> Iterator[tuple[tvm.IRModule, TvmTarget]]:
+    """The module as it goes to LLVM, for each level of CPU that `target` asks for, oldest first."""
     targets = cpu_levels(target)
-    versions = []
     for level, each in enumerate(targets):
         finish = functools.partial(levels.as_version, level=level, count=len(targets))
         with each:
-            versions.append(_compiled(module, caller, each, on_each(finish), schedule=schedule))
+            lowered = _lowered(module, caller, each, on_each(finish), schedule=schedule)
+        yield lowered, each
         caller = None  # each function that it calls finds its own version
-    for newer in versions[1:]:
-        versions[0].import_module(newer)
-    return versions[0]
 
 
-def _compiled(
+def _lowered(
     module: tvm.IRModule,
     caller: tirx.PrimFunc | None,
     target: TvmTarget,
     finish: Pass,
     *,
     schedule: bool,
-) -> RuntimeModule:
+) -> tvm.IRModule:
     texts: set[str] = set()
     functions, instructions = (
         math.Definitions(target, texts, inline=schedule),
@@ -95,7 +106,7 @@ def _compiled(
     llvm_ir = "\n".join([runtime.LLVM_IR, masks.LLVM_IR, levels.LLVM_IR, *sorted(texts)])
     for name, function in module.functions_items()[:1]:
         module[name] = importing(function, llvm_ir)
-    return codegen_build(module, target)
+    return module
 
 
 def _as_opaque_loops(function: tirx.PrimFunc) -> tirx.PrimFunc:
