@@ -65,7 +65,7 @@ class Compiled:
 
 
 def link(members: Mapping[str, Compiled]) -> Iterator[Bytes]:
-    """The pieces of the library's file. It is linked now, and each weight is laid out in its turn."""
+    """The pieces of the library's file. It is linked now, but its weights are laid out lazily."""
     with scratch_folder("saving or pickling") as folder:
         linker = _Linker(folder)
         is_lone = sum(len(member.parts) for member in members.values()) == 1

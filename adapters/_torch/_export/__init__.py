@@ -6,6 +6,7 @@ operators that have one, or refused by name. `tests/operators` compares every ru
 
 from typing import Any
 
+from dlhub._base.errors import ArgumentError
 from dlhub._compiler.models.builder import building
 from dlhub._compiler.models.progress import Progress
 from dlhub._kernels.models.structure import Node
@@ -29,6 +30,14 @@ def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:
         progress.stage = "translating to Relax"
         with building():
             module = translate(program, source)
-        if shortcut and describe_outputs(source) == structure[1]:  # as a hit takes for granted
+        if shortcut and _returns(source, structure[1]):
             module = shortcut.record(module)
         return module, structure
+
+
+def _returns(source: Any, outputs: Node) -> bool:
+    """Whether it had these results before it was decomposed, as a hit takes for granted."""
+    try:
+        return describe_outputs(source) == outputs
+    except ArgumentError:
+        return False

@@ -46,9 +46,9 @@ def shortcut_for(program: Any) -> ImportShortcut | None:
             list(map(_plain, tensors)),
             _ties(tensors),
         ]
-    except (_OpaqueError, KeyError):
+        return ImportShortcut(description, [functools.partial(_bytes, each) for each in tensors])
+    except (_OpaqueError, AttributeError, KeyError, RuntimeError):  # or torch has changed
         return None
-    return ImportShortcut(description, [functools.partial(_bytes, each) for each in tensors])
 
 
 def _nodes(module: Any) -> Iterator[object]:

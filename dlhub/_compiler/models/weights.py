@@ -80,6 +80,8 @@ def identity(tensor: HostTensor) -> object:
 def bytes_of(array: object) -> memoryview:
     """The memory of a packed array on the host. It keeps the array alive."""
     found: View = view(array)
+    if not found.nbytes:  # such a memoryview can't be cast
+        return memoryview(bytearray())
     memory: Any = (ctypes.c_ubyte * found.nbytes).from_address(found.data_ptr)
     memory.owner = found
     return memoryview(memory).cast("B")

@@ -206,6 +206,21 @@ def test_a_models_weights_are_not_copied_to_the_disk(cache_folder):
     assert sum(path.stat().st_size for path in cache_folder.rglob("*.dlhub")) < 1 << 19
 
 
+def test_weights_of_any_dtype_layout_and_size_come_back(work):
+    class Odd(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.strided, self.empty = torch.arange(12.0).view(3, 4).T[:2], torch.ones(0, 3)
+            self.narrow, self.flag = torch.arange(3).bfloat16(), torch.tensor(True)
+
+        def forward(self, x):
+            return torch.cat([x * self.strided + self.narrow * self.flag, self.empty])
+
+    check(Odd()), work()
+    check(Odd())
+    assert not work()
+
+
 def test_a_model_on_the_vm_is_found(work):
     for _ in range(2):
         work()
