@@ -5,6 +5,10 @@ DEMO := build/venv-demo/bin
 NOTEBOOK := build/venv-notebook/bin
 NATIVE := $(shell find dlhub/native adapters -name '*.cpp' -o -name '*.h')
 
+# The checks that don't run under pytest keep out of the user's cache too.
+test-%: export DLHUB_CACHE_DIR =
+soak check-install: export DLHUB_CACHE_DIR =
+
 .PHONY: demo test test-quick test-values test-schedules test-gradients test-math test-operators test-libraries
 .PHONY: test-shards lint api bench sanitize soak notebook test-gpu test-cuda-frameworks gpu-bundle clean
 .SECONDARY:

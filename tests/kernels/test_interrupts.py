@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import shutil
 import sys
 
 import numpy as np
@@ -13,6 +14,7 @@ from tvm import te
 
 import dlhub
 from dlhub._compiler.compile import forget_builds
+from dlhub._libraries import cache
 from support import kernels
 from support.comparison import exported
 
@@ -24,6 +26,8 @@ def interrupting(error, position):
     """Raise `error` in the Python function that is called by TVM's C++ at this position."""
     count = itertools.count()
     forget_builds()  # or an earlier run's code might be found, and nothing compiled
+    if folder := cache.folder():
+        shutil.rmtree(folder, ignore_errors=True)
 
     def on_call(frame, event, argument):
         # The C++ of a walk or a map leaves no frame between its caller and its callback.

@@ -134,6 +134,10 @@ def test_the_other_things_that_format_2_pickled():
     assert apply(params, state, jnp.ones(2))[0].tolist() == [5]
 
 
+def test_a_released_pickle_of_a_generic_kernel_that_workers_share():
+    assert unpickled(2, "shared-generic")(X, 2.0).tolist() == (X + 2).tolist()
+
+
 def test_new_pickles_name_one_private_module():
     generic = unpickled(2, "generic")
     assert generic(X, 2.0).tolist() == (X + 2).tolist()
