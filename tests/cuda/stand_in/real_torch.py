@@ -15,52 +15,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stand_in import gpu
 
-OPERATORS = [
-    "abs",
-    "add",
-    "add_",
-    "all",
-    "any",
-    "arange",
-    "bitwise_and",
-    "bitwise_and_",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_or_",
-    "cat",
-    "ceil",
-    "cos",
-    "div",
-    "div_",
-    "eq",
-    "fill_",
-    "flip",
-    "ge",
-    "gt",
-    "isnan",
-    "le",
-    "lt",
-    "max",
-    "min",
-    "mm",
-    "mul",
-    "mul_",
-    "native_dropout",
-    "native_dropout_backward",
-    "ne",
-    "neg",
-    "normal_",
-    "pow",
-    "sin",
-    "sub",
-    "sub_",
-    "sum",
-    "where",
-    "zero_",
-    "aminmax",
-    "amax",
-    "amin",
-]
+OPERATORS = """
+    _foreach_add_ abs add add_ all amax amin aminmax any arange bitwise_and bitwise_and_
+    bitwise_not bitwise_or bitwise_or_ cat ceil clamp clamp_max cos div div_ eq fill_ flip ge gt
+    isnan le lt max mean min mm mse_loss mse_loss_backward mul mul_ native_batch_norm
+    native_batch_norm_backward native_dropout native_dropout_backward ne neg normal_ pow sin sub
+    sub_ sum tanh tanh_backward where zero_
+""".split()  # noqa: SIM905
 
 library = torch.library.Library("aten", "IMPL")
 queued = []  # a graph may replay them at any time
