@@ -41,6 +41,11 @@ def test_columns_and_whole_arrays_are_reduced_in_parts(axis):
         assert_array_equal(on_gpu(kernel, x), x.max(axis) - (x * x).sum(axis))
 
 
+def test_a_maximum_of_integers_starts_from_the_lowest():
+    x = whole_numbers(np.int32, 5, 40) - 9
+    assert_array_equal(on_gpu(dlhub.kernel(lambda x: topi.max(x, 1)), x), x.max(1))
+
+
 def test_a_softmax_runs_a_row_at_a_time():
     kernel = dlhub.kernel(lambda x: topi.nn.softmax(x), "x: T[n, m]")
     for shape in SHAPES[:4]:

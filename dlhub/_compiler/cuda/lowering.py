@@ -16,7 +16,9 @@ from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden
 from dlhub._compiler.cuda.counts import released
 from dlhub._compiler.cuda.instructions import CudaInstructions
 from dlhub._compiler.tir.aliases import Expr, TvmTarget
-from dlhub._compiler.tir.nodes import dtype_of, has_blocks, is_float
+from dlhub._compiler.tir.dtypes import limits
+from dlhub._compiler.tir.expressions import constant, index
+from dlhub._compiler.tir.nodes import children, dtype_of, has_blocks, is_float, with_children
 from dlhub._compiler.tir.rewrites import on_each, through
 from dlhub._compiler.transforms.identities import identity
 
@@ -54,7 +56,8 @@ def lowered(
     device = next(iter(devices.values()), tvm.IRModule({}))
     device = after("cuda.cascade_sums", on_each(on_device)(device))
     device = after("cuda.expand", expanded(device, gpu))
-    return host, after("cuda.lower_intrinsics", tirx.transform.LowerIntrin()(device))
+    device = on_each(_with_typed_extremes)(tirx.transform.LowerIntrin()(device))
+    return host, after("cuda.lower_intrinsics", device)
 
 
 def with_safe_names(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -83,6 +86,20 @@ def register_extrema() -> None:
         # TVM lets go of them after Python has ended, so they must never be freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(callbacks))
         tvm_ffi.get_global_func("s_tir.schedule.RegisterReducer")(1, *callbacks)
+
+
+def _with_typed_extremes(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """In C++ the literal -2147483648 is a long, and CUDA has no `max` of a long and an int."""
+    lowest = limits("int32")[0]
+
+    def typed(node: Expr) -> Expr:
+        parts = [
+            tirx.Cast("int32", index(lowest)) if constant(x) == lowest else x
+            for x in children(node)
+        ]
+        return with_children(node, parts) if dtype_of(node) == "int32" else node
+
+    return tvm_ffi.structural_map(kernel, ((tirx.Min, tirx.Max), typed))
 
 
 def _across_threads(function: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -109,8 +109,8 @@ def test_buffers_take_turns_by_lifetime():
 def test_a_models_weights_are_freed_with_it(settle):
     model = dlhub.model(kernels.chain())
     equal(model(torchlike.array(X)).get(), 3 * X + 1)
-    settle()
     gc.unfreeze()
+    settle()
     with gpu.logged() as log:
         del model
         settle()

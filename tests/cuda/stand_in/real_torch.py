@@ -58,6 +58,7 @@ def compute(operator, *args, **named):
         given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | named
         outputs = [given[each.name] for each in schema.arguments if each.is_write]
         result = outputs[0] if len(outputs) == 1 else tuple(outputs)
+        result, outputs = result if schema.returns else None, on_device(outputs)
     else:
         meta_args, meta_named = tree_map_only(torch.Tensor, outline, (args, named))
         result = operator(*meta_args, **meta_named)
