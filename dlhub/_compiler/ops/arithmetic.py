@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from dlhub._compiler.ops.scalars import Scalar, c_function, dtype_of, integer_bits, is_float, like
+from dlhub._compiler.ops.scalars import Scalar, dtype_of, integer_bits, is_float, like
 
 add, subtract, multiply, divide = operator.add, operator.sub, operator.mul, operator.truediv
 maximum, minimum = tirx.Max, tirx.Min  # the compiler makes them keep a NaN
@@ -35,7 +35,7 @@ def absolute(a: Scalar) -> Scalar:
 
 
 def copysign(a: Scalar, b: Scalar) -> Scalar:
-    return c_function("copysign", a, b)
+    return tirx.copysign(a, b)
 
 
 def fmax(a: Scalar, b: Scalar) -> Scalar:
@@ -80,7 +80,7 @@ def floor_divide(a: Scalar, b: Scalar) -> Scalar:
 
 def fmod(a: Scalar, b: Scalar) -> Scalar:
     """The remainder that has the sign of `a`."""
-    return c_function("fmod", a, b) if _is_float(a) else _dividing(tirx.truncmod, a, b)
+    return tirx.fmod(a, b) if _is_float(a) else _dividing(tirx.truncmod, a, b)
 
 
 def remainder(a: Scalar, b: Scalar) -> Scalar:

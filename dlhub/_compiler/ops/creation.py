@@ -1,17 +1,34 @@
 """Tensors made from numbers."""
 
 import math
+from collections.abc import Sequence
 
 from tvm import tirx
 
 from dlhub._compiler.ops.context import Context, result
-from dlhub._compiler.ops.scalars import Scalar, accumulator_dtype, cast, like
+from dlhub._compiler.ops.scalars import Scalar, accumulator_dtype, cast, like, widened
 from dlhub._compiler.ops.shapes import Shape, Tensor, broadcast, same, size
 
 
 def full(ctx: Context, shape: Shape, value: Tensor | Scalar, *, dtype: str) -> Tensor:
     """A new tensor that holds a scalar everywhere, or a tensor that broadcasts to `shape`."""
     return result(ctx, shape, dtype, lambda *i: broadcast(value, i))
+
+
+def table(ctx: Context, starts: Sequence[int], values: Sequence[float], *, dtype: str) -> Tensor:
+    """A vector with each of `values` from its start up to the next. The last start is its end.
+
+    The values become part of the code, as a bisection of choices.
+    """
+
+    def element(i: Scalar, low: int, high: int) -> Scalar:
+        if high - low == 1:
+            return widened(cast(values[low], dtype))
+        middle = (low + high) // 2
+        halves = element(i, low, middle), element(i, middle, high)
+        return tirx.if_then_else(i < size(starts[middle]), *halves)
+
+    return result(ctx, [starts[-1]], dtype, lambda i: element(i, 0, len(values)))
 
 
 def arange(

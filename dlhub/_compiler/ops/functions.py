@@ -22,15 +22,13 @@ def _rounding(function: Callable[[Scalar], Scalar]) -> Callable[[Scalar], Scalar
 
 exp, log, sin, cos = tirx.exp, tirx.log, tirx.sin, tirx.cos
 sqrt, erf, sigmoid = tirx.sqrt, tirx.erf, tirx.sigmoid
-tan, acos, asin, atan, atan2 = _in_c("tan", "acos", "asin", "atan", "atan2")
-cosh, sinh, acosh, asinh, atanh = _in_c("cosh", "sinh", "acosh", "asinh", "atanh")
-exp2, expm1, log2, log10, log1p = _in_c("exp2", "expm1", "log2", "log10", "log1p")
-erfc, hypot, lgamma = _in_c("erfc", "hypot", "lgamma")
+tan, acos, asin, atan, atan2 = tirx.tan, tirx.acos, tirx.asin, tirx.atan, tirx.atan2
+cosh, sinh, acosh, asinh, atanh = tirx.cosh, tirx.sinh, tirx.acosh, tirx.asinh, tirx.atanh
+exp2, log2, log10, log1p = tirx.exp2, tirx.log2, tirx.log10, tirx.log1p
+tanh, hypot, nextafter = tirx.tanh, tirx.hypot, tirx.nextafter
+# TVM has none of these, so they have no derivative.
+expm1, erfc, lgamma = _in_c("expm1", "erfc", "lgamma")
 floor, ceil, trunc, rint = map(_rounding, (tirx.floor, tirx.ceil, tirx.trunc, tirx.nearbyint))
-
-
-def tanh(x: Scalar) -> Scalar:
-    return tirx.tanh(x) if dtype_of(x) == "float32" else c_function("tanh", x)
 
 
 def reciprocal(x: Scalar) -> Scalar:
@@ -52,6 +50,16 @@ def round_(x: Scalar, decimals: int) -> Scalar:
     if decimals < 0:
         return tirx.nearbyint(x / scale) * scale
     return tirx.nearbyint(x * scale) / scale
+
+
+def detached(x: Scalar) -> Scalar:
+    """`x` exactly, with a derivative of zero: it is scaled to a whole number, and truncated."""
+    digits, half = (23, 84) if dtype_of(x) == "float32" else (52, 600)
+    up, down = like(x, 2.0**half), like(x, 2.0**-half)
+    # No one scale suits every magnitude, as it would overflow the large or leave the small a part.
+    small = tirx.trunc(x * up * up) * down * down
+    rest = tirx.Select(tirx.abs(x) < like(x, 2.0**digits), tirx.trunc(x * up) * down, tirx.trunc(x))
+    return tirx.Select(tirx.abs(x) < like(x, 2.0 ** (digits - half)), small, rest)
 
 
 def relu(x: Scalar) -> Scalar:

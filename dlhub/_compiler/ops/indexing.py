@@ -1,6 +1,7 @@
 """Index arithmetic that is shared by the operators that read a selection and that write one."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from tvm import tirx
 
@@ -20,6 +21,9 @@ from dlhub._compiler.ops.shapes import (
     static,
     unflattened,
 )
+
+Pick: TypeAlias = tuple[Scalar, Scalar, int] | Scalar | None
+"""What is taken of an axis: a start, a length and a step, or one index. None adds an axis."""
 
 _NO_END = 2**62  # an open end may come as the largest int64, on which arithmetic would overflow
 

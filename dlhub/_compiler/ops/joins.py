@@ -13,6 +13,7 @@ from dlhub._compiler.ops.shapes import (
     Index,
     Shape,
     Tensor,
+    all_of,
     axis_of,
     count,
     inside,
@@ -111,6 +112,34 @@ def update_slice(
         return _either(ctx, dtype, is_new, values(*replaced(i, axis, offset // step)), x(*i))
 
     return result(ctx, x.shape, dtype, element)
+
+
+def update_picked(
+    ctx: Context, x: Tensor, values: Tensor, picks: Sequence[indexing.Pick]
+) -> Tensor:
+    """`x`, with `values` in place of what `views.picked` gives. They have that shape."""
+
+    def element(*index: Scalar) -> Scalar:
+        axes, tests, source = zip(index, x.shape, strict=True), [], []
+        for pick in picks:
+            if pick is None:
+                source.append(size(0))
+                continue
+            i, whole = next(axes)
+            if not isinstance(pick, tuple):
+                tests.append(same(i, pick))
+                continue
+            start, length, step = pick
+            offset = i - start if step > 0 else start - i
+            source.append(offset // abs(step))
+            if abs(step) > 1 or not ctx.sizes.proves(same(length, whole)):
+                tests += [offset >= 0, offset < size(length) * abs(step)]
+                tests += [same(offset % abs(step), 0)] * (abs(step) > 1)
+        if not tests:
+            return values(*source)
+        return _either(ctx, dtype_of(x), all_of(*tests), values(*source), x(*index))
+
+    return result(ctx, x.shape, dtype_of(x), element)
 
 
 def update_diagonal(

@@ -32,9 +32,19 @@ def written_by(
     name: str,
 ) -> Tensor:
     """The tensor that the statements of `body(buffer)` fill. They may read the `operands`."""
-    inputs = {x.op: x for x in operands if is_tensor(x)}
+    return all_written_by([(shape, dtype)], operands, lambda buffers: body(buffers[0]), name)[0]
+
+
+def all_written_by(
+    kinds: Sequence[tuple[Shape, str]],
+    operands: Sequence[Tensor | Scalar],
+    body: Callable[[list[Buffer]], list[Stmt]],
+    name: str,
+) -> list[Tensor]:
+    """As `written_by`, for several tensors at once. `kinds` has the shape and the dtype of each."""
+    inputs = {(x.op, x.value_index): x for x in operands if is_tensor(x)}
     buffers = {
-        op: tirx.decl_buffer(list(x.shape), x.dtype, "x", layout=None) for op, x in inputs.items()
+        key: tirx.decl_buffer(list(x.shape), x.dtype, "x", layout=None) for key, x in inputs.items()
     }
 
     def from_buffer(call: Scalar) -> Scalar:
@@ -42,20 +52,21 @@ def written_by(
         if not is_element(call):
             return call
         tensor, *index = call.args
-        return tirx.BufferLoad(buffers[tensor.op], index)
+        return tirx.BufferLoad(buffers[tensor.op, tensor.value_index], index)
 
     def statement(_inputs: list[Buffer], outputs: list[Buffer]) -> Stmt:
-        return tvm_ffi.structural_map(tirx.stmt_seq(*body(outputs[0])), (ir.Call, from_buffer))
+        return tvm_ffi.structural_map(tirx.stmt_seq(*body(list(outputs))), (ir.Call, from_buffer))
 
-    shape = [size(length) for length in shape]
-    return te.extern(
-        [shape],
+    outputs = [tirx.decl_buffer([*map(size, s)], dtype, name, layout=None) for s, dtype in kinds]
+    made = te.extern(
+        [list(each.ty.shape) for each in outputs],
         list(inputs.values()),
         statement,
         name=name,
         in_buffers=list(buffers.values()),
-        out_buffers=[tirx.decl_buffer(shape, dtype, name, layout=None)],
+        out_buffers=outputs,
     )
+    return [made] if is_tensor(made) else list(made)
 
 
 def recurrence(x: Tensor, axis: int, first: Element, step: Element, name: str) -> Tensor:

@@ -8,13 +8,38 @@ from collections.abc import Sequence
 
 from tvm import te, tirx, topi
 
-from dlhub._compiler.ops.loops import recurrence
+from dlhub._compiler.ops.loops import assign, for_each, recurrence, written_by
 from dlhub._compiler.ops.scalars import Scalar, cast
-from dlhub._compiler.ops.shapes import Shape, Tensor, broadcast_shape, compute, inside, size, static
+from dlhub._compiler.ops.shapes import (
+    Shape,
+    Tensor,
+    broadcast_shape,
+    compute,
+    count,
+    flattened,
+    inside,
+    matching_runs,
+    replaced,
+    size,
+    static,
+    unflattened,
+)
+from dlhub._compiler.tir.aliases import Buffer, Stmt
 
 
 def reshape(x: Tensor, *, shape: Shape) -> Tensor:
-    return topi.reshape(x, shape)
+    """Runs of axes that hold equally many elements are mapped apart, so most indices stay plain."""
+    if static(count(shape)) == 0:
+        return compute(shape, lambda *_: cast(0, x.dtype), "reshape")
+    groups = matching_runs(list(x.shape), shape)
+
+    def element(*i: Scalar) -> Scalar:
+        parts = (
+            unflattened(flattened(i[new], shape[new]), list(x.shape)[old]) for old, new in groups
+        )
+        return x(*(each for part in parts for each in part))
+
+    return compute(shape, element, "reshape")
 
 
 def transpose(x: Tensor, *, axes: Sequence[int] | None) -> Tensor:
@@ -38,8 +63,45 @@ def cumprod(x: Tensor, *, axis: int) -> Tensor:
 
 
 def argsort(keys: Tensor, *, axis: int) -> Tensor:
-    """Stable and ascending, for integer keys. This definition calls TVM's runtime on the CPU."""
-    return topi.argsort(keys, axis=axis, dtype="int64")
+    """Stable and ascending, for integer keys. Sorted runs of doubling width are merged."""
+    length, rows = keys.shape[axis], replaced(keys.shape, axis)
+    levels = size(64) - tirx.clz(tirx.max(length - 1, size(1))).astype("int64")
+
+    # A row of `work` holds two copies of the order, and then how far each run has been read.
+    def statements(work: Buffer) -> list[Stmt]:
+        def sort_row(*row: Scalar) -> Stmt:
+            lefts, rights = (*row, 2 * length), (*row, 2 * length + 1)
+            left, right = work[lefts], work[rights]
+
+            def move(level: Scalar, k: Scalar) -> Stmt:
+                old, new = level % 2 * length, (level + 1) % 2 * length
+                start, width = k >> (level + 1) << (level + 1), size(1) << level
+                middle, end = tirx.min(start + width, length), tirx.min(start + 2 * width, length)
+
+                def key(at: Scalar) -> Scalar:
+                    return keys(*row[:axis], work[(*row, old + at)], *row[axis:])
+
+                def take(cursor: tuple[Scalar, ...]) -> Stmt:
+                    taken = assign(work, (*row, new + k), work[(*row, old + work[cursor])])
+                    return tirx.stmt_seq(taken, assign(work, cursor, work[cursor] + 1))
+
+                is_lesser = tirx.if_then_else(right < end, key(left) <= key(right), True)
+                is_left = tirx.if_then_else(left < middle, is_lesser, False)
+                begin = tirx.stmt_seq(assign(work, lefts, start), assign(work, rights, middle))
+                return tirx.stmt_seq(
+                    tirx.IfThenElse(tirx.EQ(k, start), begin, None),
+                    tirx.IfThenElse(is_left, take(lefts), take(rights)),
+                )
+
+            unsorted = for_each([length], lambda k: assign(work, (*row, k), k))
+            return tirx.stmt_seq(unsorted, for_each([levels, length], move))
+
+        return [for_each(rows, sort_row)]
+
+    work = written_by([*rows, 2 * length + 2], "int64", [keys], statements, "merged")
+    return compute(
+        keys.shape, lambda *i: work(*replaced(i, axis), levels % 2 * length + i[axis]), "argsort"
+    )
 
 
 def matmul_shape(a: Tensor, b: Tensor) -> list[Scalar]:

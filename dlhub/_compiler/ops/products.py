@@ -3,14 +3,17 @@
 The two factors have one dtype.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from tvm import te, tirx
 
 from dlhub._compiler.ops import primitives
+from dlhub._compiler.ops.axes import Axes
 from dlhub._compiler.ops.context import Context, result
 from dlhub._compiler.ops.elementwise import astype
-from dlhub._compiler.ops.scalars import Scalar, cast, dtype_of, working_dtype
+from dlhub._compiler.ops.scalars import Scalar, cast, dtype_of, widened, working_dtype
 from dlhub._compiler.ops.shapes import (
     Index,
     Shape,
@@ -52,6 +55,31 @@ def matmul(
         return scaled + cast(broadcast(bias, i), working) * cast(beta, working)
 
     return result(ctx, product.shape, dtype, element)
+
+
+def einsum(
+    ctx: Context, factors: Sequence[Tensor], labels: Sequence[Sequence[str]], kept: Sequence[str]
+) -> Tensor:
+    """The product of the factors, summed over each label that isn't `kept`.
+
+    Each factor has a label for each axis. Axes with one label have one length, or a static 1.
+    """
+    lengths: dict[str, Scalar] = {}
+    for x, own in zip(factors, labels, strict=True):
+        for label, length in zip(own, x.shape, strict=True):
+            if label not in lengths or static(length) != 1:
+                lengths[label] = length
+    order = [*kept, *(label for label in lengths if label not in kept)]
+
+    def term(*index: Scalar) -> Scalar:
+        at = dict(zip(order, index, strict=True))
+        pairs = zip(factors, labels, strict=True)
+        values = [widened(broadcast(x, [at[label] for label in own])) for x, own in pairs]
+        return functools.reduce(operator.mul, values)
+
+    space = te.placeholder([lengths[label] for label in order], name="space")
+    over = Axes(space, range(len(kept), len(order)))
+    return result(ctx, over.shape(False), dtype_of(factors[0]), over.reduce(te.sum, term))
 
 
 def convolution(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tvm import tirx
+from tvm import te, tirx
 
 from dlhub._compiler.ops.arithmetic import isnan
 from dlhub._compiler.ops.axes import Axes, AxisList, largest, product, smallest
@@ -15,6 +15,13 @@ def sum_(ctx: Context, x: Tensor, axes: AxisList, keepdims: bool = False, *, dty
     """The sum of the elements, each cast to `dtype`. The running total has 64 bits."""
     over = Axes(x, axes)
     return result(ctx, over.shape(keepdims), dtype, over.total(lambda *i: ctx.cast(x(*i), dtype)))
+
+
+def plain_sum(ctx: Context, x: Tensor, axes: AxisList, keepdims: bool = False) -> Tensor:
+    """The sum in the working dtype of `x`. The compiler keeps a long one accurate."""
+    over = Axes(x, axes)
+    total = over.reduce(te.sum, lambda *i: widened(x(*i)))
+    return result(ctx, over.shape(keepdims), dtype_of(x), total)
 
 
 def prod(ctx: Context, x: Tensor, axes: AxisList, keepdims: bool = False, *, dtype: str) -> Tensor:
@@ -52,6 +59,20 @@ def any_(
     return result(ctx, over.shape(keepdims), dtype, lambda *i: found(*i) > 0)
 
 
+def max_(
+    ctx: Context, x: Tensor, axes: AxisList, keepdims: bool = False, *, may_be_empty: bool = False
+) -> Tensor:
+    """The largest element, which is NaN if any is. That of none is the lowest value."""
+    return _best(ctx, x, Axes(x, axes), keepdims, largest, may_be_empty)
+
+
+def min_(
+    ctx: Context, x: Tensor, axes: AxisList, keepdims: bool = False, *, may_be_empty: bool = False
+) -> Tensor:
+    """As `max_`, for the smallest element."""
+    return _best(ctx, x, Axes(x, axes), keepdims, smallest, may_be_empty)
+
+
 def max_and_argmax(ctx: Context, x: Tensor, axes: AxisList, keepdims: bool = False) -> list[Tensor]:
     """The largest element, which is NaN if any is, and the index of its first occurrence.
 
@@ -63,6 +84,17 @@ def max_and_argmax(ctx: Context, x: Tensor, axes: AxisList, keepdims: bool = Fal
 def min_and_argmin(ctx: Context, x: Tensor, axes: AxisList, keepdims: bool = False) -> list[Tensor]:
     """As `max_and_argmax`, for the smallest element."""
     return _extreme(ctx, x, Axes(x, axes), keepdims, smallest)
+
+
+def _best(
+    ctx: Context, x: Tensor, over: Axes, keepdims: bool, reducer: Any, may_be_empty: bool
+) -> Tensor:
+    if not may_be_empty:
+        ctx.require(over.count > 0, "at least one element")
+    best = over.reduce(reducer, lambda *i: widened(x(*i)))
+    if dtype_of(x) == "bool":
+        return result(ctx, over.shape(keepdims), "bool", lambda *i: best(*i) > 0)
+    return result(ctx, over.shape(keepdims), dtype_of(x), best)
 
 
 def _extreme(ctx: Context, x: Tensor, over: Axes, keepdims: bool, reducer: Any) -> list[Tensor]:

@@ -92,7 +92,7 @@ def extreme(dtype: str, *, highest: bool) -> Scalar:
 
 
 def c_function(name: str, *operands: Scalar) -> Scalar:
-    """A function of C's math library, which CUDA has too. TVM's own expansions lose digits."""
+    """A function of C's math library, which CUDA has too, for one that TVM lacks."""
     dtype = dtype_of(operands[0])
     return tirx.call_pure_extern(dtype, f"{name}f" if dtype == "float32" else name, *operands)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from tvm import te, tirx
 
 from dlhub._compiler.ops.scalars import Scalar
+from dlhub._compiler.tir.expressions import are_equal
 
 Tensor: TypeAlias = Any
 """A te tensor: a placeholder for an array that is stored, or a computation of one."""
@@ -99,6 +100,19 @@ def unflattened(position: Scalar, shape: Shape) -> list[Scalar]:
         index.append(position % length)
         position = position // length
     return [position, *reversed(index)][: len(shape)]
+
+
+def matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """Two shapes of one count, cut into as many runs of axes as are seen to have equal counts."""
+    runs, i, j = [], 0, 0
+    for a in range(1, len(old)):
+        for b in range(j + 1, len(new)):
+            heads, tails = (old[i:a], new[j:b]), (old[a:], new[b:])
+            if any(are_equal(*map(count, pair)) for pair in (heads, tails)):
+                runs.append((slice(i, a), slice(j, b)))
+                i, j = a, b
+                break
+    return [*runs, (slice(i, None), slice(j, None))]
 
 
 def inside(index: Index, shape: Shape) -> Scalar:

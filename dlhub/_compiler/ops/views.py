@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from tvm import tirx
 
 from dlhub._compiler.ops import indexing, primitives
 from dlhub._compiler.ops.context import Context, has_shape, result
+from dlhub._compiler.ops.indexing import Pick
 from dlhub._compiler.ops.scalars import Scalar, dtype_of
 from dlhub._compiler.ops.shapes import (
     Index,
@@ -61,6 +63,44 @@ def flip(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
     return _view(ctx, x, x.shape, place)
 
 
+def roll(ctx: Context, x: Tensor, shift: Scalar, axis: int) -> Tensor:
+    """`x` moved `shift` places along an axis, with what falls off its end put at its start."""
+    axis = axis_of(x, axis)
+    n = x.shape[axis]
+    moved = ctx.sizes.simplified(size(shift) % tirx.max(n, size(1)))
+
+    def element(*i: Scalar) -> Scalar:
+        wrapped, plain = (x(*replaced(i, axis, i[axis] - moved + more)) for more in (n, 0))
+        return tirx.if_then_else(i[axis] < moved, wrapped, plain)
+
+    return result(ctx, x.shape, dtype_of(x), element)
+
+
+def extended(
+    ctx: Context,
+    x: Tensor,
+    axis: int,
+    before: Scalar,
+    after: Scalar,
+    mode: Literal["edge", "reflect", "symmetric", "wrap"],
+) -> Tensor:
+    """`np.pad` along one axis, in a mode that repeats its elements, and to any width."""
+    axis = axis_of(x, axis)
+    n = x.shape[axis]
+    ctx.require(n > 0, "an element to repeat")
+
+    def source(i: Scalar) -> Scalar:
+        if mode == "edge":
+            return tirx.min(tirx.max(i, size(0)), n - 1)
+        if mode == "wrap":
+            return i % tirx.max(n, size(1))
+        period = tirx.max(2 * n - 2 if mode == "reflect" else 2 * n, size(1))
+        return tirx.min(i % period, period - int(mode == "symmetric") - i % period)
+
+    shape = replaced(x.shape, axis, n + before + after)
+    return _view(ctx, x, shape, lambda *i: replaced(i, axis, source(i[axis] - before)))
+
+
 def select(ctx: Context, x: Tensor, axis: int, index: Scalar) -> Tensor:
     """`x[index]` along an axis, which is dropped. The index may count from the end."""
     axis = axis_of(x, axis)
@@ -85,6 +125,26 @@ def slice_(
     if has_shape(ctx, x, shape) and static(first) == 0 and static(step) == 1:
         return x
     return _view(ctx, x, shape, lambda *i: replaced(i, axis, first + i[axis] * step))
+
+
+def picked(ctx: Context, x: Tensor, picks: Sequence[Pick]) -> Tensor:
+    """NumPy's basic indexing, with indices that the caller knows to lie inside `x`."""
+
+    def place(*index: Scalar) -> Index:
+        own, found = iter(index), []
+        for pick in picks:
+            if isinstance(pick, tuple):
+                found.append(pick[0] + next(own) * pick[2])
+            elif pick is None:
+                next(own)
+            else:
+                found.append(size(pick))
+        return found
+
+    kept = [pick for pick in picks if pick is None or isinstance(pick, tuple)]
+    shape = [1 if pick is None else pick[1] for pick in kept]
+    is_whole = all(isinstance(pick, tuple) and pick[2] == 1 for pick in picks)
+    return x if is_whole and has_shape(ctx, x, shape) else _view(ctx, x, shape, place)
 
 
 def split(ctx: Context, x: Tensor, lengths: Shape, axis: int) -> list[Tensor]:

@@ -116,9 +116,10 @@ TABLE = {
         each(arithmetic.truncated_divide, lambda a, b: (a / b).astype("int8"), INTEGERS, DIVISORS),
     ],
     functions: [
+        each(functions.detached, lambda x: x, ODD),
         *as_in_numpy(functions, "exp exp2 expm1 log log2 log10 log1p sqrt reciprocal sin cos tan "
                      "asin acos atan sinh cosh tanh asinh acosh atanh floor ceil trunc rint", ODD),
-        *as_in_numpy(functions, "atan2 hypot power", ODD_COLUMN, ODD),
+        *as_in_numpy(functions, "atan2 hypot nextafter power", ODD_COLUMN, ODD),
         each(functions.erf, ref.of_floats(math.erf), ODD),
         each(functions.erfc, ref.of_floats(math.erfc), ODD),
         each(functions.lgamma, ref.of_floats(math.lgamma), X),
@@ -144,6 +145,7 @@ TABLE = {
         case(elementwise.integer_power, np.power, INTEGERS, SHIFTS, dtype="int8"),
     ],
     creation: [
+        case(creation.table, lambda: np.float32([7, 7, nan]), [0, 2, 3], [7, nan], dtype=F),
         case(creation.full, lambda: np.full((2, 3), 0.1), (2, 3), 0.1, dtype="float64"),
         case(creation.full, lambda x: np.full((2, 5), x, "int32"), (2, 5), ROW, dtype="int32"),
         case(creation.arange, lambda: np.arange(7, -3, -3), 4, 7, -3, dtype=INT),
@@ -152,6 +154,9 @@ TABLE = {
              dtype="float64"),
     ],
     views: [
+        case(views.picked, lambda x: x[1, None, 3::-2], X, [1, None, (3, 2, -2)]),
+        case(views.roll, lambda x: np.roll(x, -7, 1), X, -7, 1),
+        case(views.extended, lambda x: np.pad(x, (7, 2), "reflect"), ROW, 0, 7, 2, "reflect"),
         case(views.reshape, lambda x: x.reshape(4, 6), CUBE, (4, 6)),
         case(views.transpose, np.transpose, CUBE),
         case(views.transpose, lambda x: x.transpose(2, 0, 1), CUBE, (-1, 0, 1)),
@@ -169,6 +174,8 @@ TABLE = {
         case(views.as_strided, lambda x: x.T.ravel()[:6], X, (6,), (1,), order=(1, 0)),
     ],
     joins: [
+        case(joins.update_picked, lambda x, new: np.stack([x[0], new[1], x[2], new[0]]), X, PAIR,
+             [(3, 2, -2), (0, 5, 1)]),
         case(joins.concatenate, lambda *xs: np.concatenate(xs), [X, HALVES, PAIR], -2, dtype=F),
         case(joins.pad, lambda x: np.pad(x[:, :-1], [(0, 0), (2, 0)], constant_values=7), X,
              [(2, -1)], value=7),
@@ -208,6 +215,9 @@ TABLE = {
              .reshape(x.shape), X, ROW, (3,), 2),
     ],
     reductions: [
+        case(reductions.plain_sum, lambda x: x.sum(1), X, 1),
+        case(reductions.max_, lambda x: x.max(1), TIES, 1),
+        case(reductions.min_, lambda x: x.min(0, initial=inf), EMPTY, 0, may_be_empty=True),
         case(reductions.sum_, lambda x: x.sum((0, 2), keepdims=True), CUBE, (0, -1), True, dtype=F),
         case(reductions.sum_, np.sum, INTEGERS, None, dtype=INT),
         case(reductions.sum_, lambda x: x.sum(()), X, (), dtype=F),
@@ -240,6 +250,7 @@ TABLE = {
              right=True, sorter=ROW.argsort(), dtype=F),
     ],
     products: [
+        case(products.einsum, lambda a, b: a @ b.T, [X, PAIR], ["ik", "jk"], "ij"),
         case(products.matmul, np.matmul, CUBE, X, dtype=F),
         case(products.matmul, np.matmul, CHANNELS, X, dtype=F),
         case(products.matmul, np.matmul, IMAGE, ROW, dtype=F),
