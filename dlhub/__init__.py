@@ -14,7 +14,7 @@ except ModuleNotFoundError as _error:
 import dlhub._arrays.exporting as _exporting  # noqa: F401 (View's exports come from here)
 import dlhub._pickles as _pickles  # noqa: F401 (it tells pickle how)
 import dlhub.adapters as _adapters  # noqa: F401 (it declares the built-in frameworks)
-from dlhub._api import kernel, model, save
+from dlhub._api import jit, kernel, model, save
 from dlhub._arrays.adapter import Adapter
 from dlhub._arrays.libraries import register_adapter
 from dlhub._arrays.reading import view
@@ -34,8 +34,17 @@ from dlhub._transforms.bridge import bridge
 
 if _typing.TYPE_CHECKING:
     from dlhub._typed import convert
+
+    from . import xp as xp
 else:
     from dlhub._exchange.convert import convert
+
+    def __getattr__(name: str) -> object:
+        """`xp` loads the compiler, so it is imported on first use."""
+        if name != "xp":
+            raise AttributeError(f"module 'dlhub' has no attribute {name!r}")
+        return _importlib.import_module("dlhub.xp")
+
 
 __version__ = "0.1.0"
 __all__ = [
@@ -56,6 +65,7 @@ __all__ = [
     "explain",
     "get_num_threads",
     "jax_function",
+    "jit",
     "kernel",
     "load",
     "model",

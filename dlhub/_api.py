@@ -1,9 +1,10 @@
-"""`kernel`, `model` and `save`, which join the runtime to the compiler and import it late."""
+"""`jit`, `kernel`, `model` and `save`, which join the runtime to the compiler, loaded late."""
 
 import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
 from dlhub._arrays.registry import framework_named
@@ -28,6 +29,53 @@ from dlhub._signatures.signature import Signature
 
 if TYPE_CHECKING:
     from dlhub._compiler.jobs import CompileOptions
+
+
+@overload
+def jit(
+    *, signature: str | Signature | None = None, target: Argument = None, copy: bool | None = None
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+
+
+@overload
+def jit(
+    function: Callable[..., Any],
+    *,
+    signature: str | Signature | None = None,
+    target: Argument = None,
+    copy: bool | None = None,
+) -> Kernel: ...
+
+
+def jit(
+    function: Callable[..., Any] | None = None,
+    *,
+    signature: str | Signature | None = None,
+    target: Argument = None,
+    copy: bool | None = None,
+) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
+    """Compile a function that is written as NumPy into a kernel for any framework's arrays.
+
+    Args:
+        function: It is traced for each dtype and rank, on stand-ins for its arrays. Without it,
+            `jit` returns a decorator.
+        signature: The inputs, such as "x: T[n, d], w: T[d]". By default each call says.
+        target: What to compile for. By default, the arguments' device.
+        copy: False refuses to stage an argument through a copy; True stages without a warning.
+    """
+    parsed, copy = checked_signature(signature), check_flag("copy", copy)
+    if function is None:
+        return lambda given: jit(given, signature=parsed, target=target, copy=copy)
+    if not is_python_function(function):
+        raise ArgumentError(
+            f"jit takes a Python function, got {type_name(function)}. Wrap it in one, as in "
+            "lambda x: f(x). For a PrimFunc or compiled code, use dlhub.kernel"
+        )
+    options = _compile_options(target=target)
+    from dlhub.xp._tracing import trace
+
+    tracer = functools.partial(trace, options=options, copy=copy)
+    return GenericKernel(replace(checked_template(function, parsed, tracer), is_numpy=True))
 
 
 @overload

@@ -19,6 +19,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import astuple
 from typing import Any, TypeAlias
 
+from dlhub._api import jit
 from dlhub._api import kernel as make_kernel
 from dlhub._exchange.report import Plan, Step
 from dlhub._kernels import rules
@@ -75,25 +76,11 @@ def generic_kernel(function: Data, signature: Data, options: Data, name: str, ke
     return _same_in_script(name, key) or make_kernel(function, signature, **options)
 
 
-def shared_generic_kernel(
-    make: Callable[..., Kernel], content: bytes, name: str, key: str
-) -> Kernel:
-    """`make` is a function like `generic_kernel`, and `content` the pickle of its first arguments.
-
-    A worker gets it with each task. Equal ones give the same kernel, with its variants compiled.
-    """
-    if found := _same_in_script(name, key):
-        return found
-    unpickler = _NotingUnpickler(io.BytesIO(content))
-    function, signature, options = unpickler.load()
-    identity = hashlib.sha256(content).digest(), key, *map(id, unpickler.named)
-    received = _received.pop(identity, None)
-    if received is None or core_of(received[0]).rule is not None:
-        received = make(function, signature, options, name, key), unpickler.named
-    _received[identity] = received
-    for old in list(_received)[:-_MAX_RECEIVED]:
-        _received.pop(old, None)
-    return received[0]
+def jit_kernel(function: Data, signature: Data, options: Data, name: str, key: str) -> Kernel:
+    target, copy = options["target"], options["copy"]
+    return _same_in_script(name, key) or jit(
+        function, signature=signature, target=target, copy=copy
+    )
 
 
 def imported(module: str, name: str) -> Any:
@@ -206,7 +193,11 @@ def _reduce_generic_kernel(given: GenericKernel) -> Reduced:
         content = rules.ByValue((template.function, template.signature, keywords)).content()
         return shared_generic_kernel, (generic_kernel, content, name, core.key)
     made = rules.ByValue(template.function), template.signature, keywords
-    return generic_kernel, (*made, name, core.key), _rule_of(given)
+    return (
+        jit_kernel if template.is_numpy else generic_kernel,
+        (*made, name, core.key),
+        _rule_of(given),
+    )
 
 
 def _reduce_bridged(given: Bridged) -> Reduced:

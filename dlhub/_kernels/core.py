@@ -31,6 +31,8 @@ class KernelCore:
         self.shortcut: CallShortcut | None = None
         self.stand_in: object = None  # see `stand_in_for`
         self.origin: list[Any] | None = None  # as JSON, how another kernel made it
+        # For a variant of `jit`, what makes the function's own structure of its flat results.
+        self.restructure: Callable[[Result], Result] | None = None
         self._builds: dict[Device, Build] = {}
         self._lock = RenewedLock()
         self.set_rule(None)

@@ -27,7 +27,7 @@ from dlhub._compiler.transforms.identities import with_identities
 from dlhub._kernels.generic.forms import Form
 from dlhub._kernels.generic.template import Template
 from dlhub._kernels.kernel import Kernel
-from dlhub._signatures.signature import Signature
+from dlhub._signatures.signature import Access, Signature
 
 
 def trace(template: Template, form: Form, *, options: CompileOptions, copy: bool | None) -> Kernel:
@@ -42,9 +42,24 @@ def trace(template: Template, form: Form, *, options: CompileOptions, copy: bool
             function, form = _traced(template, other), other
         except ArgumentError:
             raise error from error.__cause__
+    return kernel_of(function, form, options, copy)
+
+
+def kernel_of(
+    function: tirx.PrimFunc, form: Form, options: CompileOptions, copy: bool | None
+) -> Kernel:
+    """The kernel for a traced function, which takes the form's inputs and then its outputs."""
     inputs = list(form.inputs)
     outputs = tuple(range(len(inputs), len(function.params)))
     program, declared, _ = read(function, options, outputs=outputs)
+    # An argument that is overwritten whole is still the caller's to give.
+    updated = {i for i, each in enumerate(inputs) if tuple(declared)[i].is_written}
+    declared = Signature(
+        tuple(
+            replace(p, access=Access.INOUT) if i in updated else p for i, p in enumerate(declared)
+        )
+    )
+    program.filled -= updated
     symbols = Symbols(form.inputs)
     parameters = [replace(p, shape=tuple(map(symbols.written_out, p.shape))) for p in declared]
     for position, given in enumerate(inputs):
@@ -58,14 +73,18 @@ def trace(template: Template, form: Form, *, options: CompileOptions, copy: bool
     return Kernel(program, Signature(tuple(parameters)), copy=copy)
 
 
-def _traced(template: Template, form: Form) -> tirx.PrimFunc:
-    name, symbols = template.name, Symbols(form.inputs)
+def check_dtypes(name: str, form: Form) -> None:
     for given in form.inputs:
         if isinstance(given.dtype, DType) and given.dtype.code in (COMPLEX, BCOMPLEX):
             raise ArgumentError(
                 f"{name}: {given.name} must have a dtype that TVM computes in, got {given.dtype}. "
                 "Pass its real and imaginary parts"
             )
+
+
+def _traced(template: Template, form: Form) -> tirx.PrimFunc:
+    name, symbols = template.name, Symbols(form.inputs)
+    check_dtypes(name, form)
     values = [ast.literal_eval(i) if isinstance(i, str) else symbols.of(i) for i in form.items]
     inputs = [v for v, item in zip(values, form.items, strict=True) if not isinstance(item, str)]
     count = len(values) - len(form.keywords)

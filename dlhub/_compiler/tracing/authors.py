@@ -3,6 +3,7 @@
 import re
 import sys
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
 
@@ -28,10 +29,19 @@ SYMBOLIC = (
 _OF_TENSORS = (
     "It gets te tensors and must return te tensors. For a function of arrays, use dlhub.bridge"
 )
+# NumPy's habits that te lacks: what Python or TVM says of each, what it means, and the remedy.
+_SLIPS = {
+    r"for \*\* or pow\(\): .*'Tensor": ("te has no **", "Use te.power"),
+    r"te\.TensorLoad.*OpaquePyObject": ("te has no slices", "Use te.compute or topi.strided_slice"),
+    r"Expected .*ir\.Expr.* but got `te\.Tensor`": (
+        "te's functions take one element, got a tensor",
+        "Use topi's function of that name",
+    ),
+}
 
 
 class Unsupported(TypeError):
-    """The author's code asks for something that TVM would silently get wrong."""
+    """The author's code asks for something that can't be compiled, or not to the right values."""
 
     def __init__(self, problem: str, remedy: str) -> None:
         super().__init__(problem)
@@ -46,22 +56,35 @@ def is_called_by_author() -> bool:
     return frame is not None and _module(frame).partition(".")[0] not in _LIBRARIES
 
 
-def explained(name: str, call: str, error: Exception) -> ArgumentError:
-    """An error from tracing `name` for `call`, with the author's line and what to change."""
-    stack = traceback.walk_tb(error.__traceback__)
-    own = (pair for pair in stack if _is_authors(*pair))
-    frames = traceback.StackSummary.extract(own)
-    place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
-    line = f", in `{frames[-1].line}`" if frames and frames[-1].line else ""
+def running_line() -> str:
+    """Where the author's code now is, as " at file.py:3, in `...`"."""
+    return _innermost(reversed(list(traceback.walk_stack(sys._getframe()))))
+
+
+def explained(name: str, call: str, error: Exception, remedy: str = "") -> ArgumentError:
+    """An error from tracing `name` for `call`, with the author's line and what to change.
+
+    `remedy` is for an error that brings none. By default it is advice on te.
+    """
+    place = _innermost(traceback.walk_tb(error.__traceback__))
     problem = str(error).strip().partition("\n")[0].rstrip(".")[:300]
     if isinstance(error, Unsupported):
         event, remedy = "is refused", error.remedy
+    elif not remedy and (slips := [s for text, s in _SLIPS.items() if re.search(text, problem)]):
+        event, (problem, remedy) = "is refused", slips[0]
+        remedy += ", or write the function as NumPy for dlhub.jit"
     else:
         event = f"raised {type_name(error)}"
-        remedy = SYMBOLIC if _AS_NUMBER.search(str(error)) else _OF_TENSORS
+        remedy = remedy or (SYMBOLIC if _AS_NUMBER.search(str(error)) else _OF_TENSORS)
     return ArgumentError(
-        f"{name} {event}{place}{line}, when it was traced for ({call}): {problem}. {remedy}"
+        f"{name} {event}{place}, when it was traced for ({call}): {problem}. {remedy}"
     )
+
+
+def _innermost(stack: Iterable[tuple[FrameType, int]]) -> str:
+    frames = traceback.StackSummary.extract(pair for pair in stack if _is_authors(*pair))
+    place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+    return place + (f", in `{frames[-1].line}`" if frames and frames[-1].line else "")
 
 
 def _module(frame: FrameType) -> str:
@@ -76,4 +99,4 @@ def _passes_on(frame: FrameType) -> bool:
 
 def _is_authors(frame: FrameType, line: int) -> bool:
     is_python = frame.f_code.co_filename.endswith((".py", ">")) and bool(line)
-    return is_python and _module(frame).partition(".")[0] not in (*_LIBRARIES, "dlhub")
+    return is_python and _module(frame).partition(".")[0] not in (*_LIBRARIES, "dlhub", "numpy")

@@ -38,6 +38,12 @@ class Symbols:
         variables, is_data = find(value, ir.Var), any(map(is_element, find(value, ir.Call)))
         return not is_data and all(any(map(each.same_as, integers)) for each in variables)
 
+    def names_in(self, variable: Expr) -> list[str]:
+        """The signature's names that one of these variables stands for."""
+        names = (name for name, each in self._variables.items() if each.same_as(variable))
+        name = next(names, ANY_SIZE)
+        return variables(self._formulas.get(name, name))
+
     def of(self, parameter: Parameter) -> IrNode:
         if parameter.kind is Kind.SCALAR:
             return self._variables[parameter.name]

@@ -19,6 +19,8 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from dlhub._kernels.kernel import Kernel
+
 _LIBRARIES = sys.stdlib_module_names | {"dlhub", "jax", "numpy", "torch", "tvm", "tvm_ffi"}
 _NAMESPACES = (type, ModuleType, SimpleNamespace, argparse.Namespace)
 _PLAIN = (bool, int, float, str)
@@ -85,6 +87,8 @@ def _inside(value: Any, names: set[str]) -> tuple[list[Capture], list[Any]]:
         return [], [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
         return [], [value.func, value.args, value.keywords]
+    if isinstance(value, Kernel) and hasattr(value, "_template"):  # a call of it is inlined
+        return [], [value._template.function]
     if type(value) in (list, dict):
         keys = [
             key for key in (value if type(value) is dict else range(len(value))) if _is_plain(key)

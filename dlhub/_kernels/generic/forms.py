@@ -3,7 +3,7 @@
 import inspect
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +14,24 @@ from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._kernels.arguments import assign, is_loose_array
 from dlhub._kernels.core import KernelCore
-from dlhub._kernels.values import array_type, number_dtype, stands_for_array
+from dlhub._kernels.values import array_type, checked_value, number_dtype, stands_for_array
 from dlhub._signatures.binding import ArrayType, Bindings
 from dlhub._signatures.parser import parse_signature
 from dlhub._signatures.signature import ANY_SIZE, Axes, Dimension, Kind, Parameter, Signature
+from dlhub._signatures.sizes import variables
 
 _FLOAT32, _FLOAT64 = DType("float32"), DType("float64")
 _SIZE_NAMES = "nmkpqrstuvw"
+
+
+class NeedsValues(BaseException):
+    """Ends a trace whose Python needs some sizes or scalars as numbers. It names them.
+
+    It is no `Exception`, so that the traced function's own handlers let it through.
+    """
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = frozenset(names)
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,7 @@ class Form:
 
     items: tuple[Parameter | str, ...]
     keywords: tuple[str, ...]  # the names by which the last ones are passed
+    narrows: bool = False  # whether 64-bit results become 32-bit ones, as for JAX without x64
 
     @property
     def inputs(self) -> Signature:
@@ -41,16 +53,46 @@ class Form:
     def encoded(self) -> list[Any]:
         """As JSON."""
         items = [item if isinstance(item, str) else [str(item)] for item in self.items]
-        return [items, self.keywords]
+        return [items, self.keywords, *[True] * self.narrows]
 
     @staticmethod
     def decoded(data: list[Any]) -> "Form":
         items = (i if isinstance(i, str) else next(iter(parse_signature(*i))) for i in data[0])
-        return Form(tuple(items), tuple(data[1]))
+        return Form(tuple(items), tuple(data[1]), *data[2:])
+
+    def with_values(self, names: Collection[str], values: Sequence[Argument]) -> "Form":
+        """With these sizes and scalars static. `values` has a call's argument for each item."""
+        pairs = list(zip(self.items, values, strict=True))
+        return replace(self, items=tuple(_with_values(names, *pair) for pair in pairs))
 
     def with_scalars(self) -> "Form":
         """With each 0-d float array as a scalar, which is how a tracer brings a Python float."""
         return replace(self, items=tuple(map(_as_scalar, self.items)))
+
+
+def _with_values(names: Collection[str], item: Parameter | str, value: Argument) -> Parameter | str:
+    if isinstance(item, str):
+        return item
+    if item.kind is Kind.SCALAR:
+        return _static_scalar(item, value) if item.name in names else item
+
+    def is_needed(size: Dimension) -> bool:
+        return not isinstance(size, Axes) and any(name in names for name in variables(size))
+
+    if not any(map(is_needed, item.shape)):
+        return item
+    sizes = zip(item.shape, array_type(item.name, value).shape, strict=True)
+    return replace(item, shape=tuple(int(n) if is_needed(size) else size for size, n in sizes))
+
+
+def _static_scalar(parameter: Parameter, value: Argument) -> str:
+    number = checked_value("jit", replace(parameter, optional=False), value)
+    if math.isnan(number):
+        raise ArgumentError(
+            f"{parameter.name} must not be NaN, since the function's Python depends on its value. "
+            "Choose with np.where, so that it needn't be static"
+        )
+    return repr(number).replace("inf", "1e999")  # which is a literal
 
 
 def _as_scalar(item: Parameter | str) -> Parameter | str:
@@ -108,8 +150,8 @@ class DeclaredForms:
 class InferredForms:
     """Reads calls with no signature: equal sizes share a symbol, and a size of 1 is static."""
 
-    def __init__(self, name: str, function: Callable[..., object]) -> None:
-        self._name, self._python = name, inspect.signature(function)
+    def __init__(self, name: str, function: Callable[..., object], *, is_numpy: bool) -> None:
+        self._name, self._python, self._is_numpy = name, inspect.signature(function), is_numpy
 
     def bind(self, args: tuple[Argument, ...], named: dict[str, Argument]) -> list[Argument]:
         bound = self._bound(args, named)
@@ -130,6 +172,8 @@ class InferredForms:
             if name in types:
                 shape = tuple(map(symbols.of, types[name].shape))
                 return Parameter(name, Kind.ARRAY, types[name].dtype, shape)
+            if self._is_numpy and isinstance(values[name], np.floating):  # it keeps its dtype
+                return Parameter(name, Kind.ARRAY, DType(values[name].dtype.name))
             if not _is_float(values[name]):
                 return _static(f"{self._name}: {name}", values[name])
             default = getattr(self._python.parameters.get(name), "default", None)

@@ -3,14 +3,17 @@
 import functools
 import inspect
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, Self
 
 from dlhub._arrays.registry import framework_of
 from dlhub._base.aliases import Argument, Result
 from dlhub._base.devices import Device
+from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError
 from dlhub._base.limits import MAX_VARIANTS
 from dlhub._exchange.report import Plan
+from dlhub._exchange.targets import resolve_target
 from dlhub._kernels.core import GradientRule
 from dlhub._kernels.generic.forms import DeclaredForms, Form, InferredForms
 from dlhub._kernels.generic.routes import (
@@ -22,11 +25,11 @@ from dlhub._kernels.generic.routes import (
     is_same,
     route_to,
 )
-from dlhub._kernels.generic.template import Template
+from dlhub._kernels.generic.template import Template, inlines
 from dlhub._kernels.generic.variants import Variants
-from dlhub._kernels.kernel import Kernel
+from dlhub._kernels.kernel import Kernel, core_of
 from dlhub._kernels.program import Build, Program
-from dlhub._signatures.signature import inputs_of
+from dlhub._signatures.signature import inputs_of, outputs_of
 
 _MAX_ROUTES, _MAX_KEYS = 2 * MAX_VARIANTS, 16 * MAX_VARIANTS
 
@@ -42,7 +45,7 @@ class GenericProgram(Program):
 
 
 class GenericKernel(Kernel):
-    """A kernel that is made from a Python function of te tensors."""
+    """A kernel that is made from a Python function, of te tensors or of arrays."""
 
     __qualname__: str
 
@@ -51,7 +54,7 @@ class GenericKernel(Kernel):
         super().__init__(GenericProgram(name), signature)
         self._template = template
         self._forms = (
-            InferredForms(name, function)
+            InferredForms(name, function, is_numpy=template.is_numpy)
             if signature is None
             else DeclaredForms(self._core, template.by_name)
         )
@@ -81,8 +84,27 @@ class GenericKernel(Kernel):
         return str(route.call(functools.partial(route.variant.script, gradient=gradient), values))
 
     def _call_planned(self, /, *args: Argument, **named: Argument) -> Result:
+        if inlines(self._template, args, named):
+            return self._inlined(args, named)
         route, values = self._route(args, named)
-        return route.call(route.variant, values)
+        results = route.call(route.variant, values)
+        restructure = core_of(route.variant).restructure
+        return restructure(results) if restructure else results
+
+    def _inlined(self, args: tuple[Argument, ...], named: dict[str, Argument]) -> Result:
+        """A call from the function of another kernel, as that is traced."""
+        template = self._template
+        if self._core.rule is not None:
+            raise ArgumentError(
+                f"{template.name} has a gradient rule, which a kernel that calls it can't keep. "
+                "Call the two kernels one after the other"
+            )
+        if template.signature is None:
+            return template.function(*args, **named)
+        names = [parameter.name for parameter in template.signature]
+        values = dict(zip(names, self._forms.bind(args, named), strict=True))
+        function = template.function
+        return function(**values) if template.by_name else function(*values.values())
 
     def _route(
         self, args: tuple[Argument, ...], named: dict[str, Argument]
@@ -99,27 +121,35 @@ class GenericKernel(Kernel):
             key = None
         if (cast := self._autocast(values, keywords)) is not values:
             values, key = cast, None
-        route = self._new_route(values, keywords)
-        if key is not None and not has_static_float(route):  # a key leaves out a float's value
+        route, is_lasting = self._new_route(values, keywords)
+        # A key leaves out a float's value.
+        if key is not None and is_lasting and not has_static_float(route):
             if len(self._known) >= _MAX_KEYS:
                 self._known.clear()
             self._known[key] = route
         return route, values
 
-    def _new_route(self, values: tuple[Argument, ...], keywords: tuple[str, ...]) -> Route:
-        form = self._forms.form(*_as_call(values, keywords))
-        variant, is_inferred = self._variants[form], self.signature is None
+    def _new_route(
+        self, values: tuple[Argument, ...], keywords: tuple[str, ...]
+    ) -> tuple[Route, bool]:
+        """The route, and whether it holds whatever a framework's settings become."""
+        call, is_inferred = _as_call(values, keywords), self.signature is None
+        bound = functools.partial(self._forms.bind, *call)
+        form, variant = self._variants.for_call(self._forms.form(*call), bound)
+        if self._template.is_numpy and _must_narrow(variant, values, keywords):
+            form, variant = self._variants.for_call(replace(form, narrows=True), bound)
         assert variant.signature is not None
         route = route_to(variant, form, self._forms.bind, values, keywords, is_inferred=is_inferred)
         takes_form = [p.kind for p in form.inputs] == [p.kind for p in inputs_of(variant.signature)]
         if (
             takes_form
+            and not (form.narrows or core_of(variant).restructure)
             and is_native(route)
             and not any(is_same(route, each) for each in self._routes)
         ):
             del self._routes[: 1 - _MAX_ROUTES]
             self._routes.append(route)
-        return route
+        return route, not form.narrows
 
     def _autocast(
         self, values: tuple[Argument, ...], keywords: tuple[str, ...]
@@ -169,6 +199,15 @@ def unspecialised(name: str) -> ArgumentError:
         f"{name} is generic, so it has code only for given arguments. "
         f"Pass {name}.specialize(*arguments)"
     )
+
+
+def _must_narrow(variant: Kernel, values: tuple[Argument, ...], keywords: tuple[str, ...]) -> bool:
+    """Whether a result has 64 bits, and goes to a framework that has no such dtype just now."""
+    assert variant.signature is not None
+    to = dict(zip(reversed(keywords), reversed(values), strict=False)).get("to")
+    frameworks = map(framework_of, values) if to is None else [resolve_target(to).framework]
+    dtypes = [each.dtype for each in outputs_of(variant.signature) if isinstance(each.dtype, DType)]
+    return any(each.receiver.narrowed(dtype) for each in frameworks if each for dtype in dtypes)
 
 
 def _as_call(

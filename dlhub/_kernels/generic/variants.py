@@ -8,7 +8,7 @@ from dlhub._base.limits import MAX_VARIANTS
 from dlhub._base.locks import compiler_lock
 from dlhub._kernels.core import GradientRule
 from dlhub._kernels.generic.captures import Capture, captures_of
-from dlhub._kernels.generic.forms import Form
+from dlhub._kernels.generic.forms import Form, NeedsValues
 from dlhub._kernels.generic.template import Template
 from dlhub._kernels.kernel import Kernel, core_of
 from dlhub._kernels.rules import checked_gradients
@@ -21,6 +21,7 @@ class Variants:
     def __init__(self, template: Template, on_drop: Callable[[], None]) -> None:
         self._template, self._on_drop = template, on_drop
         self._kernels: dict[Form, Kernel] = {}
+        self._needs: dict[Form, frozenset[str]] = {}  # what each can't be traced without
         self._rule: GradientRule | None = None
         self.captures: list[Capture] = []  # native calls are reading it
 
@@ -31,8 +32,23 @@ class Variants:
         with compiler_lock:
             if any(map(Capture.has_changed, self.captures)):
                 self._kernels.clear()
+                self._needs.clear()
                 self._on_drop()
             self.captures[:] = captures_of(self._template.function)
+
+    def for_call(self, form: Form, values: Callable[[], Sequence[Argument]]) -> tuple[Form, Kernel]:
+        """The variant for a call, and its form, in which what the function needs is static."""
+        while True:
+            if form not in self._needs:
+                try:
+                    return form, self[form]
+                except NeedsValues as needed:
+                    with compiler_lock:
+                        if len(self._needs) >= 4 * MAX_VARIANTS:
+                            self._needs.clear()
+                        self._needs[form] = needed.names
+                        self.captures[:] = captures_of(self._template.function)
+            form = form.with_values(self._needs.get(form, ()), values())
 
     def __getitem__(self, form: Form) -> Kernel:
         self.drop_stale()
