@@ -32,7 +32,9 @@ test-quick: build/venv-test/ready
 	$(TEST)/pytest -q -m "not slow" $(QUICK)
 
 test-values: build/venv-test/ready
-	DLHUB_TEST_KERNELS=800 DLHUB_TEST_PROGRAMS=1000 $(TEST)/pytest -q --numprocesses logical tests/oracle
+	DLHUB_TEST_KERNELS=800 DLHUB_TEST_PROGRAMS=1000 DLHUB_TEST_FUNCTIONS=500 \
+		$(TEST)/pytest -q --numprocesses logical tests/oracle
+	DLHUB_TEST_FUNCTIONS=all $(TEST)/pytest -q tests/cuda/test_stand_in.py -k test_jit
 
 test-shards: build/venv-test/ready
 	DLHUB_TEST_SHARDED=600 $(TEST)/pytest -q --numprocesses logical tests/mixing/test_random_shards.py
