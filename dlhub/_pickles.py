@@ -76,6 +76,27 @@ def generic_kernel(function: Data, signature: Data, options: Data, name: str, ke
     return _same_in_script(name, key) or make_kernel(function, signature, **options)
 
 
+def shared_generic_kernel(
+    make: Callable[..., Kernel], content: bytes, name: str, key: str
+) -> Kernel:
+    """`make` is a function like `generic_kernel`, and `content` the pickle of its first arguments.
+
+    A worker gets it with each task. Equal ones give the same kernel, with its variants compiled.
+    """
+    if found := _same_in_script(name, key):
+        return found
+    unpickler = _NotingUnpickler(io.BytesIO(content))
+    function, signature, options = unpickler.load()
+    identity = hashlib.sha256(content).digest(), key, *map(id, unpickler.named)
+    received = _received.pop(identity, None)
+    if received is None or core_of(received[0]).rule is not None:
+        received = make(function, signature, options, name, key), unpickler.named
+    _received[identity] = received
+    for old in list(_received)[:-_MAX_RECEIVED]:
+        _received.pop(old, None)
+    return received[0]
+
+
 def jit_kernel(function: Data, signature: Data, options: Data, name: str, key: str) -> Kernel:
     target, copy = options["target"], options["copy"]
     return _same_in_script(name, key) or jit(
@@ -189,15 +210,12 @@ def _reduce_generic_kernel(given: GenericKernel) -> Reduced:
         return imported, (module, name)
     template, bound = given._template, given._template.trace.keywords
     keywords = bound["options"].spelled() | {"copy": bound["copy"]}
+    make = jit_kernel if template.is_numpy else generic_kernel
     if core.rule is None:
         content = rules.ByValue((template.function, template.signature, keywords)).content()
-        return shared_generic_kernel, (generic_kernel, content, name, core.key)
+        return shared_generic_kernel, (make, content, name, core.key)
     made = rules.ByValue(template.function), template.signature, keywords
-    return (
-        jit_kernel if template.is_numpy else generic_kernel,
-        (*made, name, core.key),
-        _rule_of(given),
-    )
+    return make, (*made, name, core.key), _rule_of(given)
 
 
 def _reduce_bridged(given: Bridged) -> Reduced:

@@ -16,8 +16,8 @@ import tvm_ffi
 from tvm import ir
 from tvm.target import codegen
 
-from dlhub import _native
 from dlhub._base.errors import Error
+from dlhub._base.extension import _native
 from dlhub._base.ffi import ffi
 from dlhub._compiler.cuda import device_code
 from dlhub._compiler.cuda.toolkits import find_compiler

@@ -24,7 +24,7 @@ from dlhub._compiler.targets import compiling
 from dlhub._compiler.tir import rewrites
 from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._compiler.tir.nodes import extern_name, find
-from dlhub._compiler.transforms.gradients.derivatives import Derived, derive, find_splits
+from dlhub._compiler.transforms.derivations import Derived, derive, find_splits
 from dlhub._kernels.derivations import Request, Split
 from dlhub._kernels.program import Build, Derivation
 from dlhub._libraries.manifest import Record

@@ -14,6 +14,7 @@ from typing import BinaryIO
 from dlhub._base.aliases import RuntimeModule
 from dlhub._base.environment import require_linux
 from dlhub._base.errors import Error, OutOfMemoryError
+from dlhub._base.extension import _native
 from dlhub._base.ffi import ffi
 from dlhub._base.locks import lock_that_delays_fork
 from dlhub._kernels.runtime import (

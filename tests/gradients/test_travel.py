@@ -99,10 +99,20 @@ def test_libraries_pickles_and_programs_need_no_compiler(library, tmp_path):
 def test_save_refuses_a_gradient_that_it_cannot_store(tmp_path):
     ruled = dlhub.kernel(zoo.product_function())
     ruled.defvjp(lambda inputs, outputs, grads: (None, None))
-    for kernel, message in [(scan, r"none can be derived from `y\[i\] = "), (ruled, "defvjp rule")]:
+    tree = dlhub.kernel(
+        script("""
+@T.prim_func(s_tir=True)
+def tree(y: T.Buffer((4,), "float32")):
+    for i in range(1, 4):
+        y[i] = y[i] + y[i // 2]
+"""),
+        outputs="y",
+    )
+    for kernel, message in [(tree, r"none can be derived from `y\[i\] = "), (ruled, "defvjp rule")]:
         with pytest.raises(dlhub.ArgumentError, match=f"{message}.*without gradients=True"):
             dlhub.save(tmp_path / "a.so", {"k": kernel}, gradients=True)
     assert not list(tmp_path.iterdir())
+    assert pickle.loads(pickle.dumps(tree))(np.ones(4, "f4")).tolist() == [1, 2, 3, 3]
     assert pickle.loads(pickle.dumps(scan))(2.0, np.ones(3, "f4")).tolist() == [1, 3, 7]
 
 

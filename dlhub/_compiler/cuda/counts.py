@@ -22,7 +22,7 @@ _HELD = ir.Op.get(_NAME)
 
 def with_named_counts(body: Stmt, sizes: set[Expr]) -> Stmt:
     """`body` after a name for each count that follows from the `sizes` alone."""
-    names: dict[object, Stmt] = {}
+    names: dict[object, tirx.Bind] = {}
     seen: dict[Expr, Expr] = {}
     positive: set[Expr] = set()  # the host may divide by these, whether or not a thread would
 

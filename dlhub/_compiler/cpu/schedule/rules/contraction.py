@@ -32,6 +32,7 @@ from dlhub._compiler.tir.expressions import (
     with_accesses,
 )
 from dlhub._compiler.tir.nodes import dtype_of, is_float
+from dlhub._compiler.transforms.rows import may_reorder
 
 _ROWS = 240
 _COLUMNS = 64
@@ -116,7 +117,7 @@ class _Task:
         products = Stage(
             totals, place, over_slice.accumulator, (*rows, self._panel, self._lane), over_slice
         )
-        is_sum = products.combiner is Combiner.SUM and reduction.may_reorder(products)
+        is_sum = products.combiner is Combiner.SUM and may_reorder(products)
         if is_sum and is_float(over_slice.accumulator):
             # Each slice is summed by itself, so that a long product's error stays small.
             over_slice = replace(
