@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from gpu.test_kernels import for_cuda, on_gpu, whole_numbers
 from numpy.testing import assert_allclose, assert_array_equal
-from tvm import te, topi
+from tvm import te, tirx, topi
 
 import dlhub
 from dlhub._arrays.view import redescribe
+from support.guarded import guarded
 
 pytestmark = pytest.mark.gpu
 
@@ -90,6 +91,18 @@ def test_a_padded_convolution_and_then_a_stencil():
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
     expected = np.diff(np.einsum("ncijpq,ocpq->noij", windows, w))
     assert_array_equal(on_gpu(fixed(layers, x.shape, w.shape), x, w), expected)
+
+
+def test_a_guard_inside_a_select_still_guards():
+    @dlhub.kernel
+    def shifted(x):
+        n = x.shape[0]
+        padded = te.compute((n + 1,), lambda i: te.if_then_else(i < n, x[i], 0.0))
+        return te.compute((n + 1,), lambda i: tirx.Select(i < n, padded[i], 7.0))
+
+    x = np.float32([1, 2, 3])
+    assert on_gpu(shifted, x).tolist() == [1, 2, 3, 7]
+    assert shifted(guarded(x, at_end=True)).tolist() == [1, 2, 3, 7]
 
 
 def test_strided_arrays_keep_their_axes_apart():

@@ -138,6 +138,7 @@ def sealed(root: IrNode, accumulations: Callable[[Stmt], bool] = lambda store: F
         (ir.TensorLoad, lambda load: _load(load, _with_sealed_reversals)),
         (tirx.BufferStore, stored),
         (ir.Call, _with_branches_apart),
+        (tirx.Select, _lazy_around_guards),
     ]
     return tvm_ffi.structural_map(root, changes)
 
@@ -152,6 +153,14 @@ def _with_branches_apart(call: Expr) -> Expr:
     condition, then, otherwise = call.args
     is_constant = isinstance(otherwise, tirx.IntImm | tirx.FloatImm)
     return with_children(call, [condition, then, opaque(otherwise)]) if is_constant else call
+
+
+def _lazy_around_guards(select: Expr) -> Expr:
+    """TVM drops a guard that a `Select` around it implies, though that evaluates both its sides."""
+    condition, *sides = children(select)
+    has_guard = any(operation(call) == "if_then_else" for call in find(sides, ir.Call))
+    tests_index = dtype_of(condition) == "bool" and bool(find(condition, *COMPARISONS))
+    return tirx.if_then_else(condition, *sides) if has_guard and tests_index else select
 
 
 def with_hidden_divisors(function: tirx.PrimFunc) -> tirx.PrimFunc:
