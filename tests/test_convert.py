@@ -210,11 +210,12 @@ def test_frameworks_load_only_when_they_are_used():
 
 
 def test_the_public_names_are_the_designed_ones():
-    public = {name for name in vars(dlhub) if not name.startswith("_")} - {"adapters", "kernels"}
+    submodules = {"adapters", "kernels", "xp"}  # each appears once it is imported
+    public = {name for name in vars(dlhub) if not name.startswith("_")} - submodules
     assert public == set(dlhub.__all__)
     assert public == {
         *("convert", "view", "explain", "kernel", "save", "load", "model", "bridge"),
-        *("profile", "get_num_threads", "set_num_threads"),
+        *("jit", "torch_module", "jax_function", "profile", "get_num_threads", "set_num_threads"),
         *("View", "DType", "Device", "Plan", "Kernel", "Library", "Model"),
         *("Adapter", "register_adapter", "Error", "ExchangeError", "ArgumentError", "CopyWarning"),
     }
