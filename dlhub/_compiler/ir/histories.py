@@ -122,6 +122,8 @@ class _History:
             rest = [each for d, each in enumerate(indices) if d != self._along]
             return self._by_delay[delay], [self._step.var, *rest]
 
+        for load in loads_in(root, self._buffer):  # inside TVM, a refusal would lose its class
+            self._delay(load.indices)
         return with_accesses(root, place)
 
     def last(self) -> Iterator[Stage]:
