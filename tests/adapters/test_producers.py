@@ -15,6 +15,7 @@ import tvm_ffi
 from PIL import Image
 
 import dlhub
+from dlhub._base.ffi import ffi
 from support import kernels
 from support.arrays import FRAMEWORKS, address, assert_same, filled
 
@@ -128,7 +129,7 @@ def test_a_borrowed_tvm_tensor_is_usable_during_its_callback():
     def callback(tensor):
         seen.append((tensor.__chandle__(), address(dlhub.convert(tensor, "torch"))))
 
-    dlhub._native.launch(tvm_ffi.convert_func(callback), (dlhub.view(x),), True, None, None)
+    dlhub._native.launch(ffi().convert_func(callback), (dlhub.view(x),), True, None, None)
     assert seen == [(0, address(x))]
 
 
