@@ -10,7 +10,7 @@ from dlhub._compiler.ir.nests import Opaque, Recurrence, Step
 from dlhub._compiler.ir.stages import Axis, Stage, StageKind, buffer_over
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
 from dlhub._compiler.tir.expressions import constant, index, same, substituted, uses, wide
-from dlhub._compiler.tir.nodes import dtype_of, find
+from dlhub._compiler.tir.nodes import buffers_in, dtype_of, find
 from dlhub._compiler.tir.rewrites import with_block_parts
 
 _DETECT_REGIONS = {"tirx.script_parsing_detect_access": index(3)}
@@ -78,6 +78,16 @@ def at_one_point(stage: Stage) -> Stmt:
         looped(reduction.axes, _store(element, substituted(reduction.update, held))),
         _store(stage.element, substituted(stage.value, held)),
     )
+
+
+def with_temporaries(nests: Iterable[Stmt], temporaries: set[Buffer]) -> Stmt:
+    """`nests` in order, each after the buffers that it is first to need. Sizes may be computed."""
+    statements, left = [], set(temporaries)
+    for nest in nests:
+        needed = [buffer for buffer in buffers_in(nest) if buffer in left]
+        left.difference_update(needed)
+        statements += [*map(tirx.AllocBuffer, needed), nest]
+    return tirx.stmt_seq(*statements) if statements else tirx.Evaluate(0)
 
 
 def local_buffer(name: str, dtype: str, *shape: int) -> Buffer:

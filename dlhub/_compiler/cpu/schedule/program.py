@@ -9,11 +9,11 @@ from dlhub._compiler.cpu.schedule.rules import channels, contraction, reduction,
 from dlhub._compiler.ir.coalescing import coalesced
 from dlhub._compiler.ir.nests import Step
 from dlhub._compiler.ir.stages import Stage
-from dlhub._compiler.ir.writing import looped
+from dlhub._compiler.ir.writing import looped, with_temporaries
 from dlhub._compiler.tir.aliases import Stmt, TvmTarget
 from dlhub._compiler.tir.blocks import as_plain_loops
 from dlhub._compiler.tir.expressions import by_offsets
-from dlhub._compiler.tir.nodes import buffers_in, find
+from dlhub._compiler.tir.nodes import find
 from dlhub._compiler.tir.rewrites import through
 from dlhub._compiler.transforms.fusion import steps_of
 from dlhub._compiler.transforms.rows import RowGroup, grouped
@@ -34,12 +34,7 @@ def scheduled(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc:
 def _sequence(body: Stmt, cpu: Processor) -> Stmt:
     steps, temporaries = steps_of(body)
     nests = [_step(step, cpu) for step in grouped(steps, temporaries)]
-    statements = []
-    for nest in nests:  # each buffer is made when it is first needed, as its size may be computed
-        needed = [buffer for buffer in buffers_in(nest) if buffer in temporaries]
-        temporaries.difference_update(needed)
-        statements += [*map(tirx.AllocBuffer, needed), nest]
-    return tirx.stmt_seq(*statements) if statements else tirx.Evaluate(0)
+    return with_temporaries(nests, temporaries)
 
 
 def _step(step: Step | RowGroup, cpu: Processor) -> Stmt:

@@ -10,6 +10,7 @@ from dlhub._compiler.cuda.rules.launching import either
 from dlhub._compiler.ir.coalescing import coalesced, in_groups
 from dlhub._compiler.ir.nests import Opaque, Step
 from dlhub._compiler.ir.stages import joint_extent
+from dlhub._compiler.ir.writing import with_temporaries
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.blocks import as_plain_loops
 from dlhub._compiler.tir.expressions import (
@@ -41,12 +42,7 @@ def scheduled(function: tirx.PrimFunc, *, is_packed: bool) -> tirx.PrimFunc | No
     if not all(_stands_alone(step) for step in steps if isinstance(step, Opaque)):
         return None
     launches = [_step(step, is_packed) for step in grouped(steps, set())]
-    statements = []
-    for nest in launches:  # each buffer is made when it is first needed
-        needed = [buffer for buffer in buffers_in(nest) if buffer in temporaries]
-        temporaries.difference_update(needed)
-        statements += [*map(tirx.AllocBuffer, needed), nest]
-    body = _with_flat_arrays(tirx.stmt_seq(*statements) if statements else tirx.Evaluate(0))
+    body = _with_flat_arrays(with_temporaries(launches, temporaries))
     body = with_named_counts(body, variables_in(plain.params) - set(buffers_in(plain.params)))
     return through(plain.with_body(body).with_attr("s_tir", True), [tirx.transform.ConvertSSA()])
 
