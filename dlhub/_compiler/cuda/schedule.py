@@ -52,13 +52,14 @@ def scheduled(
     It comes with the effects of the loops that it runs, which say what may not be empty.
     `is_packed` is whether its parameters will keep the strides that they have now.
     """
-    effects = Effects(function)
-    if not is_gpu_scheduled(function):
+    if is_gpu_scheduled(function):
+        effects = Effects(function)
+    else:
         started = reductions.with_starts_first(function)
         if (fast := _by_dlight(function, target)) is None:
             own, effects = rules.scheduled(started, is_packed=is_packed), Effects(started)
             function = _by_fallback(name, started) if own is None else own
-        elif both := _with_fallback_if_empty(fast, started, effects):
+        elif both := _with_fallback_if_empty(fast, started, effects := Effects(function)):
             function, effects = both, Effects(started)
         else:
             function = fast
