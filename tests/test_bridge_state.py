@@ -173,8 +173,8 @@ def test_kernels_and_bridges_run_inside_it(wrap):
 
 
 CHANGES = {
-    "a small step": (lambda layer: layer[0].weight.add_(1e-6), "changed in place"),
-    "through data": (lambda layer: layer[0].weight.data.mul_(2), "other results"),
+    "a small step": (lambda layer: layer[0].weight.add_(1e-6), "was changed between"),
+    "through data": (lambda layer: layer[0].weight.data.add_(1e-6), "was changed between"),
     "a new weight": (
         lambda layer: setattr(layer[0], "weight", nn.Parameter(torch.ones(4, 4))),
         "other results",
@@ -275,9 +275,102 @@ def test_jit_keeps_each_call_that_writes(use, count):
     assert (module.num_batches_tracked, calls[0]) == (count, count)
 
 
-def test_a_weight_that_is_replaced_is_found_where_the_results_agree():
-    layer = nn.Linear(1, 1, bias=False)
-    _, pull = jax.vjp(dlhub.bridge(layer, "torch"), jnp.zeros(1))
+def replace_weight(layer):
     layer.weight = nn.Parameter(layer.weight + 1)
-    with pytest.raises(dlhub.ArgumentError, match="a weight that it reads was replaced"):
-        pull(jnp.ones(1))
+
+
+def swap_two_weights(layer):
+    row = layer.weight.detach().numpy()[0]
+    row[[3, 7]] = row[[7, 3]]
+
+
+HIDDEN_CHANGES = {
+    "replaced": replace_weight,
+    "negated": lambda layer: layer.weight.data.neg_(),
+    "new data": lambda layer: setattr(layer.weight, "data", layer.weight + 1),
+    "two swapped": swap_two_weights,
+}
+
+
+@both_ways
+@pytest.mark.parametrize("change", HIDDEN_CHANGES)
+def test_a_changed_weight_is_found_where_the_results_agree(wrap, change):
+    layer, x = nn.Linear(1021, 5, bias=False), jnp.zeros(1021)
+    function = wrap(dlhub.bridge(layer, "torch"))
+    for _ in range(2):  # the second time, the change came before the call too
+        y, pull = jax.vjp(function, x)
+        assert_allclose(pull(y + 1)[0], layer.weight.detach().sum(0), atol=1e-6)
+        HIDDEN_CHANGES[change](layer)
+        with pytest.raises(REFUSED, match="between the call and its gradient"):
+            jax.block_until_ready(pull(y + 1))
+
+
+def test_a_step_on_a_weight_that_replaced_the_traced_one_is_found():
+    layer = nn.Linear(1, 1)
+    function = jax.jit(dlhub.bridge(layer, "torch"))
+    jax.block_until_ready(jax.vjp(function, jnp.zeros(1)))
+    replace_weight(layer)
+    y, pull = jax.block_until_ready(jax.vjp(function, jnp.zeros(1)))
+    layer.weight.data += 1
+    with pytest.raises(REFUSED, match="was changed between"):
+        jax.block_until_ready(pull(y))
+
+
+def test_a_call_on_constants_is_part_of_the_jitted_program():
+    module, x = nn.BatchNorm1d(4), jnp.asarray(batch())
+    twin, bridged = copy.deepcopy(module), dlhub.bridge(module, "torch")
+    step = jax.jit(lambda scale: scale * bridged(x))
+    for _ in range(3):
+        assert_allclose(step(2.0), 2 * twin(torch.tensor(batch())).detach(), atol=1e-5)
+        module.bias.data += 1
+        twin.bias.data += 1
+    assert_close(module.state_dict(), twin.state_dict())
+
+
+def test_each_iteration_draws_its_own_numbers():
+    dropout = dlhub.bridge(nn.Dropout(), "torch")
+    loop = jax.jit(lambda x: jax.lax.scan(lambda *_: (None, dropout(x)), None, length=3)[1])
+    torch.manual_seed(0)
+    found = np.asarray(loop(batch()))
+    torch.manual_seed(0)
+    assert_allclose(found, [nn.Dropout()(torch.tensor(batch())) for _ in range(3)])
+
+
+def scanned(function, x):
+    return jax.lax.scan(lambda y, _: (jnp.sin(y * function(x)), None), x, length=3)[0].sum()
+
+
+@pytest.mark.parametrize("module", [nn.BatchNorm1d(4), nn.Dropout()], ids=["writes", "draws"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        scanned,
+        lambda f, x: scanned(jax.jit(f), x),
+        lambda f, x: scanned(lambda _: f(jnp.ones((8, 4))), x),
+        lambda f, x: jax.checkpoint(functools.partial(scanned, f))(x),
+    ],
+    ids=["plain", "jitted", "constant", "checkpoint"],
+)
+def test_an_effect_that_a_differentiated_scan_would_lose_is_refused(module, loss):
+    with pytest.raises(dlhub.ArgumentError, match="same arguments in every iteration"):
+        jax.grad(functools.partial(loss, dlhub.bridge(module, "torch")))(jnp.asarray(batch()))
+
+
+def test_a_differentiated_scan_counts_each_batch_of_its_xs():
+    module = normalised()
+    twin, bridged = copy.deepcopy(module), dlhub.bridge(module, "torch")
+
+    def loss(x):
+        return jnp.sin(jax.lax.map(bridged, jnp.stack([x, x, x]))).sum()
+
+    torch.manual_seed(0)
+    found = np.asarray(jax.grad(loss)(jnp.asarray(batch())))
+    torch.manual_seed(0)
+    expected = gradient_in_torch(lambda x: torch.stack([twin(x) for _ in range(3)]), batch())
+    assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+    assert_close(module.state_dict(), twin.state_dict())
+
+
+def test_a_pure_call_may_leave_a_differentiated_scan():
+    found = jax.grad(functools.partial(scanned, dlhub.bridge(torch.tanh, "torch")))(batch())
+    assert_allclose(found, jax.grad(functools.partial(scanned, jnp.tanh))(batch()), atol=1e-5)

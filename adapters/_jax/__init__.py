@@ -6,6 +6,7 @@ Tracing and bridging are imported when first needed, since they register primiti
 from collections.abc import Callable
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 
 from dlhub._arrays.capabilities import ArrayFunction, NativeRoute, Precompiled
 from dlhub._arrays.framework import Framework
@@ -28,12 +29,18 @@ from dlhub.adapters._jax._adapter import (
 from dlhub.adapters._jax._meshes import mesh_of, replicated
 from dlhub.adapters._private_apis import attempt
 
+with jax.core.eval_context():
+    _NO_TRANSFORM = get_opaque_trace_state()
+
 
 class JaxTransforms:
     """JAX's `Tracing` and `Differentiation`."""
 
     def is_traced(self, array: Array) -> bool:
         return isinstance(array, jax.core.Tracer)
+
+    def is_staging(self) -> bool:
+        return get_opaque_trace_state() != _NO_TRANSFORM and self.is_traced(jax.lax.iota(int, 1))
 
     def vmap(self, function: Callable[..., Result]) -> Callable[..., Result]:
         return jax.vmap(function)

@@ -83,7 +83,7 @@ class _BridgedOperation(Operation):
         else:
             run = reruns.try_out if is_trial else reruns.record
             results, state = run(flat.function, entered.arrays)
-            self.has_effects |= reruns.writes
+            self.has_effects |= reruns.has_effects
         for index in entered.written(flat.home):
             # An argument that is updated and then returned loses nothing.
             if not any(result is entered.arrays[index] for result in results):
@@ -125,6 +125,10 @@ class _BridgedOperation(Operation):
             )
         return outputs
 
+    def expect_gradient(self) -> None:
+        if self._reruns is not None:
+            self._reruns.expect_replay()
+
     def pull_back(
         self,
         inputs: Sequence[Array],
@@ -151,9 +155,10 @@ class _BridgedOperation(Operation):
         # Under shard_map there is no such count: each device's run is a call of its own.
         if self.has_effects and getattr(context.module_context.axis_context, "num_devices", 1) > 1:
             raise ArgumentError(
-                f"{self.name} writes an array of its own, such as a module's buffer, and each "
-                "device of a sharded program would repeat that write. Use dlhub.jax_function, "
-                "which returns the new buffers, or call it outside jit"
+                f"{self.name} draws random numbers or writes an array of its own, such as a "
+                "module's buffer, and each device of a sharded program would do that again. Use "
+                "dlhub.jax_function, which takes a key and returns the new buffers, or call it "
+                "outside jit"
             )
         for type_ in outputs:
             check_carried(f"{self.name}: the result", type_)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -30,7 +31,7 @@ class Operation(ABC):
     is_repeatable = True
     """Whether a second run gives the same outputs, and has no other effect."""
     has_effects = False
-    """Whether it writes something besides its outputs. `predict` may be what finds that out."""
+    """Whether it changes anything besides its outputs. `predict` may be what finds that out."""
     partitioner: Partitioner | None = None
     """How it runs on shards. Without one, its operands are gathered."""
     needs_zero_gradients = True
@@ -57,6 +58,9 @@ class Operation(ABC):
         wanted: list[bool],
     ) -> list[Gradient]:
         """A gradient, or None, for each input. Complex ones follow torch's convention."""
+
+    def expect_gradient(self) -> None:  # noqa: B027
+        """Learn that `pull_back` may follow the runs from now on."""
 
     def read_by_gradient(self, wanted: Sequence[bool]) -> Sequence[int] | None:
         """The only inputs that a derivative needs; else None, and it gets the outputs too.
@@ -206,6 +210,7 @@ def _differentiate(
     inputs: Sequence[JaxValue], tangents: Sequence[Gradient], *, operation: Operation
 ) -> Result:
     """Reverse mode transposes the tangents' primitive, so only forward mode evaluates it."""
+    operation.expect_gradient()
     outputs = operation.apply(inputs)
     wanted = tuple(
         not isinstance(tangent, ad.Zero) and is_differentiable(array)
@@ -304,6 +309,24 @@ def _split_for_checkpoint(
     return equation, equation, [False] * count, [True] * count, residuals
 
 
+def _evaluate_partially(trace: JaxValue, *operands: JaxValue, operation: Operation) -> Result:
+    """JAX's own rule, but for a call whose effects a `scan` is about to lose."""
+    if operation.has_effects and all(each.is_known() for each in operands) and _is_hoisting():
+        raise ArgumentError(
+            f"{operation.name} draws random numbers or writes an array of its own, and gets the "
+            "same arguments in every iteration of a scan. To differentiate the scan, JAX would "
+            "make that call only once. Give it an argument from the scan's xs, or use "
+            "dlhub.jax_function, with the key and the buffers in the carry"
+        )
+    return trace.default_process_primitive(_call, operands, {"operation": operation})
+
+
+def _is_hoisting() -> bool:
+    """Whether JAX is moving invariant work out of a `scan`. It heeds no effect, and has no hook."""
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+    return not callers.isdisjoint({"_scan_known_hoisting", "_scan_partial_eval_custom"})
+
+
 _call = Primitive("dlhub_call")
 _call.multiple_results = True
 _call.def_impl(lambda *arrays, operation: operation([jnp.asarray(each) for each in arrays]))
@@ -313,6 +336,7 @@ for _platform in ("cpu", "cuda"):
 ask_for_devices(_call)
 batching.primitive_batchers[_call] = _batch
 ad.primitive_jvps[_call] = _differentiate
+partial_eval.custom_partial_eval_rules[_call] = _evaluate_partially
 partial_eval.partial_eval_jaxpr_custom_rules[_call] = _split_for_checkpoint
 
 _tangents = Primitive("dlhub_tangents")

@@ -32,6 +32,9 @@ class TorchTransforms:
 
     is_traced, autocast = staticmethod(is_traced), staticmethod(autocast)
 
+    def is_staging(self) -> bool:
+        return False  # while torch records, every tensor is traced
+
     def vmap(self, function: Callable[..., Result]) -> Callable[..., Result]:
         from dlhub.adapters._torch import _batching
 

@@ -99,6 +99,11 @@ class Captures(TorchDispatchMode):
         """Whether the run has left anything for `undo` to do."""
         return bool(self.written or self._replaced or self._rebound())
 
+    def unchanged(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Those of these captured tensors that the run has left as they were."""
+        rebound = {id(tensor) for tensor, _ in self._rebound()}
+        return [t for t in tensors if id(t) not in rebound and address_of(t) not in self.written]
+
     def _rebound(self) -> list[tuple[Tensor, Tensor]]:
         """The tensors whose `data` has been set, each with what it was."""
         pairs = [(self.read[key], alias) for key, alias in self._storages.items()]

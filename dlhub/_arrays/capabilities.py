@@ -194,6 +194,9 @@ class Tracing(Protocol):
     def is_traced(self, array: Array) -> bool:
         """Whether a call with this array is being differentiated or traced."""
 
+    def is_staging(self) -> bool:
+        """Whether it is recording a program in which even arrays that aren't traced take part."""
+
     def call_kernel(self, kernel: Opaque, invocation: Opaque) -> Result:
         """Make a `Kernel`'s `Invocation`, of which some arrays are traced."""
 
@@ -254,8 +257,11 @@ class Reruns(Protocol):
     """
 
     @property
-    def writes(self) -> bool:
-        """Whether the function was seen to write an array that isn't among those it was given."""
+    def has_effects(self) -> bool:
+        """Whether it was seen to draw random numbers, or to write an array that it wasn't given."""
+
+    def expect_replay(self) -> None:
+        """Have the states that are recorded from now on say enough for `replaying`."""
 
     def try_out(
         self, function: ArrayFunction, arrays: list[Array]

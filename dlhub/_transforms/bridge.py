@@ -147,6 +147,8 @@ class _Bridge:
         if entry is None:
             return self._call_planned(args, kwargs)
         given, caller, to, copies, rebuilt, arrays, saved = entry
+        if self._is_staged_by(caller):
+            return self._call_planned(args, kwargs)
         if caller.convention:
             caller.convention.forget_error()
         containers = BridgedContainers(rebuilt, arrays) if rebuilt else None
@@ -171,6 +173,10 @@ class _Bridge:
         return (
             self._leave(result, self._host_target(caller, to)) if converted is None else converted
         )
+
+    def _is_staged_by(self, caller: Framework) -> bool:
+        """Under `jax.jit`, a call on constants belongs to the program too: it may have effects."""
+        return caller is not self.home and bool(caller.tracing and caller.tracing.is_staging())
 
     def _call_watched(self, saved: list[Array], /, *args: Argument, **kwargs: Argument) -> Result:
         with reporting_writes(self.name, saved):
@@ -205,6 +211,8 @@ class _Bridge:
         if traced := [array for array in arrays if is_traced(array)]:
             return self._call_traced(_framework(traced[0]), tree)
         target = self._target(args, kwargs)
+        if self._is_staged_by(target.framework):
+            return self._call_traced(target.framework, tree)
         crossing = set(tree.arrays)
         others = [leaf for i, leaf in enumerate(tree.leaves) if i not in crossing]
         bridged = BridgedArguments(self._names(tree), arrays, others, self.home, self.options)
