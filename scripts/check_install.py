@@ -41,7 +41,8 @@ copy.deepcopy(te.create_prim_func([x, te.compute(x.shape, lambda i: x[i])]))
 
 def main(wheel: Path) -> None:
     check_contents(wheel)
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    readme = (ROOT / "README.md").read_text()
+    example = "\n".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         python = folder / "venv" / "bin" / "python"

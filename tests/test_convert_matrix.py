@@ -16,7 +16,7 @@ from support.arrays import DTYPES, FRAMEWORKS, LAYOUTS, address, assert_same, ma
 
 
 def may_share(source, target, layout, dtype, readonly=False, contiguous=None, align=None):
-    """The rules of docs/converting.md, written out again."""
+    """The rules of docs/arrays.md, written out again."""
     shape, strides, offset = LAYOUTS[layout]
     if source == "jax":
         strides, offset = np.empty(shape, "u1").strides, 0

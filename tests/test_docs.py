@@ -5,6 +5,7 @@ import importlib
 import re
 from pathlib import Path
 
+import nbformat
 import numpy as np
 import pytest
 
@@ -12,12 +13,17 @@ import dlhub
 from support import arrays
 from support.processes import run_python
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page, language):
-    """One that needs a GPU has a title after its language, and so is left out."""
+    """One that can't run here, as without a GPU, has a title after its language and is left out."""
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
@@ -28,9 +34,7 @@ def table(page, heading):
     return [dict(zip(header, row, strict=True)) for row in rows]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
 def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path):
     script = tmp_path / "page.py"  # TVMScript reads its own source
     script.write_text("\n".join(blocks(page, "python")))
@@ -51,14 +55,57 @@ def test_public_names_have_docstrings_whose_examples_run(name):
     assert doctest.DocTestRunner().run(test).failed == 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def prose(page):
+    """A page without its code, where a comment would look like a heading."""
+    if page.suffix == ".ipynb":
+        cells = nbformat.read(page, 4).cells
+        return "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def links(page, text):
+    """The file and the anchor of each link in `text`, which is from `page`."""
+    found = re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", text)
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def check_link(target, anchor):
+    assert target.exists(), target
+    if anchor:
+        headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+        anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+        assert anchor in anchors, target
+
+
+@pytest.mark.parametrize("page", PAGES + NOTEBOOKS, ids=name_of)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    for target, anchor in links(page, prose(page)):
+        check_link(target, anchor)
+
+
+def test_the_pages_that_the_source_names_exist():
+    named = {
+        found
+        for folder in ("dlhub", "adapters", "benchmarks", "examples", "scripts")
+        for path in (ROOT / folder).rglob("*.py")
+        for found in re.findall(r"\b(docs/[\w-]+\.md)#?([\w-]*)", path.read_text())
+    }
+    assert named
+    for path, anchor in named:
+        check_link(ROOT / path, anchor)
+
+
+def test_the_index_and_the_readme_list_every_page_in_one_order():
+    index, readme = ROOT / "docs" / "README.md", ROOT / "README.md"
+    listed = [target for target, _ in links(index, prose(index))]
+    assert set(listed) >= set(PAGES) - {index, readme}
+    in_readme = links(readme, prose(readme).split("## Manual\n")[1])
+    assert [target for target, _ in in_readme] == [index, *listed]
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = re.findall(r"^make test\S*", blocks(ROOT / "README.md", "sh")[0], re.MULTILINE)
+    assert command in (ROOT / ".ci" / "run").read_text().splitlines()
 
 
 def outcome(array, target):
@@ -93,7 +140,7 @@ KINDS = {
 
 
 def test_the_table_of_what_is_shared():
-    rows = table("converting.md", "What is shared")
+    rows = table("arrays.md", "What is shared")
     assert {row["From"].lower() for row in rows} == set(arrays.FRAMEWORKS)
     for row in rows:
         source = row["From"].lower()

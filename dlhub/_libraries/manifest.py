@@ -1,4 +1,4 @@
-"""What dlhub adds to a library: one JSON constant. docs/libraries.md describes it."""
+"""What dlhub adds to a library: one JSON constant. docs/library-format.md describes it."""
 
 import json
 from typing import Any, TypeAlias

@@ -42,7 +42,7 @@ def test_any_loader_picks_the_newest_level_and_each_is_right(path):
     level = ctypes.c_int32.in_dll(ctypes.CDLL(path), levels.SYMBOL)
     assert level.value == HERE
     module, results = tvm_ffi.load_module(path), []
-    content = path.read_bytes()  # read as docs/libraries.md describes
+    content = path.read_bytes()  # read as docs/library-format.md describes
     _, size = struct.unpack("<QQ", content[-32:-16])
     block = tvm.runtime.tensor(np.frombuffer(content[-32 - size : -32], np.uint8))
     weights = (ctypes.c_void_p * 1)(block.data_ptr())
