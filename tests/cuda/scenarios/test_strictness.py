@@ -6,8 +6,7 @@ import functools
 import numpy as np
 import pytest
 from stand_in import gpu
-
-from dlhub._compiler.cuda.toolkits import find_compiler
+from stand_in.source import Module
 
 INVALID_VALUE, INVALID_PTX, OUT_OF_RESOURCES, NOT_SUPPORTED = 1, 218, 701, 801
 STATIC_SHARED, REGISTERS, MAX_DYNAMIC_SHARED = 1, 4, 8
@@ -110,16 +109,13 @@ def test_a_launch_that_is_too_large_is_refused(bounds, sizes):
 def test_a_block_has_65536_registers():
     source = """extern "C" __global__ void hungry(volatile float* x) {
       float kept[100];
+      x += 100 * threadIdx.x;
       for (int i = 0; i < 100; ++i) kept[i] = x[i];
       for (int i = 0; i < 100; ++i) x[i] = kept[99 - i];
     }""".replace("for", '_Pragma("unroll") for')
-    code = find_compiler().compile(source, "sm_90")
-    module = c.c_void_p()
-    if status_of("cuModuleLoadData", c.byref(module), code.binary):
-        gpu.call("cuModuleLoadData", c.byref(module), code.ptx)
-    kernel = gpu.create("cuModuleGetFunction", module, b"hungry")
+    kernel = gpu.create("cuModuleGetFunction", Module(source).handle, b"hungry")
     assert 100 <= gpu.create("cuFuncGetAttribute", REGISTERS, kernel) <= 128
-    address = gpu.create("cuMemAlloc_v2", 400)
+    address = gpu.create("cuMemAlloc_v2", 512 * 400)
     assert launch(kernel, address, block=(512, 1, 1)) == 0
     assert launch(kernel, address, block=(1024, 1, 1)) == OUT_OF_RESOURCES
 

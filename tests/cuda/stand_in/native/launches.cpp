@@ -112,9 +112,9 @@ void run(const Function& function, const ptx::Launch& launch, Accesses& accesses
           throw ptx::Fault("memory of another device");
         }
         if (may_race && last->kind == kPinned) {  // a flag, which the host may poll at any time
-          return Accesses().reach(last, address, size, writes);
+          return ptx::Reached{Accesses().reach(last, address, size, writes), true};
         }
-        return accesses.reach(last, address, size, writes, site);
+        return ptx::Reached{accesses.reach(last, address, size, writes, site), false};
       });
 }
 

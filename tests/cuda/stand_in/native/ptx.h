@@ -14,6 +14,8 @@ namespace ptx {
 
 using Fault = std::runtime_error;
 
+constexpr int kWarp = 32;
+
 // Where each state space lies among generic addresses. No allocation is that high.
 constexpr uint64_t kShared = 1ull << 60, kLocal = 2ull << 60, kParameters = 3ull << 60;
 
@@ -45,7 +47,7 @@ struct Operand {
   X(down) X(eq) X(equ) X(exch) X(ftz) X(ge) X(geu) X(gt) X(gtu) X(hi) X(hs) X(l) X(le) X(leu)    \
   X(lo) X(load) X(ls) X(lt) X(ltu) X(m16n16k16) X(max) X(min) X(mma) X(nan) X(ne) X(neu) X(num)  \
   X(or) X(red) X(rm) X(rmi) X(rni) X(rp) X(rpi) X(rz) X(rzi) X(sat) X(shared) X(to) X(up)        \
-  X(volatile) X(relaxed) X(acquire) X(release) X(warp) X(wide) X(xor)
+  X(volatile) X(relaxed) X(acquire) X(release) X(acq_rel) X(cta) X(warp) X(wide) X(xor)
 // clang-format on
 
 #define X(name) op_##name,
@@ -67,9 +69,9 @@ struct Instruction {
   std::vector<std::array<uint64_t, 3>> arguments, results;
 
   bool has(Modifier modifier) const { return modifiers >> modifier & 1; }
-  bool may_race() const {
-    return operation == op_atom || operation == op_red || has(is_volatile) || has(is_relaxed) ||
-           has(is_acquire) || has(is_release);
+  bool is_atomic() const {
+    return operation == op_atom || operation == op_red || has(is_relaxed) || has(is_acquire) ||
+           has(is_release);
   }
 };
 
@@ -105,13 +107,21 @@ struct Launch {
   std::array<unsigned, 3> grid, block;
   size_t dynamic_shared_bytes;
   std::string parameters;
+
+  size_t threads_per_block() const { return size_t{block[0]} * block[1] * block[2]; }
+};
+
+struct Reached {
+  char* bytes;
+  bool is_flag;  // in the host's memory, which any thread may set and the host may poll
 };
 
 // Gives the bytes behind a global address, or throws. `site` is the instruction's position, and
 // `may_race` says that it is atomic or volatile.
 using Reach =
-    std::function<char*(uint64_t address, size_t size, bool writes, size_t site, bool may_race)>;
+    std::function<Reached(uint64_t address, size_t size, bool writes, size_t site, bool may_race)>;
 
+// Throws at a bad instruction or address, or at the end if two threads raced.
 void run(const Kernel& kernel, const Launch& launch, const Reach& reach);
 
 }  // namespace ptx

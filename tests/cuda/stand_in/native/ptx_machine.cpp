@@ -3,11 +3,12 @@
 
 #include "ptx.h"
 #include "ptx_arithmetic.h"
+#include "ptx_races.h"
 
 namespace ptx {
 namespace {
 
-constexpr int kWarp = 32, kTile = 16, kPerLane = kTile * kTile / kWarp;
+constexpr int kTile = 16, kPerLane = kTile * kTile / kWarp;
 constexpr char kUnwritten = '\xCD';
 
 enum State { kRunning, kAtWarpInstruction, kAtBarrier, kDone };
@@ -37,7 +38,11 @@ using Lanes = std::vector<Thread*>;
 class Machine {
  public:
   Machine(const Kernel& kernel, const Launch& launch, const Reach& reach)
-      : kernel_(kernel), launch_(launch), reach_(reach), parameters_(launch.parameters) {
+      : kernel_(kernel),
+        launch_(launch),
+        reach_(reach),
+        parameters_(launch.parameters),
+        races_(kernel, launch) {
     const auto [x, y, z] = launch.block;
     threads_.resize(x * y * z);
     for (unsigned i = 0; i < threads_.size(); ++i) {
@@ -56,7 +61,8 @@ class Machine {
       std::copy(index.begin(), index.end(), &thread.registers[kCtaid]);
       thread.position = 0, thread.state = kRunning;
     }
-    for (bool is_waiting = true; is_waiting;) {
+    races_.start_block();
+    for (bool is_waiting = true; is_waiting; races_.synchronize_block()) {
       for (size_t first = 0; first < threads_.size(); first += kWarp) run_warp(first);
       is_waiting = false;
       for (Thread& thread : threads_) {
@@ -64,6 +70,8 @@ class Machine {
       }
     }
   }
+
+  const std::string& race() const { return races_.verdict(); }
 
  private:
   // Until each of its threads is at a barrier, or done.
@@ -78,6 +86,10 @@ class Machine {
         if (thread.state == kAtWarpInstruction) earliest = std::min(earliest, thread.position);
       }
       if (earliest == SIZE_MAX) return;
+      if (kernel_.code[earliest - 1].has(is_warp)) {
+        synchronize_warp(first, count, earliest);
+        continue;
+      }
       for (size_t i = 0; i < count; ++i) {
         Thread& thread = threads_[first + i];
         if (thread.state != kAtWarpInstruction || thread.position != earliest) continue;
@@ -88,13 +100,39 @@ class Machine {
     }
   }
 
+  // Lanes meet if they name the same mask, even at different instructions.
+  void synchronize_warp(size_t first, size_t count, size_t position) {
+    Thread* const lanes = &threads_[first];
+    auto mask_of = [&](const Thread& thread) -> uint32_t {
+      if (thread.state != kAtWarpInstruction) return 0;
+      const Instruction& in = kernel_.code[thread.position - 1];
+      return in.has(is_warp) ? thread(in.operands[0][0]) : 0;
+    };
+    const Thread* leader = lanes;
+    while (leader->state != kAtWarpInstruction || leader->position != position) ++leader;
+    const uint32_t mask = mask_of(*leader);
+    if (!(mask >> (leader - lanes) & 1)) throw Fault("a lane is not in its own bar.warp.sync mask");
+    uint32_t met = 0;
+    for (size_t i = 0; i < count; ++i) {
+      if (mask >> i & 1 && mask_of(lanes[i]) == mask) met |= 1u << i, lanes[i].state = kRunning;
+    }
+    races_.synchronize_warp(first, met);
+  }
+
   char* memory(Thread& thread, const Instruction& in, uint64_t address, size_t size, bool writes) {
     if (in.has(is_shared)) address = kShared + uint32_t(address);
     if (address % size) throw Fault("a misaligned address in " + in.text);
-    if (address < kShared) return reach_(address, size, writes, thread.position, in.may_race());
+    const size_t index = &thread - threads_.data(), site = thread.position - 1;
+    if (address < kShared) {
+      const bool may_race = in.is_atomic() || in.has(is_volatile);
+      const auto [bytes, is_flag] = reach_(address, size, writes, site, may_race);
+      if (!is_flag) races_.access(index, site, address, size, writes);
+      return bytes;
+    }
     const uint64_t space = address / kShared * kShared, offset = address - space;
     std::string& bytes = space == kShared ? shared_ : space == kLocal ? thread.local : parameters_;
     if (offset + size > bytes.size()) throw Fault("an address out of bounds in " + in.text);
+    if (space == kShared) races_.access(index, site, address, size, writes);
     return &bytes[offset];
   }
 
@@ -105,9 +143,11 @@ class Machine {
     switch (in.operation) {
       case op_unknown:
         throw unsupported(in);
-      case op_fence:
       case op_griddepcontrol:
+        return;
+      case op_fence:
       case op_membar:
+        if (!in.has(is_cta)) races_.fence(&thread - threads_.data());
         return;
       case op_bra:
         thread.position = in.target;
@@ -229,7 +269,6 @@ class Machine {
   }
 
   static void exchange(const Instruction& in, const Lanes& lanes) {
-    if (in.has(is_warp)) return;
     uint64_t values[kWarp], active = 0, votes = 0;
     for (int i = 0; i < kWarp; ++i) {
       values[i] = lanes[i] && in.operands.size() > 1 ? (*lanes[i])(in.operands[1][0]) : 0xCDCDCDCD;
@@ -289,7 +328,8 @@ class Machine {
     for (int i = 0; i < kTile * kTile; ++i) {
       const int line = in.has(is_col) ? i % kTile : i / kTile;
       const int along = in.has(is_col) ? i / kTile : i % kTile;
-      char* bytes = memory(first, in, start + line * pitch + along * item, item, writes);
+      Thread& lane = *lanes[i / kPerLane];
+      char* bytes = memory(lane, in, start + line * pitch + along * item, item, writes);
       if (writes) tile[i] = element(lanes, in.operands[1], in.type.bits, i);
       writes ? std::memcpy(bytes, &tile[i], item) : std::memcpy(&tile[i], bytes, item);
     }
@@ -322,6 +362,7 @@ class Machine {
   const Reach& reach_;
   std::string parameters_, shared_;
   std::vector<Thread> threads_;
+  RaceCheck races_;
 };
 
 }  // namespace
@@ -333,6 +374,7 @@ void run(const Kernel& kernel, const Launch& launch, const Reach& reach) {
       for (unsigned x = 0; x < launch.grid[0]; ++x) machine.run_block({x, y, z});
     }
   }
+  if (!machine.race().empty()) throw Fault(machine.race());
 }
 
 }  // namespace ptx
