@@ -86,14 +86,14 @@ class CupyStreams(Streams):
 
 
 _MARK_DIFFERENCE = cupy.ElementwiseKernel(
-    "T a, T b", "raw bool differs", "if (a != b) differs[0] = true", "dlhub_differs"
+    "T a, T b", "raw int32 differs", "if (a != b) atomicOr(&differs[0], 1)", "dlhub_differs"
 )
 
 
 def _are_equal(first: Array, second: Array) -> bool:
     """Unlike `cupy.array_equal`, it makes no array of the answers."""
     with first.device:
-        return not _MARK_DIFFERENCE(first, second, cupy.zeros(1, bool)).get()[0]
+        return not _MARK_DIFFERENCE(first, second, cupy.zeros(1, "int32")).get()[0]
 
 
 def _report() -> str:
