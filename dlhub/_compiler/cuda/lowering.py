@@ -15,6 +15,7 @@ from dlhub._compiler.arithmetic.expansion import expanded
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
 from dlhub._compiler.cuda.counts import released
 from dlhub._compiler.cuda.instructions import CudaInstructions
+from dlhub._compiler.cuda.thread_locals import with_locals_in_launches
 from dlhub._compiler.tir.aliases import Expr, TvmTarget
 from dlhub._compiler.tir.dtypes import limits
 from dlhub._compiler.tir.expressions import constant, index
@@ -38,6 +39,7 @@ def lowered(
     gpu, of_blocks = CudaInstructions(target), any(map(has_blocks, module.functions.values()))
 
     def before(function: tirx.PrimFunc) -> tirx.PrimFunc:
+        function = with_locals_in_launches(function)
         function = _across_threads(function) if of_blocks else function
         return with_hidden_divisors(gpu.with_printable_vectors(sealed(function, is_float_sum)))
 

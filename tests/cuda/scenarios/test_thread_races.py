@@ -2,9 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
 from stand_in import gpu
 from stand_in.source import Module, zeros
+
+import dlhub
+from support import kernels
 
 # Blocks, threads and a body. `{racy|mended}` is where the twins differ.
 TWINS = {
@@ -133,3 +137,20 @@ def test_a_report_names_the_place_and_both_threads(twins):
         "a race at byte 128 of parameter 0, between thread 0 of block 0 (ld.global.u32)"
         " and thread 0 of block 1 (st.global.u32)"
     )
+
+
+def test_each_thread_has_its_own_local_buffer_wherever_that_is_allocated():
+    function = kernels.script("""
+@T.prim_func(s_tir=True)
+def twice(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
+    kept = T.alloc_local((1,), "float32")
+    with T.launch_thread("threadIdx.x", 8) as t:
+        kept[0] = x[t]
+        y[t] = kept[0] + 1.0
+    for i in T.thread_binding(8, "blockIdx.x"):
+        kept[0] = y[i]
+        y[i] = kept[0] * 2.0
+""")
+    x = dlhub.convert(np.arange(8, dtype=np.float32), "tvm", device="cuda")
+    assert dlhub.kernel(function, outputs=[1])(x, to="numpy").tolist() == [*range(2, 18, 2)]
+    assert gpu.take_violations() == []
