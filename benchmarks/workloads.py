@@ -11,6 +11,8 @@ import torch
 from torch.nn import functional
 from tvm import te, tirx, topi
 
+import dlhub
+
 Function = Callable[..., Any]
 
 
@@ -19,7 +21,8 @@ class Workload:
     """A function of te tensors, its twins in torch and JAX, and what to give them.
 
     `inputs` names each one's sizes, as in "m k, k n", and `sizes` has their values. A literal
-    size is static, and an input marked "#n" holds indices below n.
+    size is static. An input marked "#n" holds indices below n, and one marked "^n" holds offsets
+    that rise from 0 to n. Any other has the type `dtype`.
     """
 
     te: Function
@@ -27,13 +30,17 @@ class Workload:
     jax: Function
     inputs: str
     sizes: dict[str, int]
+    dtype: str = "float32"
+
+    def kernel(self) -> dlhub.Kernel:
+        return dlhub.kernel(self.function())
 
     def function(self) -> tirx.PrimFunc:
         symbols = {name: te.var(name, "int64") for name in self.sizes}
         tensors = [
             te.placeholder(
                 [symbols[size] if size in symbols else int(size) for size in shape],
-                "int32" if limit else "float32",
+                "int32" if limit else self.dtype,
                 f"x{position}",
             )
             for position, (shape, limit) in enumerate(self._inputs())
@@ -44,16 +51,20 @@ class Workload:
         random, arrays = np.random.default_rng(0), []
         for shape, limit in self._inputs():
             sizes = [self.sizes.get(size) or int(size) for size in shape]
-            arrays.append(
-                random.integers(self.sizes[limit], size=sizes, dtype=np.int32)
-                if limit
-                else random.standard_normal(sizes, dtype=np.float32)
-            )
+            if not limit:
+                numbers = random.standard_normal(sizes, dtype=np.float32)
+                arrays.append((numbers * 20 if "int" in self.dtype else numbers).astype(self.dtype))
+                continue
+            arrays.append(random.integers(self.sizes[limit[1:]], size=sizes, dtype=np.int32))
+            if limit[0] == "^":
+                arrays[-1].sort()
+                arrays[-1][[0, -1]] = 0, self.sizes[limit[1:]]
         return arrays
 
     def _inputs(self) -> list[tuple[list[str], str]]:
-        parts = [part.partition("#") for part in self.inputs.split(",")]
-        return [(shape.split(), limit) for shape, _, limit in parts]
+        """Each input's sizes, and its mark if it has one."""
+        parts = [part.split() for part in self.inputs.split(",")]
+        return [(each[:-1], each[-1]) if each[-1][0] in "#^" else (each, "") for each in parts]
 
 
 def _over(extent: Any) -> Any:
