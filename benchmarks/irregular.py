@@ -1,4 +1,4 @@
-"""Kernels that are no plain map, sum or product: those that frameworks often lack an operator for."""
+"""Kernels that are no plain map, sum or product: those that frameworks often lack."""
 
 import functools
 from dataclasses import dataclass
@@ -320,5 +320,7 @@ IRREGULAR: dict[str, Workload] = {
         _CUBE,
         "int8",
     ),
-    "bfloat16 product": Traced(lambda a, b: a @ b, torch.matmul, jnp.matmul, "m k, k n", _CUBE, "bfloat16"),
+    "bfloat16 product": Traced(
+        lambda a, b: a @ b, torch.matmul, jnp.matmul, "m k, k n", _CUBE, "bfloat16"
+    ),
 }

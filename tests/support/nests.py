@@ -25,10 +25,13 @@ class Nest:
             self._room = max(self._room // 4, 1)
         x = self._input(shape)
         for _ in range(chance.randint(1, 4)):
-            step = chance.choice(_STEPS if x.shape else [Nest.arithmetic, Nest.choice])
+            step = chance.choice(self.choices() if x.shape else [Nest.arithmetic, Nest.choice])
             self.steps.append(step.__name__)
             x = step(self, x)
         self.function = te.create_prim_func([*self.inputs, x])
+
+    def choices(self):
+        return _STEPS
 
     def arguments(self):
         """Random inputs, whose symbolic sizes are sometimes 0."""

@@ -94,7 +94,9 @@ class _Marker:
     def store(self, store: Stmt, guards: Sequence[Expr]) -> Stmt:
         masks = [self._mask(guard) for guard in guards]
         value, element = self._value(store.value, masks, []), store.buffer[tuple(store.indices)]
-        self.succeeded &= _step(element, self._lane) == 1
+        if _step(element, self._lane) != 1:  # it is stored lane by lane, which takes no mask
+            self.succeeded &= not masks and uses(element, self._lane)
+            return tirx.BufferStore(store.buffer, value, store.indices)
         if masks:  # a local buffer is blended, so that it can stay in a register
             rest = element if _is_local(element) else _unused(value)
             value = tirx.Select(_all(masks), value, rest)

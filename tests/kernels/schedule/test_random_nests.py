@@ -7,14 +7,26 @@ import numpy as np
 import pytest
 
 import dlhub
+from support.irregular_nests import IrregularNest
 from support.nests import Nest
 from support.schedules import TARGETS, assert_as_written
 
+COUNT = int(os.environ.get("DLHUB_TEST_NESTS", 80))
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DLHUB_TEST_NESTS", 80))))
+
+@pytest.mark.parametrize("seed", range(COUNT))
 def test_a_schedule_changes_no_value(seed):
+    compare(Nest, seed)
+
+
+@pytest.mark.parametrize("seed", range(COUNT // 2))
+def test_a_schedule_changes_no_value_of_an_irregular_program(seed):
+    compare(IrregularNest, seed)
+
+
+def compare(kind, seed):
     chance = random.Random(seed)
-    nest = Nest(chance)
+    nest = kind(chance)
     options = {"target": TARGETS[seed % len(TARGETS)], "strided": chance.random() < 0.1}
     scheduled = dlhub.kernel(nest.function, **options)
     written = dlhub.kernel(nest.function, schedule=False)

@@ -10,7 +10,7 @@ from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.arithmetic.sealing import functions_in
 from dlhub._compiler.cpu.math import has_vector_form
 from dlhub._compiler.ir.stages import Axis, Stage
-from dlhub._compiler.tir.aliases import TvmTarget
+from dlhub._compiler.tir.aliases import IrNode, TvmTarget
 from dlhub._compiler.tir.expressions import constant, loads_in
 from dlhub._compiler.tir.nodes import dtype_of, find, operation
 from dlhub._compiler.transforms.rows import is_scattered
@@ -57,11 +57,7 @@ class Processor:
     def lanes(self, stage: Stage) -> int:
         """How many of the points of `stage` fit in a register; 1 if it has no vector form."""
         nodes = [stage.element, *stage.expressions]
-        types = {dtype_of(node) for node in find(nodes, ir.TensorLoad, tirx.Cast)}
-        branches = [call for call in find(nodes, ir.Call) if operation(call) == "if_then_else"]
-        if not types <= _ELEMENTS or len(branches) > _MAX_BRANCHES or find(nodes, tirx.Let):
-            return 1
-        if not all(map(has_vector_form, functions_in(nodes))):
+        if not fits_vectors(nodes):
             return 1
         # Narrow types are widened to be computed with.
         return self.bits // max(32, *(tvm_ffi.dtype(dtype_of(node)).bits for node in nodes))
@@ -75,3 +71,12 @@ class Processor:
             return lanes if functions_in(stage.expressions) else 1
         extent = constant(axis.extent)
         return 2 * lanes if extent is None else min(2 * lanes, 1 << (extent - 1).bit_length())
+
+
+def fits_vectors(nodes: IrNode) -> bool:
+    """Whether a vector can compute these expressions."""
+    types = {dtype_of(node) for node in find(nodes, ir.TensorLoad, tirx.Cast)}
+    branches = [call for call in find(nodes, ir.Call) if operation(call) == "if_then_else"]
+    if not types <= _ELEMENTS or len(branches) > _MAX_BRANCHES or find(nodes, tirx.Let):
+        return False
+    return all(map(has_vector_form, functions_in(nodes)))

@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from dlhub._compiler.analysis.dependences import independent_loops, is_transparent
+from dlhub._compiler.cpu.schedule import loops, strips
 from dlhub._compiler.cpu.schedule.branches import speculated
 from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.rules import channels, contraction, reduction, transpose
@@ -12,8 +12,6 @@ from dlhub._compiler.ir.stages import Stage
 from dlhub._compiler.ir.writing import looped, with_temporaries
 from dlhub._compiler.tir.aliases import Stmt, TvmTarget
 from dlhub._compiler.tir.blocks import as_plain_loops
-from dlhub._compiler.tir.expressions import by_offsets
-from dlhub._compiler.tir.nodes import find
 from dlhub._compiler.tir.rewrites import through
 from dlhub._compiler.transforms.fusion import steps_of
 from dlhub._compiler.transforms.rows import RowGroup, grouped
@@ -33,6 +31,7 @@ def scheduled(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc:
 
 def _sequence(body: Stmt, cpu: Processor) -> Stmt:
     steps, temporaries = steps_of(body)
+    steps = strips.with_strips(steps, temporaries, cpu)
     nests = [_step(step, cpu) for step in grouped(steps, temporaries)]
     return with_temporaries(nests, temporaries)
 
@@ -42,7 +41,7 @@ def _step(step: Step | RowGroup, cpu: Processor) -> Stmt:
         nests = [_stage(stage, cpu.one_thread) for stage in step.stages]
         body = tirx.stmt_seq(*map(tirx.AllocBuffer, step.buffers), *nests)
         return looped(step.axes, body, cpu.outer_loop)
-    return _stage(step, cpu) if isinstance(step, Stage) else _loops(step.statement, cpu)
+    return _stage(step, cpu) if isinstance(step, Stage) else loops.schedule(step, cpu, _sequence)
 
 
 def _stage(stage: Stage, cpu: Processor) -> Stmt:
@@ -50,17 +49,3 @@ def _stage(stage: Stage, cpu: Processor) -> Stmt:
     general = reduction if stage.reduction else transpose
     special = contraction.schedule(stage, cpu) or channels.schedule(stage, cpu)
     return special or general.schedule(stage, cpu)
-
-
-def _loops(node: Stmt, cpu: Processor) -> Stmt:
-    """The last resort: threads for an independent loop, and rules for what is inside it."""
-    if not isinstance(node, tirx.For) or node.kind != tirx.ForKind.SERIAL or node.annotations:
-        return by_offsets(node)
-    is_shared = cpu.threads and is_transparent(node) and node.loop_var in independent_loops(node)
-    body = node.body
-    if find(body, tirx.For):
-        body = _sequence(body, cpu.one_thread if is_shared else cpu)
-    else:
-        body = by_offsets(body)
-    kind = tirx.ForKind.PARALLEL if is_shared else node.kind
-    return tirx.For(node.loop_var, node.min, node.extent, kind, body, step=node.step)

@@ -1,0 +1,95 @@
+"""Checks of indices that are data: a quick look at all of them, before the search for a wrong one.
+
+Before:  for i in range(n):             After:  for i in range(n):
+             if ids[i] >= m:                        is_wrong |= ids[i] >= m
+                 raise ...                      if is_wrong:
+                                                    the loop as it was
+
+The first loop has no exit, so LLVM runs it in vectors.
+"""
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from dlhub._compiler.analysis.linear import margin, slope
+from dlhub._compiler.ir.stages import Axis
+from dlhub._compiler.ir.writing import local_buffer, looped
+from dlhub._compiler.tir.aliases import Expr, Stmt
+from dlhub._compiler.tir.expressions import (
+    conjuncts,
+    distinct,
+    index,
+    loads_in,
+    may_trap,
+    replaced,
+    substituted,
+    uses,
+    wide,
+)
+from dlhub._compiler.tir.nodes import operation
+
+
+def screened(nest: Stmt) -> Stmt | None:
+    """None unless `nest` does nothing but refuse the call for some elements of arrays."""
+    frames, node = list[Stmt](), nest
+    while isinstance(node, tirx.For) or (isinstance(node, tirx.IfThenElse) and not node.else_case):
+        frames.append(node)
+        node = node.body if isinstance(node, tirx.For) else node.then_case
+    last = tirx.stmt_list(node)[-1]
+    raises = isinstance(last, tirx.Evaluate) and operation(last.value) == "tvm_throw_last_error"
+    if not raises or not isinstance(test := frames[-1], tirx.IfThenElse):
+        return None
+    loops = [frame for frame in frames if isinstance(frame, tirx.For)]
+    if not loops or not loads_in(test.condition) or any(loop.step is not None for loop in loops):
+        return None
+    flag = local_buffer("is_wrong", "int32", 1)
+
+    def noting(fails: Expr) -> Stmt:
+        return tirx.BufferStore(flag, flag[index(0)] | fails.astype("int32"), [index(0)])
+
+    look = _whole_array(frames, loops, noting) or _each(frames, noting)
+    return tirx.stmt_seq(
+        tirx.AllocBuffer(flag),
+        tirx.BufferStore(flag, tirx.const(0, "int32"), [index(0)]),
+        look,
+        tirx.IfThenElse(flag[index(0)] != 0, nest, None),
+    )
+
+
+def _each(frames: list[Stmt], noting: Callable[[Expr], Stmt]) -> Stmt:
+    """The same loops and conditions. Of a range of indices, only the ends are tested."""
+    *around, test = frames
+    body = noting(fails := test.condition)
+    if isinstance(loop := around[-1], tirx.For) and _is_convex(fails, loop.loop_var):
+        first, last = (loop.min, loop.min + loop.extent - 1)
+        ends = [substituted(fails, {loop.loop_var: end}) for end in (first, last)]
+        body, around = tirx.IfThenElse(loop.extent > 0, noting(tirx.Or(*ends)), None), around[:-1]
+    for frame in reversed(around):
+        if isinstance(frame, tirx.For):
+            body = tirx.For(frame.loop_var, frame.min, frame.extent, frame.kind, body)
+        else:
+            body = tirx.IfThenElse(frame.condition, body, None)
+    return body
+
+
+def _is_convex(fails: Expr, variable: Expr) -> bool:
+    """Whether it can't hold between two values of `variable` at which it doesn't."""
+    margins = [margin(part) for part in conjuncts(fails, truth=False)]
+    return all(own is not None and slope(own.expression, variable) is not None for own in margins)
+
+
+def _whole_array(
+    frames: list[Stmt], loops: list[Stmt], noting: Callable[[Expr], Stmt]
+) -> Stmt | None:
+    """Rows of any length are slow to go through, but they all lie in one array."""
+    fails, variables = frames[-1].condition, [loop.loop_var for loop in loops]
+    if not loads_in([loop.extent for loop in loops]) or may_trap(fails):
+        return None
+    moving = [load for load in loads_in(fails) if uses(load, loops[-1].loop_var)]
+    for load in moving[-1:]:
+        axes = [Axis.new("i", wide(size)) for size in load.source.ty.shape]
+        anywhere = replaced(fails, [(load, load.source[tuple(axis.var for axis in axes)])])
+        if not uses(anywhere, *variables) and len(distinct(loads_in(anywhere))) == 1:
+            return looped(axes, noting(anywhere))
+    return None
