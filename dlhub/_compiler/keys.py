@@ -122,7 +122,6 @@ def _cuda_tools(job: Job) -> object:
     return (
         str(compiler),
         compiler.path.stat().st_mtime_ns,  # its version omits the patch level
-        compiler.has_tensor_core_headers,
         [os.environ.get(name) for name in _NVCC_FLAGS],
         driver.installed_version(),  # it decides between PTX and a cubin
     )

@@ -24,7 +24,7 @@ _NAMED: dict[str, dict[str, Any]] = {
     "native": {"kind": "llvm", "mcpu": "native"},
 }
 _GPU = re.compile(r"(?:cuda|gpu)(?::\d+)?|(?:cuda[: ])?(?P<arch>sm_\d{2,3}[af]?)")
-# dlight needs these, and TVM only fills them in from a GPU. Every supported one has them.
+# TVM's own kernels need these, and it only fills them in from a GPU. Every one has them.
 _GPU_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
 _MAX_DETAIL = 600
 _NARROW = "prefer-256-bit"

@@ -8,7 +8,6 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-import tvm_ffi
 from numpy.testing import assert_allclose, assert_array_equal
 from tvm import te, tirx, topi
 
@@ -103,16 +102,6 @@ def total(x: T.Buffer((60000,), "float32"), y: T.Buffer((1,), "float32")):
     x = np.full(60_000, 0.1, np.float32)
     for kernel in (dlhub.kernel(total), dlhub.kernel(lambda x: topi.sum(x))):
         assert_allclose(on_gpu(kernel, x), x.sum(dtype=float), rtol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "total"), [("float16", "float16"), ("float16", "float32"), ("int8", "int32")]
-)
-def test_a_narrow_matmul_uses_tensor_cores_where_tvm_can(dtype, total):
-    kernel = dlhub.kernel(kernels.matmul(dtype, total))
-    a, b = whole_numbers(dtype, 33, 70), whole_numbers(dtype, 70, 19)
-    assert_array_equal(on_gpu(kernel, a, b), a.astype(total) @ b.astype(total), strict=True)
-    assert ("mma_sync" in for_cuda(kernel, a, b)) == tvm_ffi.__version__.startswith("0.1.14")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])

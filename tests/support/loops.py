@@ -1,4 +1,4 @@
-"""Kernels that dlight has no schedule for, each with its arguments and what NumPy makes of them."""
+"""Kernels whose loops are no plain stages, each with its arguments and what NumPy makes of them."""
 
 import numpy as np
 import tvm

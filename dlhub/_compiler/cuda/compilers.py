@@ -72,10 +72,6 @@ class Compiler(ABC):
             return False
         return capability_of(architecture) in self.capabilities
 
-    @property
-    def has_tensor_core_headers(self) -> bool:
-        return True
-
     def __str__(self) -> str:
         return f"{self.path} (CUDA {self.version})"
 
@@ -109,10 +105,6 @@ class Nvrtc(Compiler):
         found = (c_int * count.value)()
         self._library.nvrtcGetSupportedArchs(found)
         return frozenset(found)
-
-    @property
-    def has_tensor_core_headers(self) -> bool:
-        return any((folder / "crt" / "mma.h").is_file() for folder in self._headers)
 
     def compile(self, source: str, architecture: str) -> DeviceCode:
         needs_cccl = set(re.findall(r"#include <(cuda/.*)>", source)) - _STANDARD_HEADERS.keys()

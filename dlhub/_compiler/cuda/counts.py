@@ -10,6 +10,7 @@ passes run, each value is held in a call that it takes to have effects.
 import tvm_ffi
 from tvm import ir, tirx
 
+from dlhub._compiler.arithmetic.sealing import opaque
 from dlhub._compiler.tir.aliases import Expr, Stmt
 from dlhub._compiler.tir.expressions import DIVISIONS, INDEX, constant, may_trap
 from dlhub._compiler.tir.nodes import dtype_of, find, is_choice, structural_key, variables_in
@@ -54,7 +55,7 @@ def with_named_counts(body: Stmt, sizes: set[Expr]) -> Stmt:
 
 
 def released(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """`function` with each count's value out of its call."""
+    """`function` with each count's value out of its call, and still hidden from TVM's analyzer."""
     return tvm_ffi.structural_map(
-        function, (ir.Call, lambda x: x.args[0] if x.op.same_as(_HELD) else x)
+        function, (ir.Call, lambda x: opaque(x.args[0]) if x.op.same_as(_HELD) else x)
     )

@@ -5,12 +5,12 @@ from tvm import ir, tirx
 
 from dlhub._base.errors import Error
 from dlhub._compiler.analysis.effects import Effects
-from dlhub._compiler.cuda import dlight
 from dlhub._compiler.cuda.bound_loops import (
     is_launched,
     touches_buffers_on_host,
     without_empty_launches,
 )
+from dlhub._compiler.cuda.compilers import capability_of
 from dlhub._compiler.cuda.rules import fallback
 from dlhub._compiler.cuda.rules import program as rules
 from dlhub._compiler.tir.aliases import TvmTarget
@@ -37,11 +37,9 @@ def scheduled(
         effects = Effects(function)
     else:
         started = reductions.with_starts_first(function)
-        if found := dlight.scheduled(function, started, target):
-            function, effects = found
-        else:
-            own, effects = rules.scheduled(started, is_packed=is_packed), Effects(started)
-            function = _by_fallback(name, started) if own is None else own
+        capability = capability_of(str(target.attrs["arch"]))
+        own, effects = rules.scheduled(started, capability, is_packed=is_packed), Effects(started)
+        function = _by_fallback(name, started) if own is None else own
     if touches_buffers_on_host(function):
         raise Error(
             f"{name}: every loop over its buffers must be bound to GPU threads, or none, and no "

@@ -4,4 +4,5 @@ from gpu.test_faults import *  # noqa: F403
 from gpu.test_kernels import *  # noqa: F403
 from gpu.test_launches import *  # noqa: F403
 from gpu.test_models import *  # noqa: F403
+from gpu.test_products import *  # noqa: F403
 from gpu.test_rules import *  # noqa: F403

@@ -28,20 +28,22 @@ from dlhub._compiler.tir.nodes import (
 )
 from dlhub._compiler.tir.rewrites import through
 from dlhub._compiler.transforms.fusion import steps_of
+from dlhub._compiler.transforms.narrowing import with_narrow_temporaries
 from dlhub._compiler.transforms.rows import RowGroup, grouped
 
 
-def scheduled(function: tirx.PrimFunc, *, is_packed: bool) -> tirx.PrimFunc | None:
+def scheduled(function: tirx.PrimFunc, capability: int, *, is_packed: bool) -> tirx.PrimFunc | None:
     """None if it has views or a schedule, or its statements share more than arrays.
 
-    `is_packed` is whether its parameters will keep the strides that they have now.
+    `capability` is the GPU's, such as 90. `is_packed` is whether its parameters will keep the
+    strides that they have now.
     """
     if (plain := as_plain_loops(function)) is None:
         return None
-    steps, temporaries = steps_of(plain.body, is_math_cheap=True)
+    steps, temporaries = with_narrow_temporaries(*steps_of(plain.body, is_math_cheap=True))
     if not all(_stands_alone(step) for step in steps if isinstance(step, Opaque)):
         return None
-    launches = [_step(step, is_packed) for step in grouped(steps, set())]
+    launches = [_step(step, capability, is_packed) for step in grouped(steps, set())]
     body = _with_flat_arrays(with_temporaries(launches, temporaries))
     body = with_named_counts(body, variables_in(plain.params) - set(buffers_in(plain.params)))
     return through(plain.with_body(body).with_attr("s_tir", True), [tirx.transform.ConvertSSA()])
@@ -52,20 +54,20 @@ def _stands_alone(step: Opaque) -> bool:
     return not is_name and (is_transparent(step.statement) or not step.reads)
 
 
-def _step(step: Step | RowGroup, is_packed: bool) -> Stmt:
+def _step(step: Step | RowGroup, capability: int, is_packed: bool) -> Stmt:
     if isinstance(step, Opaque):
         return fallback.launches_of(step.statement)
     if isinstance(step, RowGroup):
         seed = step.seed
         return either(
             reduction.has_few_long_rows(seed),
-            lambda: tirx.stmt_seq(*(_step(each, is_packed) for each in step.whole)),
+            lambda: tirx.stmt_seq(*(_step(each, capability, is_packed) for each in step.whole)),
             lambda: reduction.by_rows(step.axes, step.stages, joint_extent(seed.reduced)),
         )
     stage = coalesced(step) if is_packed else in_groups(step)
     if not stage.reduction:
         return points.schedule(stage)
-    return contraction.schedule(stage) or reduction.schedule(stage)
+    return contraction.schedule(stage, capability, is_packed=is_packed) or reduction.schedule(stage)
 
 
 def _with_flat_arrays(body: Stmt) -> Stmt:

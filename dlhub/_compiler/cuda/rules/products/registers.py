@@ -1,0 +1,75 @@
+"""Multiplies with ordinary arithmetic: each of 16 by 16 threads has up to 8 by 8 totals.
+
+A thread's rows and columns come in fours, so that it reads four operands with one instruction.
+"""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from dlhub._compiler.cuda.rules.launching import shared_buffer
+from dlhub._compiler.cuda.rules.products.slices import Operand, copy
+from dlhub._compiler.cuda.rules.products.spans import Span, unrolled
+from dlhub._compiler.cuda.rules.products.tiles import PADDING, Places, Tile
+from dlhub._compiler.ir.combiners import Combiner
+from dlhub._compiler.ir.stages import Axis
+from dlhub._compiler.ir.writing import local_buffer, looped
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.expressions import replaced, substituted
+from dlhub._compiler.tir.nodes import dtype_of
+
+SIDE = 16  # threads, and so the narrowest tile
+DEPTH = 16  # terms in a slice
+_GROUP = 4
+
+
+def tile(
+    combiner: Combiner,
+    term: Expr,
+    sides: Sequence[tuple[Span, Sequence[Expr]]],
+    terms: Span,
+    count: Expr | int,
+    places: Places,
+) -> Tile:
+    """`sides` has the rows and then the columns, each with the parts of `term` that are its own.
+
+    `terms` is the slice being fetched. Of the one before, the first `count` terms are taken.
+    """
+    (rows, _), (columns, _) = sides
+    thread, dtype, k = places.thread, dtype_of(term), Axis.new("term", count)
+    i, j = Axis.new("i", rows.width // SIDE), Axis.new("j", columns.width // SIDE)
+    row, column = _offset(rows, i.var, thread // SIDE), _offset(columns, j.var, thread % SIDE)
+    buffers, copies, held = [], [], []
+    for (side, values), offset in zip(sides, (row, column), strict=True):
+        pitch = side.width + PADDING
+
+        def position(across: Expr, term: Expr, pitch: int = pitch) -> Expr:
+            return term * pitch + across
+
+        for value in values:
+            buffers.append(buffer := shared_buffer("slice", dtype_of(value), DEPTH * pitch))
+            copies.append(copy(Operand(value, side, terms), buffer, position, thread))
+            held.append((value, buffer[position(offset, k.var)]))
+    own = rows.at(row) | columns.at(column) | terms.at(k.var - DEPTH)
+    totals = local_buffer("totals", dtype, int(i.extent), int(j.extent))
+    total, at = totals[i.var, j.var], [i.var, j.var]
+    update = combiner.combine(total, substituted(replaced(term, held), own))
+    start = tirx.BufferStore(totals, combiner.identity(dtype), at)
+    pitch = columns.width + PADDING
+    results = shared_buffer("results", dtype, SIDE * pitch)
+    spill = unrolled([j], tirx.BufferStore(results, total, [thread // SIDE * pitch + column]))
+    return Tile(
+        [*map(tirx.AllocBuffer, (*buffers, results, totals)), unrolled([i, j], start)],
+        copies,
+        looped([k], unrolled([i, j], tirx.BufferStore(totals, update, at))),
+        SIDE,
+        unrolled([i], tirx.IfThenElse(i.var.equal(places.band), spill, None)),
+        results,
+        _offset(rows, places.band, places.line),
+    )
+
+
+def _offset(side: Span, own: Expr, thread: Expr) -> Expr:
+    """How far into `side` a thread's `own`th row or column lies."""
+    group = min(side.width // SIDE, _GROUP)
+    return own // group * (SIDE * group) + thread * group + own % group

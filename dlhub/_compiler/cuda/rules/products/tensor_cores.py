@@ -1,0 +1,182 @@
+"""Multiplies on tensor cores: each of 2 by 4 warps has up to 4 by 2 fragments of 16 by 16 totals.
+
+It uses PTX's `wmma`, which needs no header, and with which no code knows a fragment's layout.
+"""
+
+from typing import NamedTuple
+
+from tvm import tirx
+
+from dlhub._compiler.cuda.rules.launching import shared_buffer
+from dlhub._compiler.cuda.rules.products.slices import WARP, Copy, Operand, call, copy
+from dlhub._compiler.cuda.rules.products.spans import unrolled
+from dlhub._compiler.cuda.rules.products.tiles import PADDING, Places, Tile
+from dlhub._compiler.ir.stages import Axis
+from dlhub._compiler.ir.writing import local_buffer
+from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
+from dlhub._compiler.tir.dtypes import bits_of
+from dlhub._compiler.tir.nodes import dtype_of
+
+NARROWEST = 64  # of a tile's sides
+_FRAGMENT = 16  # its rows, its columns and its terms
+_WARP_ROWS, _WARP_COLUMNS = 2, 4
+_TOTALS = _FRAGMENT * _FRAGMENT // WARP  # of a fragment, in each thread
+_SLICE_BITS = 512  # of each row
+
+
+class _Format(NamedTuple):
+    """How tensor cores take factors of one dtype."""
+
+    name: str  # PTX's
+    since: int  # the first compute capability that has it
+    words: int  # of a fragment, in each thread
+    total: str
+    multiply: str  # the types that end that instruction's name
+
+
+_FORMATS = {
+    "float16": _Format("f16", 70, 8, "float32", "f32.f32"),
+    "bfloat16": _Format("bf16", 80, 4, "float32", "f32.bf16.bf16.f32"),
+    "int8": _Format("s8", 72, 2, "int32", "s32.s8.s8.s32"),
+    "uint8": _Format("u8", 72, 2, "int32", "s32.u8.u8.s32"),
+}
+# For each dtype of totals: PTX's name, C's, and the letter for a register in inline assembly.
+_REGISTERS = {"float32": ("f32", "float", "f"), "int32": ("s32", "int", "r")}
+
+
+def factor_types(total: str, capability: int) -> list[str]:
+    """Those from which tensor cores give such totals. A narrow integer is an int32's low bits."""
+    total = "int32" if "int" in total and bits_of(total) <= 32 else total
+    formats = _FORMATS.items()
+    return [name for name, own in formats if own.total == total and own.since <= capability]
+
+
+def depth(factor: Expr) -> int:
+    """The terms in a slice of it."""
+    return _SLICE_BITS // bits_of(dtype_of(factor))
+
+
+def tile(by_row: Operand, by_column: Operand, places: Places, *, is_packed: bool) -> Tile:
+    """The sums of the two operands' products. `is_packed` is whether their strides are known."""
+    own, warp = _FORMATS[dtype_of(by_row.value)], places.thread // WARP
+    i = Axis.new("i", by_row.side.width // (_FRAGMENT * _WARP_ROWS))
+    j = Axis.new("j", by_column.side.width // (_FRAGMENT * _WARP_COLUMNS))
+    k = Axis.new("k", by_row.terms.width // _FRAGMENT)
+    line = warp // _WARP_COLUMNS * _FRAGMENT
+    lines, pitch = _WARP_ROWS * _FRAGMENT, by_column.side.width + PADDING
+    column = (j.var * _WARP_COLUMNS + warp % _WARP_COLUMNS) * _FRAGMENT
+    a, b = _Factor("a", by_row, i), _Factor("b", by_column, j)
+    each = Axis.new("total", int(i.extent * j.extent) * _TOTALS)
+    totals = local_buffer("totals", own.total, int(each.extent))
+    results = shared_buffer("results", own.total, lines * pitch)
+    at = (i.var * j.extent + j.var) * _TOTALS
+    start = tirx.BufferStore(totals, tirx.const(0, own.total), [each.var])
+    step = tirx.stmt_seq(
+        a.load(i.var * lines + line, k.var * _FRAGMENT),
+        b.load(column, k.var * _FRAGMENT),
+        unrolled([i, j], _multiply(own, totals, at, a, b)),
+    )
+    spill = unrolled([j], _store(results, line * pitch + column, pitch, totals, at))
+    buffers = (a.slice, b.slice, results, a.fragments, b.fragments, totals)
+    return Tile(
+        [*map(tirx.AllocBuffer, buffers), unrolled([each], start)],
+        [factor.copy(places.thread, is_packed=is_packed) for factor in (a, b)],
+        unrolled([k], step),
+        lines,
+        unrolled([i], tirx.IfThenElse(i.var.equal(places.band), spill, None)),
+        results,
+        places.band * lines + places.line,
+    )
+
+
+class _Factor:
+    """An operand's slice in shared memory, which lies as the operand does, and a warp's fragments.
+
+    A fragment must start on 32 bytes. So a line of bytes is cut into panels, each a fragment wide,
+    and a line of halves stays whole. The padding spreads lines and panels over the memory's banks.
+    """
+
+    def __init__(self, role: str, operand: Operand, fragment: Axis) -> None:
+        dtype = dtype_of(operand.value)
+        self._role, self._operand, self._fragment = role, operand, fragment
+        self._format, self._bytes = _FORMATS[dtype], bits_of(dtype) // 8
+        lines, length = operand.side.width, operand.terms.width
+        lines, length = (lines, length) if operand.lies_along_terms else (length, lines)
+        self._panel, self._pitch = (_FRAGMENT,) * 2 if self._bytes == 1 else (length, length + 8)
+        self._panel_size = lines * self._pitch + 32
+        self.slice = shared_buffer("slice", dtype, length // self._panel * self._panel_size)
+        words = self._format.words
+        self.fragments = local_buffer("fragments", "uint32", int(fragment.extent) * words)
+        self.at = fragment.var * words
+        self.layout = "row" if operand.lies_along_terms == (role == "a") else "col"
+
+    def _position(self, row: Expr, term: Expr) -> Expr:
+        line, along = (row, term) if self._operand.lies_along_terms else (term, row)
+        return along // self._panel * self._panel_size + line * self._pitch + along % self._panel
+
+    def copy(self, thread: Expr, *, is_packed: bool) -> Copy:
+        run = self._operand.run if is_packed else 1
+        return copy(self._operand, self.slice, self._position, thread, run)
+
+    def load(self, row: Expr, term: Expr) -> Stmt:
+        """Load each of the warp's fragments, whose first element has that row and term."""
+        own, name = self._format, f"dlhub_wmma_load_{self._role}_{self.layout}_{self._format.name}"
+        source = f"""
+__forceinline__ __device__ void {name}(void* fragments, int at, const void* slice, int byte,
+                                       int pitch) {{
+  unsigned* to = (unsigned*)fragments + at;
+  asm volatile("wmma.load.{self._role}.sync.aligned.{self.layout}.m16n16k16.shared.{own.name} "
+               "{_vector(0, own.words)}, [%{own.words}], %{own.words + 1};"
+               : {_bound("=r", "to", own.words)}
+               : "r"((unsigned)__cvta_generic_to_shared(slice) + byte), "r"(pitch) : "memory");
+}}
+"""
+        byte = self._position(row, term) * self._bytes
+        load = call(name, source, self.fragments.data, self.at, self.slice.data, byte, self._pitch)
+        return unrolled([self._fragment], load)
+
+
+def _multiply(own: _Format, totals: Buffer, at: Expr, a: _Factor, b: _Factor) -> Stmt:
+    name, (_, kind, letter) = f"dlhub_wmma_{a.layout}_{b.layout}_{own.name}", _REGISTERS[own.total]
+    sums, factors = (
+        _vector(0, _TOTALS),
+        [_vector(_TOTALS + n * own.words, own.words) for n in (0, 1)],
+    )
+    source = f"""
+__forceinline__ __device__ void {name}(void* totals, int at, const void* rows, int row,
+                                       const void* columns, int column) {{
+  {kind}* sums = ({kind}*)totals + at;
+  const unsigned *a = (const unsigned*)rows + row, *b = (const unsigned*)columns + column;
+  asm volatile("wmma.mma.sync.aligned.{a.layout}.{b.layout}.m16n16k16.{own.multiply} "
+               "{sums}, {factors[0]}, {factors[1]}, {sums};"
+               : {_bound(f"+{letter}", "sums", _TOTALS)}
+               : {_bound("r", "a", own.words)}, {_bound("r", "b", own.words)});
+}}
+"""
+    return call(name, source, totals.data, at, a.fragments.data, a.at, b.fragments.data, b.at)
+
+
+def _store(results: Buffer, position: Expr, pitch: int, totals: Buffer, at: Expr) -> Stmt:
+    dtype, kind, letter = _REGISTERS[dtype_of(totals)]
+    name = f"dlhub_wmma_store_{dtype}"
+    source = f"""
+__forceinline__ __device__ void {name}(void* results, int position, int pitch, const void* totals,
+                                       int at) {{
+  const {kind}* sums = (const {kind}*)totals + at;
+  asm volatile("wmma.store.d.sync.aligned.row.m16n16k16.shared.{dtype} "
+               "[%0], {_vector(2, _TOTALS)}, %1;"
+               :: "r"((unsigned)__cvta_generic_to_shared(results) + 4 * position), "r"(pitch),
+                  {_bound(letter, "sums", _TOTALS)} : "memory");
+}}
+"""
+    return call(name, source, results.data, position, pitch, totals.data, at)
+
+
+def _vector(first: int, count: int) -> str:
+    """Operands of inline assembly, as in `{%0, %1}`."""
+    return "{" + ", ".join(f"%{first + n}" for n in range(count)) + "}"
+
+
+def _bound(constraint: str, array: str, count: int) -> str:
+    """An array's first elements as the values of such operands."""
+    return ", ".join(f'"{constraint}"({array}[{n}])' for n in range(count))

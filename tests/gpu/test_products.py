@@ -1,0 +1,159 @@
+"""Products and convolutions on a GPU against NumPy. Small whole numbers make every sum exact."""
+
+import os
+import random
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from gpu.test_kernels import for_cuda, on_gpu, whole_numbers
+from gpu.test_rules import fixed, launches
+from numpy.testing import assert_array_equal
+from tvm import te, topi
+
+import dlhub
+from dlhub._arrays.view import redescribe
+from dlhub._compiler.cuda.rules import contraction
+from dlhub._kernels.derivations import Mode, Request
+from dlhub._kernels.kernel import core_of
+from dlhub._transforms.derived import relative
+from support import kernels
+
+pytestmark = pytest.mark.gpu
+
+TOTALS = {"float16": "float32", "bfloat16": "float32", "int8": "int32", "uint8": "int32"}
+TOTALS |= {name: name for name in ("float32", "float64", "int64")}
+
+
+@pytest.fixture
+def small_gpu(monkeypatch):
+    """A few tiles fill it and a few slices make a part, so small sizes take every choice."""
+    monkeypatch.setattr(contraction, "_BLOCKS", 8)
+    monkeypatch.setattr(contraction, "_SLICES", 2)
+
+
+def numbers(dtype, *shape):
+    return whole_numbers(np.int8, *shape).astype(getattr(ml_dtypes, dtype, dtype))
+
+
+def einsum(formula, dtype, sizes):
+    """A kernel with an epilogue. A label that isn't in `sizes` has a symbolic size."""
+    *factors, kept = formula.replace("->", ",").split(",")
+    sizes = {label: sizes.get(label, kernels.size(label)) for label in "".join(factors)}
+    inputs = [te.placeholder([sizes[label] for label in own], dtype) for own in factors]
+    over = {label: te.reduce_axis((0, n)) for label, n in sizes.items() if label not in kept}
+
+    def element(*point):
+        at = dict(zip(kept, point, strict=True)) | over
+        a, b = (x(*map(at.get, own)) for x, own in zip(inputs, factors, strict=True))
+        return te.sum(a.astype(TOTALS[dtype]) * b.astype(TOTALS[dtype]), list(over.values()))
+
+    sums = te.compute([sizes[label] for label in kept], element)
+    return dlhub.kernel(te.create_prim_func([*inputs, topi.abs(sums + 1)]))
+
+
+def assert_right(kernel, formula, dtype, sizes):
+    factors = formula.partition("->")[0].split(",")
+    arrays = [numbers(dtype, *(sizes[label] for label in own)) for own in factors]
+    expected = abs(np.einsum(formula, *(x.astype(TOTALS[dtype]) for x in arrays)) + 1)
+    assert_array_equal(on_gpu(kernel, *arrays), expected, strict=True)
+    return arrays
+
+
+def multiplications(kernel, *arrays):
+    """How many of its launches use tensor cores."""
+    return for_cuda(kernel, *arrays).count("wmma.mma")
+
+
+@pytest.mark.usefixtures("small_gpu")
+@pytest.mark.parametrize(
+    ("formula", "dtype"),
+    [("nk,km->nm", "float32"), ("nk,mk->nm", "bfloat16"), ("kn,km->mn", "int8")],
+)
+def test_symbolic_sizes_on_both_sides_of_each_choice(formula, dtype):
+    kernel = einsum(formula, dtype, {})
+    small, in_parts, large = (33, 70, 19), (16, 320, 32), (250, 33, 208)
+    for sizes in [small, in_parts, large, (1, 40, 30), (20, 0, 20), (0, 4, 4)]:
+        arrays = assert_right(kernel, formula, dtype, dict(zip("nkm", sizes, strict=True)))
+    assert multiplications(kernel, *arrays) == (0 if dtype == "float32" else 2)
+
+
+@pytest.mark.usefixtures("small_gpu")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DLHUB_TEST_GPU_PRODUCTS", 6))))
+def test_a_random_contraction(seed):
+    chance, dtype = random.Random(seed), list(TOTALS)[seed % len(TOTALS)]
+    batch = chance.choice(["", "b"])
+    sizes = {"b": 2}
+    for (outer, inner), most in zip(("rn", "cm", "jk"), (140, 140, 300), strict=True):
+        sizes[outer] = chance.choice([1, 1, 3])
+        sizes[inner] = chance.choice([16, 48, chance.randint(17, most // sizes[outer])])
+    rows, columns, terms = (pair[sizes[pair[0]] == 1 :] for pair in ("rn", "cm", "jk"))
+    a, b, kept = (
+        "".join(chance.sample(labels, len(labels)))
+        for labels in (batch + rows + terms, batch + columns + terms, batch + rows + columns)
+    )
+    formula, symbolic = f"{a},{b}->{kept}", chance.choice(["", "", "n", "k", "rjb"])
+    kernel = einsum(
+        formula, dtype, {label: n for label, n in sizes.items() if label not in symbolic}
+    )
+    arrays = assert_right(kernel, formula, dtype, sizes)
+    assert bool(multiplications(kernel, *arrays)) == (TOTALS[dtype] != dtype)
+
+
+def test_few_results_of_many_terms_are_summed_in_parts():
+    sizes = {"n": 20, "k": 1100, "m": 24}
+    kernel = einsum("kn,km->nm", "float32", sizes)
+    assert launches(kernel, *assert_right(kernel, "kn,km->nm", "float32", sizes)) == 2
+
+
+def test_tensor_cores_keep_infinities_to_their_own_rows_and_columns():
+    a, b = numbers("float16", 17, 35) + 4, numbers("float16", 35, 18) + 4
+    a[-1, -1], b[0, 0], b[-1, 5] = np.inf, np.nan, -np.inf
+    kernel = einsum("nk,km->nm", "float16", {"n": 17, "k": 35, "m": 18})
+    expected = (a[..., None].astype(np.float32) * b).sum(1)
+    assert_array_equal(on_gpu(kernel, a, b), abs(expected + 1))
+
+
+def test_a_product_of_bytes_wraps_as_bytes_do():
+    a, b = np.random.default_rng(0).integers(-128, 128, (2, 32, 32), np.int8)
+    x, y = (te.placeholder((32, 32), "int8") for _ in range(2))
+    kernel = dlhub.kernel(te.create_prim_func([x, y, topi.matmul(x, y)]))
+    assert_array_equal(on_gpu(kernel, a, b), a @ b, strict=True)
+    assert multiplications(kernel, a, b) == 1
+
+
+def test_strided_factors_are_read_where_they_lie():
+    x, y = (te.placeholder((32, 32), "float16") for _ in range(2))
+    kernel = dlhub.kernel(te.create_prim_func([x, y, topi.matmul(x, y)]), strided=True)
+    values = numbers("float16", 32, 64)
+    whole = dlhub.view(dlhub.convert(values, "tvm", device="cuda"))
+    part, a = redescribe(whole, shape=(32, 32), strides=(64, 2)), values[:, ::2]
+    assert_array_equal(dlhub.convert(kernel(part, part, to="tvm", copy=False), "numpy"), a @ a)
+
+
+@pytest.mark.parametrize(("dtype", "stride"), [("float16", 1), ("float32", 2)])
+def test_a_convolution_and_its_gradients(dtype, stride):
+    x, w = numbers(dtype, 2, 16, 9, 8), numbers(dtype, 24, 16, 3, 3)
+    inputs = [te.placeholder(each.shape, dtype) for each in (x, w)]
+    kernel = dlhub.kernel(te.create_prim_func([*inputs, topi.nn.conv2d(*inputs, stride, 1, 1)]))
+    leaves = [torch.tensor(each).float().requires_grad_() for each in (x, w)]
+    y = torch.nn.functional.conv2d(*leaves, stride=stride, padding=1)
+    assert_array_equal(on_gpu(kernel, x, w), y.detach())
+
+    gradient, wiring = relative(core_of(kernel), Request(Mode.REVERSE, (0, 1), (2,)))
+    arrays = [x, w, seed := numbers(dtype, *y.shape)]
+    arrays = [arrays[source.position] for source in wiring.sources]
+    expected = torch.autograd.grad(y, leaves, torch.tensor(seed).float())
+    for found, own in zip(on_gpu(gradient, *arrays), expected, strict=True):
+        assert_array_equal(found, own)
+    assert multiplications(gradient, *arrays) == (2 if dtype == "float16" else 0)
+
+
+def test_only_a_sum_of_products_is_padded_with_zeros():
+    def energy(a, b):
+        k = te.reduce_axis((0, 7))
+        return te.compute((20, 20), lambda i, j: te.sum((a[i, k] + 1.0) * b[k, j] + 2.0, k))
+
+    a, b = numbers("float32", 20, 7), numbers("float32", 7, 20)
+    assert_array_equal(on_gpu(fixed(energy, a.shape, b.shape), a, b), (a + 1) @ b + 14)
