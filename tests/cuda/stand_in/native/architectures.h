@@ -1,7 +1,9 @@
 // What a GPU allows, from the table of compute capabilities in NVIDIA's CUDA Programming Guide.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 
 constexpr size_t kDefaultSharedBytes = 48 << 10;  // static and dynamic together, with no opt-in
 constexpr size_t kMaxLocalBytes = 512 << 10;
@@ -34,4 +36,15 @@ inline size_t max_parameter_bytes(int architecture, int ptx_version) {
 inline size_t max_threads_with(size_t registers) {
   const size_t per_warp = (registers + 7) / 8 * 8 * 32;
   return registers ? kRegistersPerBlock / 4 / per_warp * 4 * 32 : 1024;
+}
+
+// How many blocks fit on a processor at once. `registers` is 0 if it isn't known.
+inline size_t resident_blocks(Limits limits, size_t threads, size_t registers,
+                              size_t shared_bytes) {
+  const size_t whole_warps = (threads + 31) / 32 * 32, reserved = limits.reserved_shared_bytes;
+  const size_t by_registers = registers ? max_threads_with(registers) : SIZE_MAX;
+  return std::min(
+      {size_t(limits.blocks_per_processor),
+       std::min<size_t>(limits.threads_per_processor, by_registers) / whole_warps,
+       (limits.shared_bytes_per_block + reserved) / std::max<size_t>(shared_bytes + reserved, 1)});
 }

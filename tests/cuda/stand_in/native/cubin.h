@@ -1,4 +1,4 @@
-// Reads how many registers each kernel takes from a cubin. PTX doesn't say: its own are unlimited.
+// Reads each kernel's registers and stack from a cubin. PTX doesn't say: its own are unlimited.
 #pragma once
 
 #include <elf.h>
@@ -8,13 +8,16 @@
 #include <map>
 #include <string>
 
-using RegisterCounts = std::map<std::string, size_t>;
+struct Usage {
+  size_t registers = 0, stack_bytes = 0;  // of one thread
+};
+using Usages = std::map<std::string, Usage>;
 
 inline bool is_cubin(const char* image) { return !std::strncmp(image, ELFMAG, SELFMAG); }
 
-inline RegisterCounts register_counts(const char* cubin) {
+inline Usages usages(const char* cubin) {
   constexpr uint32_t kAttributes = SHT_LOPROC;
-  constexpr uint8_t kSized = 4, kRegisterCount = 0x2f;
+  constexpr uint8_t kSized = 4, kFrameSize = 0x11, kRegisterCount = 0x2f;
   struct Attribute {
     uint8_t format, kind;
     uint16_t size;
@@ -22,7 +25,7 @@ inline RegisterCounts register_counts(const char* cubin) {
   };
   const auto* header = reinterpret_cast<const Elf64_Ehdr*>(cubin);
   const auto* sections = reinterpret_cast<const Elf64_Shdr*>(cubin + header->e_shoff);
-  RegisterCounts found;
+  Usages found;
   for (const Elf64_Shdr* section = sections; section < sections + header->e_shnum; ++section) {
     if (section->sh_type != kAttributes) continue;
     const Elf64_Shdr& table = sections[section->sh_link];
@@ -30,8 +33,10 @@ inline RegisterCounts register_counts(const char* cubin) {
     const char* names = cubin + sections[table.sh_link].sh_offset;
     for (size_t at = 0; at < section->sh_size;) {
       const auto* entry = reinterpret_cast<const Attribute*>(cubin + section->sh_offset + at);
-      if (entry->kind == kRegisterCount)
-        found[names + symbols[entry->symbol].st_name] = entry->value;
+      if (entry->kind == kRegisterCount || entry->kind == kFrameSize) {
+        Usage& usage = found[names + symbols[entry->symbol].st_name];
+        (entry->kind == kFrameSize ? usage.stack_bytes : usage.registers) = entry->value;
+      }
       at += 4 + (entry->format == kSized ? entry->size : 0);
     }
   }

@@ -25,15 +25,18 @@ struct Module : ptx::Module {
   int device = ::device();
   int version = 0;
   bool is_for_one_architecture = false;  // as sm_90a is
-  RegisterCounts registers;              // known where a cubin came with the PTX
+  Usages usages;                         // known where a cubin came with the PTX
 };
 
 struct Function {
   ptx::Kernel kernel;
   int device;
-  size_t registers, max_dynamic_bytes;
+  Usage usage;
+  size_t max_dynamic_bytes;
 
-  size_t max_threads() const { return std::min(kernel.max_threads, max_threads_with(registers)); }
+  size_t max_threads() const {
+    return std::min(kernel.max_threads, max_threads_with(usage.registers));
+  }
 };
 
 struct LaunchConfig {
@@ -43,18 +46,18 @@ struct LaunchConfig {
 };
 
 // Those of the cubin that this thread offered last. The same kernels' PTX comes next.
-thread_local RegisterCounts offered_registers;
+thread_local Usages offered_usages;
 
 std::string ptx_in(const char* image) {
   const auto* header = reinterpret_cast<const FatHeader*>(image);
-  if (is_cubin(image)) return offered_registers = register_counts(image), "";
+  if (is_cubin(image)) return offered_usages = usages(image), "";
   if (header->magic != kFatMagic) return image;
   std::string text;
   for (const char* at = image + sizeof *header; at < image + sizeof *header + header->size;) {
     const auto* entry = reinterpret_cast<const FatEntry*>(at);
     at += entry->header_size;
     if (entry->kind == 1 && text.empty()) text.assign(at, strnlen(at, entry->size));
-    if (is_cubin(at)) offered_registers = register_counts(at);
+    if (is_cubin(at)) offered_usages = usages(at);
     at += entry->size;
   }
   return text;
@@ -100,22 +103,51 @@ Status check_target(const std::string& text) {
   return ptx_version(text) > newest ? kPtxTooNew : kOk;
 }
 
+// A JSON object. The blocks that run at once have equal shares of the caches.
+std::string count(const Function& function, const ptx::Launch& launch, const ptx::Reach& reach) {
+  const size_t threads = launch.threads_per_block(), processors = setting("processors", 1);
+  const size_t shared_bytes = function.kernel.static_shared_bytes + launch.dynamic_shared_bytes;
+  const size_t resident =
+      resident_blocks(limits_of(architecture()), threads, function.usage.registers, shared_bytes);
+  const size_t running = std::min<size_t>(launch.blocks(), processors * resident);
+  const size_t neighbours = (running + processors - 1) / processors;
+  auto given = [](const char* name) { return size_t(setting(name, 0)); };
+  const ptx::Counting counting{
+      given("sample"),
+      std::max(given("l1_bytes") / neighbours, shared_bytes) - shared_bytes,
+      given("l2_bytes") / running,
+      given("arithmetic_cycles"),
+      given("l1_cycles"),
+      given("l2_cycles")};
+  const std::map<std::string, size_t> shape{{"blocks", launch.blocks()},
+                                            {"block_threads", threads},
+                                            {"resident_blocks", resident},
+                                            {"shared_bytes", shared_bytes},
+                                            {"registers", function.usage.registers},
+                                            {"stack_bytes", function.usage.stack_bytes}};
+  std::string text = "{\"kernel\": \"" + function.kernel.name + "\", ";
+  for (const auto& [name, value] : shape)
+    text += '"' + name + "\": " + std::to_string(value) + ", ";
+  return text + ptx::count(function.kernel, launch, reach, counting) + "}";
+}
+
 void run(const Function& function, const ptx::Launch& launch, Accesses& accesses) {
   Allocation* last = nullptr;
-  ptx::run(
-      function.kernel, launch,
-      [&](uint64_t number, size_t size, bool writes, size_t site, bool may_race) {
-        const char* address = reinterpret_cast<const char*>(number);
-        if (!last || size_t(address - last->address) >= last->size) last = gpu.memory.find(address);
-        if (!last) throw ptx::Fault("an address out of bounds");
-        if (last->kind == kDevice && last->device != function.device) {
-          throw ptx::Fault("memory of another device");
-        }
-        if (may_race && last->kind == kPinned) {  // a flag, which the host may poll at any time
-          return ptx::Reached{Accesses().reach(last, address, size, writes), true};
-        }
-        return ptx::Reached{accesses.reach(last, address, size, writes, site), false};
-      });
+  const ptx::Reach reach = [&](uint64_t number, size_t size, bool writes, size_t site,
+                               bool may_race) {
+    const char* address = reinterpret_cast<const char*>(number);
+    if (!last || size_t(address - last->address) >= last->size) last = gpu.memory.find(address);
+    if (!last) throw ptx::Fault("an address out of bounds");
+    if (last->kind == kDevice && last->device != function.device) {
+      throw ptx::Fault("memory of another device");
+    }
+    if (may_race && last->kind == kPinned) {  // a flag, which the host may poll at any time
+      return ptx::Reached{Accesses().reach(last, address, size, writes), true};
+    }
+    return ptx::Reached{accesses.reach(last, address, size, writes, site), false};
+  };
+  if (!gpu.settings.count("sample")) return ptx::run(function.kernel, launch, reach);
+  gpu.counts += count(function, launch, reach) + "\n";
 }
 
 }  // namespace
@@ -134,7 +166,7 @@ int cuModuleLoadData(Module** module, const char* image) {
   });
   const size_t suffix = text.find_first_not_of("0123456789", text.find(".target sm_") + 11);
   (*module)->version = ptx_version(text), (*module)->is_for_one_architecture = text[suffix] == 'a';
-  (*module)->registers.swap(offered_registers);
+  (*module)->usages.swap(offered_usages);
   return kOk;
 }
 
@@ -150,8 +182,7 @@ int cuModuleGetFunction(Function** function, Module* module, const char* name) {
     if (is_too_large(kernel, *module)) return kInvalidPtx;
     const size_t rest =
         kDefaultSharedBytes - std::min(kDefaultSharedBytes, kernel.static_shared_bytes);
-    return *function =
-               new Function{std::move(kernel), module->device, module->registers[name], rest},
+    return *function = new Function{std::move(kernel), module->device, module->usages[name], rest},
            kOk;
   } catch (const std::exception& fault) {
     return gpu.violate(name + std::string(" can't be read: ") + fault.what(), kInvalidValue);
@@ -192,7 +223,7 @@ int cuFuncGetAttribute(int* value, int attribute, Function* function) {
   const std::map<int, size_t> known{{kMaxThreads, function->max_threads()},
                                     {kStaticSharedBytes, function->kernel.static_shared_bytes},
                                     {kLocalBytes, function->kernel.local_bytes},
-                                    {kRegisters, function->registers},
+                                    {kRegisters, function->usage.registers},
                                     {kMaxDynamicSharedBytes, function->max_dynamic_bytes}};
   return *value = known.count(attribute) ? known.at(attribute) : 0, kOk;
 }

@@ -412,7 +412,8 @@ int stand_in_finish() {
   return kOk;
 }
 
-// One of "lags", "version", "architecture", "pools" and "dropped_wait". A negative value unsets it.
+// One of "lags", "version", "architecture", "pools" and "dropped_wait", or what counts.py sets. A
+// negative value unsets it.
 int stand_in_set(const char* name, int value) {
   LOCKED;
   return value < 0 ? gpu.settings.erase(name) : gpu.settings[name] = value, kOk;
@@ -420,12 +421,12 @@ int stand_in_set(const char* name, int value) {
 
 int stand_in_fail_once(const char* name) { return gpu.failing = name, kOk; }
 
-// The log or the violations since they were last taken.
-const char* stand_in_take(int violations) {
+// The log (0), the violations (1) or the launches' counts (2) since they were last taken.
+const char* stand_in_take(int which) {
   LOCKED;
   static std::string taken;
   taken.clear();
-  taken.swap(violations ? gpu.violations : gpu.log);
+  taken.swap(which == 2 ? gpu.counts : which ? gpu.violations : gpu.log);
   return taken.c_str();
 }
 }

@@ -80,7 +80,7 @@ class Model {
   Stream* legacy[kDevices];
   Clock finished;  // what the GPU has done
   Clock seen;      // what the host knows it has
-  std::string log, violations, failing;
+  std::string log, violations, counts, failing;
   std::map<std::string, int> settings;
 
   Model() {

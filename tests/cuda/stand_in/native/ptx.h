@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <stdexcept>
@@ -47,7 +48,7 @@ struct Operand {
   X(down) X(eq) X(equ) X(exch) X(ftz) X(ge) X(geu) X(gt) X(gtu) X(hi) X(hs) X(l) X(le) X(leu)    \
   X(lo) X(load) X(ls) X(lt) X(ltu) X(m16n16k16) X(max) X(min) X(mma) X(nan) X(ne) X(neu) X(num)  \
   X(or) X(red) X(rm) X(rmi) X(rni) X(rp) X(rpi) X(rz) X(rzi) X(sat) X(shared) X(to) X(up)        \
-  X(volatile) X(relaxed) X(acquire) X(release) X(acq_rel) X(cta) X(warp) X(wide) X(xor)
+  X(volatile) X(relaxed) X(acquire) X(release) X(acq_rel) X(cta) X(nc) X(cg) X(warp) X(wide) X(xor)
 // clang-format on
 
 #define X(name) op_##name,
@@ -109,6 +110,19 @@ struct Launch {
   std::string parameters;
 
   size_t threads_per_block() const { return size_t{block[0]} * block[1] * block[2]; }
+  uint64_t blocks() const { return uint64_t{grid[0]} * grid[1] * grid[2]; }
+
+  // The parameter that points nearest below a global address, or -1, and the distance from it.
+  std::pair<int, uint64_t> parameter_before(const Kernel& kernel, uint64_t address) const {
+    std::pair<int, uint64_t> nearest{-1, 1ull << 32};
+    for (size_t i = 0; i < kernel.parameters.size(); ++i) {
+      const auto [at, size] = kernel.parameters[i];
+      uint64_t start = 0;
+      if (size == sizeof start) std::memcpy(&start, &parameters[at - kParameters], size);
+      if (address - start < nearest.second) nearest = {i, address - start};
+    }
+    return nearest;
+  }
 };
 
 struct Reached {
@@ -123,5 +137,15 @@ using Reach =
 
 // Throws at a bad instruction or address, or at the end if two threads raced.
 void run(const Kernel& kernel, const Launch& launch, const Reach& reach);
+
+struct Counting {
+  uint64_t sample;            // threads' instructions after which no block starts; 0 for no limit
+  size_t l1_bytes, l2_bytes;  // one block's share
+  uint64_t arithmetic_cycles, l1_cycles, l2_cycles;
+};
+
+// Runs the launch, or a sample of its blocks, with no race check. Gives members of a JSON object.
+std::string count(const Kernel& kernel, const Launch& launch, const Reach& reach,
+                  const Counting& counting);
 
 }  // namespace ptx

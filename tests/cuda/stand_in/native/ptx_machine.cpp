@@ -1,8 +1,12 @@
 // Runs a kernel's blocks in turn: their threads, barriers, warp instructions and memory.
 #include <algorithm>
+#include <numeric>
+#include <optional>
 
 #include "ptx.h"
 #include "ptx_arithmetic.h"
+#include "ptx_counts.h"
+#include "ptx_order.h"
 #include "ptx_races.h"
 
 namespace ptx {
@@ -10,6 +14,7 @@ namespace {
 
 constexpr int kTile = 16, kPerLane = kTile * kTile / kWarp;
 constexpr char kUnwritten = '\xCD';
+constexpr uint64_t kLongestCountedBlock = 100'000'000;  // in steps, which take about ten seconds
 
 enum State { kRunning, kAtWarpInstruction, kAtBarrier, kDone };
 
@@ -17,7 +22,7 @@ struct Thread {
   std::vector<uint64_t> registers;
   std::string local;
   std::vector<size_t> calls;
-  size_t position = 0;
+  size_t position = 0, priority = 0;
   State state = kRunning;
   bool carry = false;
 
@@ -37,12 +42,16 @@ using Lanes = std::vector<Thread*>;
 
 class Machine {
  public:
-  Machine(const Kernel& kernel, const Launch& launch, const Reach& reach)
+  // With a counter, a warp's lanes run in lockstep, and races aren't checked.
+  Machine(const Kernel& kernel, const Launch& launch, const Reach& reach,
+          Counter* counter = nullptr)
       : kernel_(kernel),
         launch_(launch),
         reach_(reach),
         parameters_(launch.parameters),
-        races_(kernel, launch) {
+        races_(kernel, launch),
+        counter_(counter) {
+    if (counter) order_.emplace(kernel);
     const auto [x, y, z] = launch.block;
     threads_.resize(x * y * z);
     for (unsigned i = 0; i < threads_.size(); ++i) {
@@ -55,11 +64,15 @@ class Machine {
     }
   }
 
-  void run_block(std::array<unsigned, 3> index) {
+  // Returns whether it came to its end, which it must unless it is being counted.
+  bool run_block(uint64_t number) {
+    const auto [width, height, _] = launch_.grid;
+    const std::array index{number % width, number / width % height, number / width / height};
+    last_step_ = steps_ + kLongestCountedBlock;
     shared_.assign(kernel_.shared_bytes + launch_.dynamic_shared_bytes, kUnwritten);
     for (Thread& thread : threads_) {
       std::copy(index.begin(), index.end(), &thread.registers[kCtaid]);
-      thread.position = 0, thread.state = kRunning;
+      thread.position = thread.priority = 0, thread.state = kRunning;
     }
     races_.start_block();
     for (bool is_waiting = true; is_waiting; races_.synchronize_block()) {
@@ -68,8 +81,12 @@ class Machine {
       for (Thread& thread : threads_) {
         if (thread.state == kAtBarrier) thread.state = kRunning, is_waiting = true;
       }
+      if (counter_) counter_->synchronize_block();
     }
+    return steps_ < last_step_;
   }
+
+  uint64_t steps() const { return steps_; }
 
   const std::string& race() const { return races_.verdict(); }
 
@@ -80,6 +97,7 @@ class Machine {
       Lanes lanes(kWarp);
       size_t earliest = SIZE_MAX;
       const size_t count = std::min<size_t>(kWarp, threads_.size() - first);
+      if (counter_) run_in_lockstep(first, count);
       for (size_t i = 0; i < count; ++i) {
         Thread& thread = threads_[first + i];
         while (thread.state == kRunning) step(thread);
@@ -97,7 +115,38 @@ class Machine {
       }
       const Instruction& in = kernel_.code[earliest - 1];
       in.operation == op_wmma ? tensor_core(in, lanes) : exchange(in, lanes);
+      if (counter_) counter_->issue(first / kWarp, earliest - 1, false);
     }
+  }
+
+  // Until no lane is running. The lanes that are at the instruction that goes first take it as one.
+  void run_in_lockstep(size_t first, size_t count) {
+    Thread* const lanes = &threads_[first];
+    while (steps_ < last_step_) {
+      size_t lowest = SIZE_MAX, site = 0;
+      for (const Thread* lane = lanes; lane < lanes + count; ++lane) {
+        if (lane->state == kRunning && lane->priority < lowest) {
+          lowest = lane->priority, site = lane->position;
+        }
+      }
+      if (lowest == SIZE_MAX) return;
+      const Instruction& in = kernel_.code[site];
+      const bool is_return = in.operation == op_ret;
+      bool is_waiting = false;
+      for (Thread* lane = lanes; lane < lanes + count; ++lane) {
+        if (lane->state != kRunning || lane->position != site) continue;
+        step(*lane), ++steps_;
+        is_waiting |= lane->state == kAtWarpInstruction;
+        if (lane->state == kDone) continue;
+        // Those in a call go first, so that the others wait for them after it.
+        const size_t from = is_return ? lane->position - 1 : site;
+        lane->priority = ((64 - lane->calls.size()) << 32) + order_->priority(from, lane->position);
+      }
+      steps_ += kWarp / 8;  // about what the rest of this takes
+      const bool goes_back = in.operation == op_bra && order_->goes_back(site, in.target);
+      if (!is_waiting) counter_->issue(first / kWarp, site, goes_back);
+    }
+    for (Thread& thread : threads_) thread.state = kDone;
   }
 
   // Lanes meet if they name the same mask, even at different instructions.
@@ -117,22 +166,24 @@ class Machine {
       if (mask >> i & 1 && mask_of(lanes[i]) == mask) met |= 1u << i, lanes[i].state = kRunning;
     }
     races_.synchronize_warp(first, met);
+    if (counter_) counter_->issue(first / kWarp, position - 1, false);
   }
 
   char* memory(Thread& thread, const Instruction& in, uint64_t address, size_t size, bool writes) {
     if (in.has(is_shared)) address = kShared + uint32_t(address);
     if (address % size) throw Fault("a misaligned address in " + in.text);
     const size_t index = &thread - threads_.data(), site = thread.position - 1;
+    if (counter_) counter_->access(address, size, writes);
     if (address < kShared) {
       const bool may_race = in.is_atomic() || in.has(is_volatile);
       const auto [bytes, is_flag] = reach_(address, size, writes, site, may_race);
-      if (!is_flag) races_.access(index, site, address, size, writes);
+      if (!is_flag && !counter_) races_.access(index, site, address, size, writes);
       return bytes;
     }
     const uint64_t space = address / kShared * kShared, offset = address - space;
     std::string& bytes = space == kShared ? shared_ : space == kLocal ? thread.local : parameters_;
     if (offset + size > bytes.size()) throw Fault("an address out of bounds in " + in.text);
-    if (space == kShared) races_.access(index, site, address, size, writes);
+    if (space == kShared && !counter_) races_.access(index, site, address, size, writes);
     return &bytes[offset];
   }
 
@@ -363,18 +414,43 @@ class Machine {
   std::string parameters_, shared_;
   std::vector<Thread> threads_;
   RaceCheck races_;
+  Counter* counter_;
+  std::optional<Order> order_;
+  uint64_t steps_ = 0, last_step_ = 0;
 };
 
 }  // namespace
 
 void run(const Kernel& kernel, const Launch& launch, const Reach& reach) {
   Machine machine(kernel, launch, reach);
-  for (unsigned z = 0; z < launch.grid[2]; ++z) {
-    for (unsigned y = 0; y < launch.grid[1]; ++y) {
-      for (unsigned x = 0; x < launch.grid[0]; ++x) machine.run_block({x, y, z});
-    }
-  }
+  for (uint64_t number = 0; number < launch.blocks(); ++number) machine.run_block(number);
   if (!machine.race().empty()) throw Fault(machine.race());
+}
+
+// The first and last blocks are often unlike the rest, so they stand only for themselves. Steps of
+// the golden ratio spread the sample evenly over the others, wherever it stops.
+std::string count(const Kernel& kernel, const Launch& launch, const Reach& reach,
+                  const Counting& counting) {
+  Counter counter(kernel, launch, counting);
+  Machine machine(kernel, launch, reach, &counter);
+  bool is_cut_short = false;
+  auto run_block = [&](uint64_t number, bool is_sample) {
+    counter.start_block(is_sample);
+    is_cut_short |= !machine.run_block(number);
+    counter.end_block();
+  };
+  const uint64_t blocks = launch.blocks();
+  if (!counting.sample || blocks <= 2) {
+    for (uint64_t number = 0; number < blocks; ++number) run_block(number, false);
+  } else {
+    const uint64_t others = blocks - 2;
+    uint64_t stride = others * 0.618, at = 0;
+    while (std::gcd(stride, others) != 1) ++stride;
+    run_block(0, false), run_block(blocks - 1, false);
+    do run_block(1 + (at = (at + stride) % others), true);
+    while (at && machine.steps() < counting.sample);
+  }
+  return counter.report() + ", \"is_cut_short\": " + (is_cut_short ? "true" : "false");
 }
 
 }  // namespace ptx

@@ -15,7 +15,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <memory>
 #include <unordered_map>
 
@@ -239,17 +238,9 @@ class RaceCheck {
   std::string place(uint64_t address) const {
     if (address >= kShared)
       return "byte " + std::to_string(address - kShared) + " of shared memory";
-    std::string found = "a global address";
-    uint64_t nearest = 1ull << 32;
-    for (size_t i = 0; i < kernel_.parameters.size(); ++i) {
-      const auto [at, size] = kernel_.parameters[i];
-      uint64_t start = 0;
-      if (size == sizeof start) std::memcpy(&start, &launch_.parameters[at - kParameters], size);
-      if (address - start >= nearest) continue;
-      nearest = address - start;
-      found = "byte " + std::to_string(nearest) + " of parameter " + std::to_string(i);
-    }
-    return found;
+    const auto [parameter, offset] = launch_.parameter_before(kernel_, address);
+    if (parameter < 0) return "a global address";
+    return "byte " + std::to_string(offset) + " of parameter " + std::to_string(parameter);
   }
 
   const Kernel& kernel_;

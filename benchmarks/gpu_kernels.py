@@ -1,0 +1,47 @@
+"""The functions of gpu_workloads.py that are written for TVM."""
+
+from typing import Any
+
+import tvm
+from tvm import te, tirx
+from tvm.script import tirx as T
+
+from benchmarks.workloads import WORKLOADS
+
+_HISTOGRAM = """
+@T.prim_func(s_tir=True)
+def histogram(ids_handle: T.handle, counts: T.Buffer((256,), "int32")):
+    n = T.int64()
+    ids = T.match_buffer(ids_handle, (n,), "int32")
+    for i in range(256):
+        counts[i] = 0
+    for i in range(n):
+        counts[ids[i]] = counts[ids[i]] + 1
+"""
+# The axes of each factor and of the result, as in einsum.
+_PRODUCTS = {"a @ b": "ik kj ij", "a.T @ b, ragged": "ki kj ij", "attention scores": "hik hjk hij"}
+
+
+def function(source: str, name: str, dtype: str) -> tirx.PrimFunc:
+    if source == "product":
+        return _narrow_product(*_PRODUCTS[name.removeprefix(f"{dtype} ")].split(), dtype)
+    if source == "loops":
+        return tvm.script.from_source(_HISTOGRAM, {"T": T})
+    return WORKLOADS[name].function()
+
+
+def _narrow_product(left: str, right: str, result: str, dtype: str) -> tirx.PrimFunc:
+    """As in torch, the total has 32 bits, and a float one is rounded at the end."""
+    sizes = {axis: te.var(axis, "int64") for axis in "hijk"}
+    a = te.placeholder([sizes[axis] for axis in left], dtype, "a")
+    b = te.placeholder([sizes[axis] for axis in right], dtype, "b")
+    wide, k = "int32" if dtype == "int8" else "float32", te.reduce_axis((0, sizes["k"]))
+
+    def total(*indices: Any) -> Any:
+        at = dict(zip(result, indices, strict=True), k=k)
+        x, y = a(*map(at.get, left)), b(*map(at.get, right))
+        return te.sum(x.astype(wide) * y.astype(wide), k)
+
+    totals = te.compute([sizes[axis] for axis in result], total, "totals")
+    rounded = te.compute(totals.shape, lambda *i: totals(*i).astype(dtype), "rounded")
+    return te.create_prim_func([a, b, totals if dtype == "int8" else rounded])

@@ -1,0 +1,197 @@
+"""dlhub's time on an H100 over the roofline, by a model that needs no GPU. It is no measurement.
+
+The kernels run on the tests' stand-in driver, which counts what they ask of a GPU.
+"""
+
+import argparse
+import collections
+import fnmatch
+import functools
+import os
+import runpy
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_STAND_IN = Path(__file__).resolve().parents[1] / "tests" / "cuda" / "stand_in" / "build.py"
+if __name__ == "__main__" and "stand-in" not in os.getenv("LD_PRELOAD", ""):
+    # The stand-in must be there when the process starts.
+    os.execve(sys.executable, sys.orig_argv, runpy.run_path(str(_STAND_IN))["environment"]())
+
+import torch  # noqa: E402
+from stand_in import counts, gpu  # noqa: E402
+
+import dlhub  # noqa: E402
+from benchmarks import gpu_card  # noqa: E402
+from benchmarks.gpu_workloads import PROBLEMS, Problem, Work, random_like  # noqa: E402
+from dlhub._kernels.derivations import Mode, Request  # noqa: E402
+from dlhub._kernels.kernel import core_of  # noqa: E402
+from dlhub._transforms.derived import relative  # noqa: E402
+
+_MEMORY_LIMIT, _PRODUCT_LIMIT = 3, 4
+_SAMPLE = 2_000_000  # threads' instructions, after which a launch starts no more blocks
+_compiled: dict[str, Any] = {}
+
+
+class Case(NamedTuple):
+    problem: Problem
+    is_gradient: bool
+
+    @property
+    def label(self) -> str:
+        return f"gradient of {self.problem.label}" if self.is_gradient else self.problem.label
+
+    def work(self) -> Work:
+        return self.problem.gradient_work() if self.is_gradient else self.problem.work()
+
+    def call(self) -> Callable[[], Any]:
+        """dlhub's function, with its arguments on the stand-in."""
+        problem = self.problem
+        if problem.name not in _compiled:
+            _compiled[problem.name] = problem.compiled()
+        function, tensors = _compiled[problem.name], problem.tensors()
+        if not self.is_gradient:
+            return functools.partial(function, *map(_on_device, tensors))
+        wanted = tuple(i for i, each in enumerate(tensors) if each.is_floating_point())
+        request = Request(Mode.REVERSE, wanted, (len(tensors),))
+        gradient, wiring = relative(core_of(function), request)
+        tensors.append(random_like(problem.results()[0], torch.Generator().manual_seed(1)))
+        arguments = [
+            tensors[position].shape[axis] if kind == "size" else _on_device(tensors[position])
+            for kind, position, axis in wiring.sources
+        ]
+        return functools.partial(gradient, *arguments)
+
+    def launches(self, sample: int) -> list[gpu_card.Launch]:
+        call = self.call()
+        sample = 0 if self.problem.branches_on_data else sample
+        with gpu.logged() as log, counts.counted(sample, **gpu_card.SETTINGS) as found:
+            call()
+        if copies := [each.name for each in log if each.name.startswith(("cuMemcpy", "cuMemset"))]:
+            raise RuntimeError(f"the model has no cost for {copies[0]}")
+        dlhub.convert(_on_device(torch.zeros(1)), "numpy")  # raises if an index was bad
+        if violations := gpu.take_violations():
+            raise RuntimeError(violations[0])
+        return found
+
+
+def _on_device(tensor: torch.Tensor) -> Any:
+    return dlhub.convert(tensor, "tvm", device="cuda")
+
+
+def cases() -> Iterator[Case]:
+    for problem in PROBLEMS.values():
+        yield Case(problem, is_gradient=False)
+        if problem.gradient_reads is not None:
+            yield Case(problem, is_gradient=True)
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
+
+
+def _row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def _binding(launches: Sequence[gpu_card.Launch]) -> str:
+    """The term that accounts for the most time."""
+    totals = collections.Counter({"launches": len(launches) * gpu_card.LAUNCH_SECONDS})
+    for terms in map(gpu_card.terms, launches):
+        totals[max(terms, key=terms.__getitem__)] += max(terms.values())
+    return totals.most_common(1)[0][0]
+
+
+def _explain(launch: gpu_card.Launch) -> None:
+    def megabytes(sectors: float) -> str:
+        return f"{sectors * gpu_card.SECTOR_BYTES / 1e6:,.1f}"
+
+    terms = sorted(gpu_card.terms(launch).items(), key=lambda term: -term[1])
+    dram_read, dram_written = map(megabytes, gpu_card.dram_sectors(launch))
+    by_kind: collections.Counter[str] = collections.Counter()
+    for text, count in launch["instructions"].items():
+        by_kind[text] += count
+    warps = launch["blocks"] * -(-launch["block_threads"] // 32)
+    commonest = ", ".join(f"{text} {n / warps:,.0f}" for text, n in by_kind.most_common(8))
+    print(f"""
+    {launch["kernel"]}: {_microseconds(gpu_card.seconds(launch))} µs
+      µs         {", ".join(f"{name} {_microseconds(time)}" for name, time in terms if time)}
+      blocks     {launch["blocks"]:,} of {launch["block_threads"]} threads, \
+{launch["resident_blocks"]} at once on a processor; {launch["blocks_run"]:,} were run
+      each has   {launch["registers"]} registers and {launch["stack_bytes"]} bytes of stack a \
+thread, and {launch["shared_bytes"]:,} bytes of shared memory
+      MB read    {megabytes(launch["sectors_read"])} by warps, \
+{megabytes(launch["l2_sectors_read"])} from L2, {dram_read} from DRAM
+      MB written {megabytes(launch["sectors_written"])} by warps, {dram_written} to DRAM; \
+{launch["atomics"]:,.0f} atomics
+      per warp   {gpu_card.issue_slots(launch) / warps:,.0f} issue slots, \
+{launch["global_wavefronts"] / warps:,.0f} global, {launch["shared_wavefronts"] / warps:,.0f} \
+shared and {launch["local_wavefronts"] / warps:,.0f} local wavefronts, \
+{sum(gpu_card.tensor_instructions(launch).values()) / warps:,.0f} tensor-core instructions, \
+a chain of {launch["longest_chain_loads"]:,} loads
+      commonest  {commonest}""")
+
+
+def run(chosen: Sequence[Case], sample: int, *, explains: bool) -> bool:
+    """Prints a table, and returns whether every case ran."""
+    print("\n### A model of an H100, against the roofline\n")
+    _row("Case", "Launches", "Model, µs", "Roofline, µs", "Ratio", "Limit", "Bound by")
+    print("|---" * 7 + "|")
+    ratios = []
+    for case in chosen:
+        try:
+            launches = case.launches(sample)
+        except Exception as error:  # one case that fails shouldn't hide the rest
+            gpu.take_violations()
+            _row(case.label, *[""] * 5, f"**fails**: {str(error).strip().splitlines()[0]}")
+            continue
+        seconds = sum(map(gpu_card.seconds, launches))
+        least, is_arithmetic = gpu_card.roofline(*case.work())
+        ratios.append(seconds / least)
+        limit = _PRODUCT_LIMIT if is_arithmetic else _MEMORY_LIMIT
+        _row(
+            case.label,
+            len(launches),
+            "over " * any(each["is_cut_short"] for each in launches) + _microseconds(seconds),
+            _microseconds(least),
+            f"{ratios[-1]:,.2f}",
+            f"{limit}{' **over**' * (ratios[-1] > limit)}",
+            _binding(launches),
+        )
+        for launch in launches if explains else ():
+            _explain(launch)
+        print(end="\n" * explains)
+    if len(ratios) > 1:
+        mean = f"{statistics.geometric_mean(ratios):.2f}"
+        _row(f"Geometric mean of {len(ratios)}", "", "", "", mean, "", "")
+    return len(ratios) == len(chosen)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_model", description=__doc__)
+    parser.add_argument("cases", nargs="*", help="labels, or patterns such as '*softmax*'")
+    parser.add_argument("--list", action="store_true", help="print the labels and stop")
+    parser.add_argument("-v", "--explain", action="store_true", help="show each launch's terms")
+    parser.add_argument(
+        "--sample",
+        type=int,
+        default=_SAMPLE,
+        help="instructions to run of each launch; with 0 it runs every block",
+    )
+    options = parser.parse_args()
+    known = {case.label: case for case in cases()}
+    chosen = {}
+    for pattern in options.cases or ["*"]:
+        if not (labels := [pattern] if pattern in known else fnmatch.filter(known, pattern)):
+            parser.error(f"no case matches {pattern!r}; --list names them")
+        chosen |= {label: known[label] for label in labels}
+    if options.list:
+        print(*chosen, sep="\n")
+    elif not run([*chosen.values()], options.sample, explains=options.explain):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
