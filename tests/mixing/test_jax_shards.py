@@ -100,6 +100,37 @@ def test_shards_stay_where_they_are_gradients_included(way, case):
     assert collectives in (None, {"all-reduce"} if has_sums else set())
 
 
+def softmax(x):
+    exponentials = np.exp(x - x.max(-1, keepdims=True))
+    return exponentials / exponentials.sum(-1, keepdims=True)
+
+
+ALONG_ROWS = {
+    "softmax": softmax,
+    "argmax": lambda x: x.argmax(-1),
+    "cumsum": lambda x: np.cumsum(x, -1),
+    "centred by the count of rows": lambda x: x.max(-1) / x.shape[0],
+}
+
+
+@pytest.mark.parametrize("case", ALONG_ROWS)
+def test_a_numpy_function_of_rows_keeps_them_sharded_and_gathers_columns(case):
+    kernel, mesh, values = dlhub.jit(ALONG_ROWS[case]), mesh_for("auto"), zoo.values(8, 12)
+    for spec, expected in [(P("a"), set()), (P(None, "a"), {"all-gather"})]:
+        result, collectives = run("auto", mesh, kernel, placed(mesh, [values], [spec]))
+        assert_same(result, ALONG_ROWS[case](values))
+        assert collectives == expected
+
+
+def test_a_shard_and_a_batch_keep_the_kernels_checks_of_sizes():
+    largest, mesh = dlhub.jit(lambda x: x.max(-1) / x.shape[0]), mesh_for("eager")
+    assert "scan" not in str(jax.make_jaxpr(jax.vmap(largest))(jnp.ones((2, 4, 3))))
+    with pytest.raises(dlhub.ArgumentError, match="is refused"):
+        largest(*placed(mesh, [np.ones((8, 0), "float32")], [P("a")]))
+    with pytest.raises(dlhub.ArgumentError, match="is refused"):
+        jax.vmap(largest)(jnp.ones((2, 4, 0)))
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_two_mesh_axes_and_an_operand_that_is_sharded_another_way(way):
     mesh, values = mesh_for(way, (2, 2)), [zoo.values(12, 4), zoo.values(4, 6, seed=1)]

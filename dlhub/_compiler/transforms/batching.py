@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from dlhub._compiler.ir.stages import Axis, Stage
+from dlhub._compiler.ir.stages import Axis
 from dlhub._compiler.tir.aliases import Buffer, Expr
 from dlhub._compiler.tir.expressions import rewritten, source_of
 from dlhub._compiler.tir.nodes import children, dtype_of
@@ -30,8 +30,7 @@ def batch(flow: Dataflow, inputs: Mapping[Expr, Buffer], outputs: list[Buffer]) 
 
         return rewritten(root, replacement)
 
-    # A scan or the like has no derivative, but it is a stage, and so runs for each example.
-    stages = [s if isinstance(s, Stage) else flow.as_stage(s) for s in flow.needed_for(outputs)]
+    stages = flow.runnable_stages_for(outputs)
     for stage in stages:
         if stage.buffer not in batched and not stage.variables.isdisjoint(batched):
             batched[stage.buffer] = with_batch_axis(stage.buffer, example.extent)

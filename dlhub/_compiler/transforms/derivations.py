@@ -1,7 +1,7 @@
 """From a PrimFunc to the one that a request asks for, with what each parameter is to be given."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tvm import ir, tirx
@@ -10,9 +10,10 @@ from dlhub._compiler.ir.combiners import Combiner
 from dlhub._compiler.ir.nests import Recurrence
 from dlhub._compiler.ir.stages import Stage, extents_of
 from dlhub._compiler.ir.writing import write_body
-from dlhub._compiler.tir.aliases import Buffer, Expr
+from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.expressions import INDEX, index, is_constant
 from dlhub._compiler.tir.nodes import dtype_of, find, is_buffer, scalars_in
+from dlhub._compiler.tir.rewrites import starting_with
 from dlhub._compiler.transforms.batching import batch, with_batch_axis
 from dlhub._compiler.transforms.gradients.dataflow import Dataflow, shape_of
 from dlhub._compiler.transforms.gradients.modes import forward, reverse
@@ -118,7 +119,8 @@ def _batched(
     results = batch(flow, inputs, [flow.outputs[i] for i in request.outputs])
     declared = [with_batch_axis(flow.declared[i], size) for i in request.outputs]
     given = {inputs.get(each, each): Source("value", i) for i, each in flow.inputs.items()}
-    return _written(name, flow, given, dict(zip(declared, results, strict=True)), request.outputs)
+    written = dict(zip(declared, results, strict=True))
+    return _written(name, flow, given, written, request.outputs, flow.checks)
 
 
 def find_splits(function: tirx.PrimFunc, outputs: Collection[int]) -> list[Split]:
@@ -136,13 +138,14 @@ def _for_a_piece(
     flow = for_pieces(_read_whole(function, outputs))
     given = {each: Source("value", i) for i, each in flow.inputs.items()}
     written = {flow.declared[i]: flow.outputs[i] for i in request.outputs}
-    return _written(name, flow, given, written, request.outputs)
+    return _written(name, flow, given, written, request.outputs, flow.checks)
 
 
 def _read_whole(function: tirx.PrimFunc, outputs: Collection[int]) -> Dataflow:
     """A dataflow that can stand in for the function."""
     flow = read_dataflow(function, outputs)
-    if len(flow.declared) < len(function.params) or find(function.body, tirx.AssertStmt):
+    checks_values = len(find(function.body, tirx.AssertStmt)) > len(flow.checks)
+    if len(flow.declared) < len(function.params) or checks_values:
         raise NotDerivableError("it does more than compute its outputs")
     return flow
 
@@ -153,11 +156,12 @@ def _written(
     given: Mapping[Expr, Source],
     outputs: Mapping[Buffer, Buffer],
     positions: tuple[int, ...],
+    checks: Sequence[Stmt] = (),
 ) -> Derived:
     """A size that none of the `given` arrays has becomes a parameter."""
     steps, sources = final_steps(flow, outputs), dict(given)
     shapes = [size for each in given for size in shape_of(each)]
-    needed = {*mentioned(steps), *find(shapes, ir.Var)} - set(shapes)
+    needed = {*mentioned(steps), *find([*shapes, *checks], ir.Var)} - set(shapes)
     sources |= {size: Source("size", *at) for size, at in flow.sizes.items() if size in needed}
     attributes = {"global_symbol": name, "tirx.noalias": True, "s_tir": True}
     function = tirx.PrimFunc([*sources, *outputs], tirx.Evaluate(0)).with_attrs(attributes)
@@ -166,7 +170,7 @@ def _written(
     ]
     scratch = dict.fromkeys(stage.buffer for stage in stages if isinstance(stage, Stage))
     function = write_body(function, steps, [each for each in scratch if each not in outputs])
-    return Derived(function, Wiring(tuple(sources.values()), positions))
+    return Derived(starting_with(checks, function), Wiring(tuple(sources.values()), positions))
 
 
 def _array_like(parameter: Expr, prefix: str) -> Buffer:

@@ -19,7 +19,7 @@ from dataclasses import replace
 from tvm import ir, tirx
 
 from dlhub._compiler.ir.combiners import Combiner
-from dlhub._compiler.ir.stages import Axis, Stage
+from dlhub._compiler.ir.stages import Axis, Stage, extents_of
 from dlhub._compiler.tir.aliases import Buffer, Expr
 from dlhub._compiler.tir.expressions import INDEX, is_constant, loads_in, same
 from dlhub._compiler.tir.nodes import (
@@ -31,25 +31,25 @@ from dlhub._compiler.tir.nodes import (
     scalars_in,
 )
 from dlhub._compiler.transforms.gradients.dataflow import Dataflow, shape_of
-from dlhub._compiler.transforms.gradients.terms import Term
+from dlhub._compiler.transforms.gradients.terms import Loops, Term
 from dlhub._kernels.derivations import Split
 
-Member = tuple[Buffer, Hashable]
-"""An axis of a buffer, or a loop of the stage that computes the buffer."""
+Member = tuple[Buffer | Stage, Hashable]
+"""An axis of a buffer, or a loop of a stage."""
 Group = frozenset[Member]
 
 
 def splits_of(flow: Dataflow) -> dict[Group, Split]:
     """Each split, by the axes and loops that it cuts."""
-    stages, found = flow.stages_for(flow.outputs.values()), {}
+    stages, found = flow.runnable_stages_for(flow.outputs.values()), {}
     for group in _groups(stages, flow):
         inputs, outputs = (_axes_in(group, buffers) for buffers in (flow.inputs, flow.outputs))
         sums = _PartialSums(flow, group)
         if inputs and _cuts_each_once(group) and all(map(sums.admit, stages)):
             summed = tuple(i for i, buffer in flow.outputs.items() if buffer in sums.buffers)
             is_free = _is_free(flow, stages, group)
-            shared = sums.buffers.union(buffer for buffer, _ in group)
-            numbers = frozenset(i for i, stage in enumerate(stages) if stage.buffer in shared)
+            shared = sums.buffers.union(owner for owner, _ in group)
+            numbers = frozenset(i for i, s in enumerate(stages) if {s, s.buffer} & shared)
             found[group] = Split(inputs, outputs, summed, sums.are_rescaled, is_free, numbers)
     return dict(sorted(found.items(), key=lambda item: item[1]))
 
@@ -69,14 +69,14 @@ def for_pieces(flow: Dataflow) -> Dataflow:
         shape = [sizes.get((cut_as, axis), size) for axis, size in enumerate(shape_of(like))]
         return tirx.decl_buffer(shape, dtype_of(like), like.name)
 
-    stages = flow.stages_for(flow.outputs.values())
+    stages = flow.runnable_stages_for(flow.outputs.values())
     new = {
         each: resized(each, each) for each in [*flow.inputs.values(), *(s.buffer for s in stages)]
     }
 
     def cut(stage: Stage) -> Stage:
         def resized(axes: Iterable[Axis]) -> tuple[Axis, ...]:
-            return tuple(Axis(a.var, sizes.get((stage.buffer, a.var), a.extent)) for a in axes)
+            return tuple(Axis(a.var, sizes.get((stage, a.var), a.extent)) for a in axes)
 
         piece = stage.substituted(new)
         reduction = piece.reduction and replace(piece.reduction, axes=resized(stage.reduced))
@@ -87,6 +87,7 @@ def for_pieces(flow: Dataflow) -> Dataflow:
         outputs={position: new[each] for position, each in flow.outputs.items()},
         declared={i: resized(flow.declared[i], each) for i, each in flow.outputs.items()},
         sizes=flow.sizes,
+        checks=flow.checks,
         steps=list(map(cut, stages)),
     )
 
@@ -95,20 +96,20 @@ def _groups(stages: list[Stage], flow: Dataflow) -> Iterator[Group]:
     """The axes and loops that are tied together, except where one of them must stay whole."""
     ties, whole = defaultdict[Member, set[Member]](set), set[Member]()
     for stage in stages:
-        term, own = Term.of(stage), stage.buffer
-        accesses = [(load.source, load.indices) for load in loads_in(term.parts)]
-        computed = [term.value, *term.conditions]
-        for buffer, indices in [(own, term.indices), *accesses]:
+        loops, computed = _loops(stage), [*stage.expressions, *stage.conditions]
+        for access in [stage.element, *stage.loads]:
+            buffer, indices = access.source, access.indices
             for axis, (index, size) in enumerate(zip(indices, shape_of(buffer), strict=True)):
-                if isinstance(index, ir.Var) and same(term.loops.get(index), size):
-                    ties[own, index].add((buffer, axis))
-                    ties[buffer, axis].add((own, index))
+                if isinstance(index, ir.Var) and same(loops.get(index), size):
+                    ties[stage, index].add((buffer, axis))
+                    ties[buffer, axis].add((stage, index))
                 else:
                     whole.add((buffer, axis))
                     computed.append(index)
         # A piece doesn't know where it starts, so a loop's variable may serve only as an index.
-        whole.update((own, loop) for loop in _outside_loads(computed))
-        whole.update((own, loop) for loop in scalars_in(term.loops.values()))
+        whole.update((stage, loop) for loop in _outside_loads([*computed, *loops.values()]))
+        if stage in flow.obstacles:
+            whole.update((stage, axis.var) for axis in stage.reduced)
     seen = set[Member]()
     for buffer in flow.inputs.values():
         for start in ((buffer, axis) for axis in range(len(shape_of(buffer)))):
@@ -119,6 +120,10 @@ def _groups(stages: list[Stage], flow: Dataflow) -> Iterator[Group]:
             seen |= group
             if group and group.isdisjoint(whole):
                 yield frozenset(group)
+
+
+def _loops(stage: Stage) -> Loops:
+    return extents_of((*stage.axes, *stage.reduced))
 
 
 def _outside_loads(roots: Collection[Expr]) -> set[Expr]:
@@ -142,8 +147,7 @@ def _axes_in(group: Group, buffers: dict[int, Expr]) -> tuple[tuple[int, int], .
 
 def _cuts_each_once(group: Group) -> bool:
     """Two axes of one buffer, or two loops of one stage, would pair each piece with the others."""
-    kinds = {(buffer, isinstance(part, int)) for buffer, part in group}
-    return len(kinds) == len(group)
+    return len({owner for owner, _ in group}) == len(group)
 
 
 def _is_free(flow: Dataflow, stages: list[Stage], group: Group) -> bool:
@@ -151,10 +155,11 @@ def _is_free(flow: Dataflow, stages: list[Stage], group: Group) -> bool:
     sizes: dict[Member, Expr] = {}
     for buffer in [*flow.inputs.values(), *(stage.buffer for stage in stages)]:
         sizes |= {(buffer, axis): size for axis, size in enumerate(shape_of(buffer))}
-    sizes |= {(s.buffer, loop): size for s in stages for loop, size in Term.of(s).loops.items()}
+    sizes |= {(s, loop): size for s in stages for loop, size in _loops(s).items()}
     size = sizes[next(iter(group))]
     others = [each for member, each in sizes.items() if member not in group]
-    others += [part for stage in stages for part in Term.of(stage).parts]
+    others += [part for s in stages for part in (*s.indices, *s.conditions, *s.expressions)]
+    others += [check.condition for check in flow.checks]
     others += [each for each in flow.inputs.values() if not is_buffer(each)]
     return isinstance(size, ir.Var) and size not in scalars_in(others)
 
@@ -163,7 +168,7 @@ class _PartialSums:
     """The buffers of which each piece holds only one term, found stage by stage."""
 
     def __init__(self, flow: Dataflow, group: Group) -> None:
-        self._group = group
+        self._group, self._obstacles = group, flow.obstacles
         self.buffers: set[Buffer] = set()
         self.are_rescaled = False  # one is multiplied or divided by data
         self._data = {each for each in flow.inputs.values() if is_float(each)}
@@ -176,8 +181,10 @@ class _PartialSums:
 
     def admit(self, stage: Stage) -> bool:
         """Whether a piece can compute its share of the stage."""
+        if stage in self._obstacles:
+            return not self._reads_one(stage.element, *stage.loads)
         term = Term.of(stage)
-        cut = [loop for loop in term.loops if (stage.buffer, loop) in self._group]
+        cut = [loop for loop in term.loops if (stage, loop) in self._group]
         is_summed = bool(cut) and cut[0] not in scalars_in(
             [i for i in term.indices if not loads_in(i)]
         )

@@ -33,6 +33,7 @@ class Dataflow:
     outputs: dict[int, Buffer] = field(default_factory=dict)
     declared: dict[int, Expr] = field(default_factory=dict)  # each parameter's name and type
     sizes: dict[Expr, tuple[int, int]] = field(default_factory=dict)  # (position, axis)
+    checks: list[Stmt] = field(default_factory=list)  # assertions about sizes and scalars
     steps: list[Step] = field(default_factory=list)
     obstacles: dict[Step, tuple[str, Stmt]] = field(default_factory=dict)  # why, and where
     ahead: set[Buffer] = field(default_factory=set)  # histories that earlier steps may read
@@ -119,6 +120,10 @@ class Dataflow:
     def stages_for(self, buffers: Iterable[Buffer]) -> list[Stage]:
         """The same steps. Raises NotDerivableError if one is an obstacle."""
         return list(map(self.as_stage, self.needed_for(buffers)))
+
+    def runnable_stages_for(self, buffers: Iterable[Buffer]) -> list[Stage]:
+        """The same, with the obstacles that are stages: a scan still has independent axes."""
+        return [s if isinstance(s, Stage) else self.as_stage(s) for s in self.needed_for(buffers)]
 
     def as_stage(self, step: Step) -> Stage:
         if step in self.obstacles or not isinstance(step, Stage):

@@ -54,7 +54,10 @@ def read_dataflow(
     """
     flow = Dataflow()
     names = _declare(flow, function)
-    statements, scratch = outermost(function.body)
+    rest = list(tirx.stmt_list(function.body))
+    while len(rest) > 1 and isinstance(rest[0], tirx.AssertStmt) and not loads_in(rest[0]):
+        flow.checks.append(substituted(rest.pop(0), _old_variables(names)))
+    statements, scratch = outermost(tirx.stmt_seq(*rest))
     versions = _Versions(flow, names, {*function.params, *scratch})
     for position, parameter in enumerate(function.params):
         if position in flow.declared and position not in outputs:
@@ -95,6 +98,11 @@ def _declare(flow: Dataflow, function: tirx.PrimFunc) -> Resolver:
     return names
 
 
+def _old_variables(names: Resolver) -> dict[Expr, Expr]:
+    """What each of the author's variables has become, in the type that it had."""
+    return {old: cast(new, dtype_of(old)) for old, new in names.values.items()}
+
+
 class _Versions:
     """The latest version of each of the author's buffers."""
 
@@ -126,8 +134,8 @@ class _Versions:
                 self._names.values[statement.var] = stage.element
                 self._shared.add(stage.buffer)
         elif is_transparent(statement) and not any(map(thread_of, find(statement, tirx.For))):
-            values = {old: cast(new, dtype_of(old)) for old, new in self._names.values.items()}
-            self._keep(Opaque(substituted(statement, values)), nest.reason, nest.culprit)
+            kept = substituted(statement, _old_variables(self._names))
+            self._keep(Opaque(kept), nest.reason, nest.culprit)
         else:  # it can't be run a second time
             raise NotDerivableError(nest.reason, quoted(nest.culprit))
 
