@@ -45,6 +45,9 @@ class JaxTransforms:
     def vmap(self, function: Callable[..., Result]) -> Callable[..., Result]:
         return jax.vmap(function)
 
+    def zeros_like(self, array: Array) -> Array:
+        return jax.numpy.zeros_like(array)
+
     def autocast(self, arrays: list[Array]) -> list[Array]:
         return arrays
 

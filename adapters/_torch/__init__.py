@@ -40,6 +40,9 @@ class TorchTransforms:
 
         return _batching.mapped(function)
 
+    def zeros_like(self, array: Array) -> Array:
+        return array.new_zeros(array.shape)
+
     def call_kernel(self, kernel: Kernel, invocation: Invocation) -> Result:
         from dlhub.adapters._torch import _kernels
 

@@ -206,6 +206,9 @@ class Tracing(Protocol):
     def vmap(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """`function`, mapped over the first axis of every array in its arguments."""
 
+    def zeros_like(self, array: Array) -> Array:
+        """Zeros of the type of an array, which may be traced, and on its device."""
+
     def autocast(self, arrays: list[Array]) -> list[Array]:
         """Arrays that must share a dtype, cast to one if the framework's mixed precision is on."""
 

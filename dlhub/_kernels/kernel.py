@@ -20,6 +20,7 @@ from dlhub._exchange.saved_writes import reporting_writes
 from dlhub._exchange.targets import Target
 from dlhub._kernels.arguments import Invocation, arrays_in, assign
 from dlhub._kernels.call import Call
+from dlhub._kernels.callers import caller_of
 from dlhub._kernels.contract import Contract
 from dlhub._kernels.core import GradientRule, KernelCore
 from dlhub._kernels.program import Program
@@ -136,6 +137,8 @@ class Kernel(_native.NativeKernel):
 
     def _call_planned(self, /, *args: Argument, **named: Argument) -> Result:
         """Where the native call goes when the arguments don't fit as they lie."""
+        if caller := caller_of(args, named):
+            return caller.call(self, args, named)
         if self._core.shortcut and (result := self._core.shortcut(args, named)) is not None:
             return result
         invocation = self._invocation(*args, **named)

@@ -1,8 +1,8 @@
 """The namespace of `dlhub.jit`'s arrays, under the array API standard.
 
 Its functions work only while `jit` traces a function. NumPy's own functions of the same names do
-the same there, so most kernels need only what NumPy lacks: `scan`,
-`segment_sum` and `stop_gradient`.
+the same there, so most kernels need only what NumPy lacks: `scan`, `segment_sum` and
+`stop_gradient`.
 """
 
 from numpy import (
@@ -88,11 +88,13 @@ from numpy import (
     uint64,
 )
 
+from dlhub.xp import _samples, _statistics, linalg  # noqa: F401  the first two serve NumPy's names
 from dlhub.xp._control import scan, stop_gradient
 from dlhub.xp._creation import (
     arange,
     asarray,
     eye,
+    from_dlpack,
     full,
     full_like,
     linspace,
@@ -107,6 +109,7 @@ from dlhub.xp._creation import zeros as empty
 from dlhub.xp._creation import zeros_like as empty_like
 from dlhub.xp._dtypes import finfo, iinfo
 from dlhub.xp._indexing import segment_sum, take, take_along_axis
+from dlhub.xp._inspection import Info as __array_namespace_info__
 from dlhub.xp._joins import concat, diff, repeat, roll, stack, tile
 from dlhub.xp._products import matmul, tensordot, vecdot
 from dlhub.xp._reductions import all_ as all
@@ -127,6 +130,7 @@ from dlhub.xp._reductions import min_ as min
 from dlhub.xp._reductions import sum_ as sum
 from dlhub.xp._shapes import (
     broadcast_arrays,
+    broadcast_shapes,
     broadcast_to,
     expand_dims,
     flip,
@@ -139,11 +143,12 @@ from dlhub.xp._shapes import (
     unstack,
 )
 from dlhub.xp._sorting import argsort, searchsorted, sort
-from dlhub.xp._ufuncs import astype, can_cast, clip, real, result_type, where
+from dlhub.xp._ufuncs import astype, can_cast, clip, isin, real, result_type, where
 from dlhub.xp._ufuncs import round_ as round
 
-__array_api_version__ = "2024.12"
+__array_api_version__ = "2025.12"
 __all__ = [
+    "__array_namespace_info__",
     "abs",
     "acos",
     "acosh",
@@ -169,6 +174,7 @@ __all__ = [
     "bitwise_xor",
     "bool",
     "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
     "can_cast",
     "ceil",
@@ -197,6 +203,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "greater",
@@ -210,10 +217,12 @@ __all__ = [
     "int64",
     "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "log",
     "log1p",

@@ -115,6 +115,21 @@ class Array(Dispatching, NDArrayOperatorsMixin):
         return self.dtype.itemsize
 
     @property
+    def nbytes(self) -> Size:
+        return self.size * self.itemsize
+
+    @property
+    def strides(self) -> tuple[Size, ...]:
+        if not self.is_row_major:
+            raise Unsupported("it needs the layout of a computed array", "Call .copy() first")
+        return tuple(math.prod(self.shape[i + 1 :], start=self.itemsize) for i in range(self.ndim))
+
+    def to_device(self, device: None, /, *, stream: None = None) -> "Array":
+        if device is not None:
+            raise Unsupported("it moves an array to a device", "Move the kernel's arguments")
+        return self
+
+    @property
     def device(self) -> None:
         """A kernel runs wherever its arguments are."""
 
@@ -142,8 +157,8 @@ class Array(Dispatching, NDArrayOperatorsMixin):
     def fill(self, value: Any) -> None:
         self[...] = value
 
-    def flatten(self) -> Any:
-        return self.ravel().copy()
+    def flatten(self, order: str = "C") -> Any:
+        return self.ravel(order).copy()
 
     def reshape(self, *shape: Any, **named: Any) -> Any:
         return _called(np.reshape, self, shape[0] if len(shape) == 1 else shape, **named)
@@ -196,7 +211,8 @@ class Array(Dispatching, NDArrayOperatorsMixin):
         context().make_static_if_free_of_data(self.tensor)
         raise Unsupported(
             "NumPy needs the values of an array, which are known only in a call",
-            "Use dlhub.xp.asarray on a list of arrays, or on a NumPy array to index or assign to",
+            "Cast with .astype. Use dlhub.xp.asarray on a list of arrays, or on a NumPy array to "
+            "index or assign to",
         )
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
@@ -206,6 +222,9 @@ class Array(Dispatching, NDArrayOperatorsMixin):
         return self.copy()
 
     __deepcopy__ = __copy__
+
+    def _stands_for(self) -> type:
+        return self.dtype.type if self.is_scalar else np.ndarray
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{self.described()}>"

@@ -29,6 +29,11 @@ def asarray(
     return x.copy() if not isinstance(obj, Array) or obj.is_row_major else Array(x.tensor, x.dtype)
 
 
+def from_dlpack(x: Any, /, *, device: None = None, copy: bool | None = None) -> Any:
+    """A traced array as it is. Any other array on the host becomes a constant."""
+    return asarray(x, copy=copy) if isinstance(x, Array) else asarray(np.from_dlpack(x))
+
+
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True) -> Any:
     return asarray(object, dtype, copy=copy)
 

@@ -1,12 +1,15 @@
 """How a call of one of NumPy's functions on a traced value finds its implementation."""
 
 import inspect
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from dlhub._compiler.tracing.authors import Unsupported
+from dlhub._kernels.generic.captures import LIBRARIES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,8 +38,23 @@ def lacking(name: str) -> Unsupported:
     )
 
 
+def is_authors(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in LIBRARIES
+
+
 class Dispatching:
     """A value that takes over the NumPy functions which it is given to."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that the function's own `isinstance` takes the branch that it would under NumPy."""
+        frame = sys._getframe(1)
+        while frame.f_code.co_name in ("__instancecheck__", "isscalar") and frame.f_back:
+            frame = frame.f_back
+        return self._stands_for() if is_authors(frame) else type(self)
+
+    def _stands_for(self) -> type:
+        return np.ndarray
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
         return IMPLEMENTATIONS[np.ufunc](ufunc, method, *inputs, **named)

@@ -1,6 +1,7 @@
 """`x[key]` and `x[key] = value`, and the functions that gather and scatter."""
 
 import functools
+import math
 import operator
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,11 +16,12 @@ from dlhub._compiler.tracing.authors import Unsupported
 from dlhub.xp import _dtypes
 from dlhub.xp._array import Array, Link
 from dlhub.xp._current import context
-from dlhub.xp._dispatch import KEEP_THE_SHAPE, Dispatching, implements
+from dlhub.xp._dispatch import KEEP_THE_SHAPE, Dispatching, implements, lacking
 from dlhub.xp._dtypes import BOOL, INT64, held
 from dlhub.xp._numbers import Size, as_size, at_least, at_most, expression, is_surely, require
 from dlhub.xp._operands import (
     as_array,
+    as_shape,
     common_shape,
     is_traced,
     lengths,
@@ -27,7 +29,7 @@ from dlhub.xp._operands import (
     stretched,
     writable,
 )
-from dlhub.xp._ufuncs import copyto, where
+from dlhub.xp._ufuncs import copyto, harmless, provided, where
 
 
 class Span(NamedTuple):
@@ -171,7 +173,7 @@ class Masked(Dispatching, NDArrayOperatorsMixin):
         (out,) = named.pop("out", (None,))
         if method != "__call__" or named or ufunc.signature or not (out is None or out is self):
             self._refuse()
-        whole = ufunc(*map(self.spread, inputs))
+        whole = ufunc(*harmless(ufunc, [*map(self.spread, inputs)], self.mask))
         if out is None:
             return Masked(whole, self.mask, self.key, self.trailing)
         copyto(self.whole, whole)
@@ -183,31 +185,37 @@ class Masked(Dispatching, NDArrayOperatorsMixin):
     __array_function__ = __array__ = __getattr__ = __getitem__ = __len__ = __bool__ = _refuse
 
 
-def _masked(x: Array, entries: list[Any]) -> Masked:
-    (at, mask), *others = [(i, e) for i, e in enumerate(entries) if not _is_whole(e)]
-    if others or not _is_mask(mask):
-        raise Unsupported("it indexes with a mask and with something else", "Index in two steps")
-    if mask.shape != x.shape[at : at + mask.ndim]:
+def _masked(x: Array, entries: list[Any]) -> tuple[Array, Masked]:
+    """The view for the rest of a key that has a mask, and what the mask picks of that."""
+    (at, mask), *others = [(i, each) for i, each in enumerate(entries) if _is_array(each)]
+    # An integer that a slice parts from the mask would move the picked axis to the front.
+    picking = [i for i, each in enumerate(entries) if not isinstance(each, slice | None)]
+    if others or picking[-1] - picking[0] >= len(picking):
+        raise Unsupported("it indexes with a mask and with another index", "Index in two steps")
+    view = basic_view(x, [*entries[:at], *[slice(None)] * mask.ndim, *entries[at + 1 :]])
+    first = picking[0]
+    if mask.shape != view.shape[first : first + mask.ndim]:
         raise mismatch("a mask must have the shape of the axes that it indexes", mask, x)
-    trailing = x.ndim - at - mask.ndim
-    return Masked(x.copy(), mask[(..., *[None] * trailing)], mask.tensor, trailing)
-
-
-def _is_whole(entry: Any) -> bool:
-    return isinstance(entry, slice) and all(
-        e is None for e in (entry.start, entry.stop, entry.step)
-    )
+    trailing = view.ndim - first - mask.ndim
+    return view, Masked(view.copy(), mask[(..., *[None] * trailing)], mask.tensor, trailing)
 
 
 @implements(operator.getitem)
 def _getitem(x: Array, key: Any) -> Any:
     entries = _entries(x, key)
     if any(map(_is_mask, entries)):
-        return _masked(x, entries)
+        return _masked(x, entries)[1]
     if any(map(_is_array, entries)):
         view, indices = _advanced(x, entries)
-        return Array(gathers.index(context(), view.tensor, indices), x.dtype)
-    view = basic_view(x, entries)
+        read = functools.partial(gathers.index, context(), indices=indices)
+        if not all(getattr(each, "is_scalar", False) for each in entries if _is_array(each)):
+            return Array(read(view.tensor), x.dtype)
+        # One of NumPy's integers, as argmax gives, indexes as Python's do.
+        view = view.view_by(
+            Link(view, read, lambda old, new: scatters.update_indexed(context(), old, indices, new))
+        )
+    else:
+        view = basic_view(x, entries)
     has_dots = any(each is ... for each in (key if isinstance(key, tuple) else (key,)))
     return view if view.ndim or has_dots else Array(view.tensor, x.dtype)
 
@@ -216,8 +224,9 @@ def _getitem(x: Array, key: Any) -> Any:
 def _setitem(x: Array, key: Any, value: Any) -> None:
     entries = _entries(x, key)
     if any(map(_is_mask, entries)):
-        picked = _masked(x, entries)
-        x.write(stretched(where(picked.mask, as_array(picked.spread(value), x.dtype), x), x))
+        view, picked = _masked(x, entries)
+        new = where(picked.mask, as_array(picked.spread(value), x.dtype), view)
+        view.write(stretched(new, view))
     elif any(map(_is_array, entries)):
         _scatter(x, entries, as_array(value, x.dtype), None)
     else:
@@ -266,7 +275,7 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     if mode != "raise" or ids.dtype == BOOL:
         ids, n = as_array(ids, INT64), x.shape[axis]
         ids = ids % n if mode == "wrap" else ids.clip(0, n - 1) if mode == "clip" else ids
-    return x[(*[slice(None)] * axis, ids)]
+    return x[(*[slice(None)] * axis, ids.copy())]
 
 
 def _along(x: Array, indices: Any, axis: int) -> tuple[Any, ...]:
@@ -291,6 +300,34 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     writable(arr)[_along(arr, indices, axis)] = values
 
 
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> None:
+    x, value = writable(a), as_array(val, writable(a).dtype)
+    if x.ndim != 2 or value.ndim > 1:
+        raise lacking("np.fill_diagonal but for a matrix, and a number or a vector")
+    rows = positions(x.shape[0])[:, None]
+    value = take(value, rows, mode="wrap") if value.ndim else value
+    x.write(where(rows == positions(x.shape[1]), value, x).tensor)
+
+
+@implements(np.ix_)
+def _ix(*args: Any) -> tuple[Any, ...]:
+    return tuple(
+        as_array(each)[(None,) * i + (slice(None),) + (None,) * (len(args) - 1 - i)]
+        for i, each in enumerate(args)
+    )
+
+
+@implements(np.unravel_index)
+def _unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
+    ids, sizes = as_array(indices), as_shape(shape)
+    if _dtypes.is_float(ids.dtype):
+        raise TypeError("np.unravel_index takes integers")
+    message = "an index of np.unravel_index must lie inside the shape. Pass indices that fit"
+    ids = provided((ids >= 0) & (ids < math.prod(sizes)), as_array(ids, INT64), message)
+    return tuple(ids // math.prod(sizes[axis + 1 :]) % n for axis, n in enumerate(sizes))
+
+
 def segment_sum(data: Any, ids: Any, count: Size) -> Any:
     """Sums the rows of `data` by `ids` into `count` rows. An id out of range refuses the call."""
     rows, ids = as_array(data), as_array(ids)
@@ -298,5 +335,6 @@ def segment_sum(data: Any, ids: Any, count: Size) -> Any:
         raise mismatch("segment_sum needs an id for each row", ids, rows)
     shape = lengths([as_size(count), *rows.shape[ids.ndim :]])
     totals = Array(creation.full(context(), shape, 0, dtype=held(rows.dtype)), rows.dtype)
-    _at("add", totals, ids, rows)
+    message = "an id of segment_sum must not be negative. Pass ids from 0 to below the count"
+    _at("add", totals, provided(ids >= 0, ids, message), rows)
     return totals

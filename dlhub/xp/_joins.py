@@ -16,6 +16,7 @@ from dlhub.xp._indexing import positions, take
 from dlhub.xp._numbers import Number, Size, as_size, expression, require
 from dlhub.xp._operands import (
     as_array,
+    as_operand,
     as_shape,
     common_dtype,
     converted,
@@ -62,6 +63,72 @@ def _hstack(tup: Any) -> Any:
 @implements(np.column_stack)
 def _column_stack(tup: Any) -> Any:
     return concat([x if x.ndim > 1 else with_rank(x, 2).T for x in map(as_array, tup)], 1)
+
+
+@implements(np.dstack)
+def _dstack(tup: Any) -> Any:
+    return concat([x if x.ndim > 2 else with_rank(x, 2)[..., None] for x in map(as_array, tup)], 2)
+
+
+@implements(np.block)
+def _block(arrays: Any) -> Any:
+    def depth(part: Any) -> int:
+        return 1 + depth(part[0]) if isinstance(part, list) else 0
+
+    def joined(part: Any, rank: int) -> Any:
+        if not isinstance(part, list):
+            return with_rank(part, rank)
+        parts = [joined(each, rank) for each in part]
+        rank = max(each.ndim for each in parts)
+        return concat([with_rank(each, rank) for each in parts], -depth(part))
+
+    return joined(arrays, depth(arrays))
+
+
+def by_rows(parts: Any) -> Any:
+    """`np.r_`, in which a Python number is weak."""
+    return concat([with_rank(each, 1) for each in _in_one_dtype(parts)])
+
+
+def by_columns(parts: Any) -> Any:
+    """`np.c_`."""
+    columns = [x if x.ndim > 1 else with_rank(x, 2).T for x in _in_one_dtype(parts)]
+    return concat(columns, -1)
+
+
+def _in_one_dtype(parts: Any) -> list[Array]:
+    if any(isinstance(each, slice | str) for each in parts):
+        raise lacking("np.r_ or np.c_ with a slice or a string")
+    dtype = common_dtype(*map(as_operand, parts))
+    return [as_array(each, dtype) for each in parts]
+
+
+@implements(np.insert)
+def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
+    before, _, after, axis = _around(arr, obj, axis, "np.insert")
+    shape = (*before.shape[:axis], *before.shape[axis + 1 :])
+    if as_array(values).ndim > len(shape):
+        raise lacking("np.insert of several slices")
+    new = expand_dims(broadcast_to(as_array(values, before.dtype), shape), axis)
+    return concat([before, new, after], axis)
+
+
+@implements(np.delete)
+def _delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    before, n, after, axis = _around(arr, obj, axis, "np.delete")
+    require(obj < n, "an index inside its axis")
+    return concat([before, after[along(axis, slice(1, None))]], axis)
+
+
+def _around(a: Any, place: Any, axis: int | None, name: str) -> tuple[Array, Size, Array, int]:
+    """What comes before one place on an axis, the axis's length, the rest, and the axis."""
+    if not isinstance(place, int | np.integer | Number):
+        raise lacking(f"{name} at anything but one int")
+    x = as_array(a).ravel() if axis is None else as_array(a)
+    n = x.shape[axis := normalize_axis_index(axis or 0, x.ndim)]
+    for is_inside in (place >= -n, place <= n):
+        require(is_inside, "an index inside its axis")
+    return x[along(axis, slice(place))], n, x[along(axis, slice(place, None))], axis
 
 
 @implements(np.append)
@@ -139,7 +206,7 @@ def _pad(array: Array, pad_width: Any, mode: Any = "constant", *, constant_value
         else:
             ends = expression(before), expression(after)
             x = Array(views.extended(context(), x.tensor, axis, *ends, mode), x.dtype)
-    return x
+    return Array(x.tensor, x.dtype, is_row_major=array.is_row_major)
 
 
 def _padded(x: Array, axis: int, before: Size, after: Size, values: tuple[Any, Any]) -> Any:

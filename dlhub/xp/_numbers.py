@@ -86,6 +86,9 @@ class Number(Dispatching):
     __round__ = __trunc__ = __floor__ = __ceil__ = __divmod__ = __rdivmod__ = _needed
     __format__ = __str__ = bit_length = is_integer = _needed
 
+    def _stands_for(self) -> type:
+        return kind_of(self)
+
     def __repr__(self) -> str:
         return f"<symbolic {kind_of(self).__name__}>"
 

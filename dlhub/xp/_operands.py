@@ -7,8 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from dlhub._compiler.ops import creation, elementwise, joins, scalars, views
-from dlhub._compiler.ops.context import result
-from dlhub._compiler.ops.shapes import Tensor, flattened
+from dlhub._compiler.ops.shapes import Tensor
 from dlhub._compiler.tracing.authors import Unsupported
 from dlhub.xp import _dtypes
 from dlhub.xp._array import Array
@@ -16,8 +15,6 @@ from dlhub.xp._current import context
 from dlhub.xp._dispatch import Dispatching
 from dlhub.xp._dtypes import BOOL, DType, Type, held
 from dlhub.xp._numbers import Number, Size, as_size, expression, is_number, is_surely, kind_of
-
-MAX_CONSTANT_RUNS = 1024  # each is a branch of the compiled code
 
 
 def as_array(value: Any, dtype: DType | None = None) -> Array:
@@ -48,22 +45,10 @@ def is_traced(value: Any) -> bool:
 
 
 def _constant(values: Any) -> Array:
-    """A NumPy array as part of the code, in which a run of equal elements is written once."""
-    ctx, dtype, shape = context(), _dtypes.checked(values.dtype), values.shape
+    dtype = _dtypes.checked(values.dtype.newbyteorder("="))
     if not values.size:
-        return Array(creation.full(ctx, shape, 0, dtype=held(dtype)), dtype)
-    flat = values.astype(held(dtype)).ravel()
-    bits = flat.view(f"u{flat.itemsize}")
-    starts = [0, *(np.flatnonzero(bits[1:] != bits[:-1]) + 1).tolist()]
-    if len(starts) == 1:
-        return Array(creation.full(ctx, shape, flat[0].item(), dtype=held(dtype)), dtype)
-    if len(starts) > MAX_CONSTANT_RUNS:
-        raise Unsupported(
-            f"a constant array may have {MAX_CONSTANT_RUNS} elements, got one of {values.size}",
-            "Pass it as an argument, or compute it with dlhub.xp",
-        )
-    table = creation.table(ctx, [*starts, flat.size], flat[starts].tolist(), dtype=held(dtype))
-    return Array(result(ctx, shape, held(dtype), lambda *i: table(flattened(i, shape))), dtype)
+        return Array(creation.full(context(), values.shape, 0, dtype=held(dtype)), dtype)
+    return Array(creation.constant(context(), values, dtype=held(dtype)), dtype)
 
 
 def converted(x: Array, dtype: DType) -> Array:

@@ -1,6 +1,7 @@
 """Sums of products, and norms."""
 
 import collections
+import functools
 import math
 import string
 from collections.abc import Sequence
@@ -137,10 +138,21 @@ def _vdot(a: Any, b: Any) -> Any:
     return matmul(as_array(a).ravel(), as_array(b).ravel())
 
 
-@implements(np.outer, np.linalg.outer)
+@implements(np.outer)
 def outer(a: Any, b: Any) -> Any:
     """The product of each element of `a` with each of `b`."""
     return as_array(a).ravel()[:, None] * as_array(b).ravel()
+
+
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Any:
+    rank = max(as_array(a).ndim, as_array(b).ndim)
+    x, y, whole = with_rank(a, rank), with_rank(b, rank), slice(None)
+    blocks = x[(whole, None) * rank] * y[(None, whole) * rank]
+    return blocks.copy().reshape([m * n for m, n in zip(x.shape, y.shape, strict=True)])
+
+
+implements(np.linalg.multi_dot)(lambda arrays: functools.reduce(matmul, arrays))
 
 
 @implements(np.vecdot, np.linalg.vecdot)
@@ -202,7 +214,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
 
 
 @implements(np.linalg.norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     axes = axes_of(x, axis)
     if ord is None or len(axes) == 1:
         return vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from dlhub._compiler.ops import reductions, scans
 from dlhub.xp import _dtypes
 from dlhub.xp._array import Array
+from dlhub.xp._control import stop_gradient
 from dlhub.xp._creation import full
 from dlhub.xp._current import context
 from dlhub.xp._dispatch import implements, lacking
@@ -18,7 +19,8 @@ from dlhub.xp._dtypes import BOOL, FLOAT64, INT64, UINT64, DType, held, is_float
 from dlhub.xp._joins import concat
 from dlhub.xp._numbers import Size
 from dlhub.xp._operands import as_array, axes_of, converted, stretched, tensor_in
-from dlhub.xp._shapes import moveaxis
+from dlhub.xp._shapes import moveaxis, squeeze
+from dlhub.xp._ufuncs import provided
 from dlhub.xp._ufuncs import where as choose
 
 
@@ -143,7 +145,8 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     if w.ndim == 1 < x.ndim:
         w = moveaxis(w[(None,) * (x.ndim - 1)], -1, axis)
     w = Array(stretched(converted(w, dtype), x), dtype)
-    return sum_(x * w, axis, keepdims=keepdims) / sum_(w, axis, keepdims=keepdims)
+    total, message = sum_(w, axis, keepdims=keepdims), "weights must not sum to 0. Pass others"
+    return sum_(x * w, axis, keepdims=keepdims) / provided(total != 0, total, message)
 
 
 def _extreme(operator: Any, of_two: np.ufunc, doc: str) -> Callable[..., Any]:
@@ -235,6 +238,29 @@ implements(np.nanmax)(_nan_extreme(max_, -math.inf))
 implements(np.nanmin)(_nan_extreme(min_, math.inf))
 
 
+def _nan_place(place: Callable[..., Any], worst: float) -> Callable[..., Any]:
+    def skipping(a: Array, axis: int | None = None, *, keepdims: bool = False) -> Any:
+        if not is_float(a.dtype):
+            return place(a, axis, keepdims=keepdims)
+        found = place(choose(np.isnan(a), worst, a), axis, keepdims=keepdims)
+        message = "a slice must hold a number, got one that is all NaN. Fill it first"
+        return provided(any_(a == a, axis, keepdims=keepdims), found, message)
+
+    return skipping
+
+
+implements(np.nanargmax)(_nan_place(argmax, -math.inf))
+implements(np.nanargmin)(_nan_place(argmin, math.inf))
+
+
+def _log_of_sum(a: Any, axis: Any, *, keepdims: bool = False) -> Any:
+    x = _as_floats(a, np.exp(as_array(a)).dtype)
+    peak = stop_gradient(max_(x, axis, keepdims=True, initial=-math.inf))
+    shift = choose(np.isfinite(peak), peak, 0)
+    total = np.log(sum_(np.exp(x - shift), axis, keepdims=True)) + shift
+    return total if keepdims else squeeze(total, axes_of(x, axis))[()]
+
+
 def _running(operator: Any, a: Any, axis: int | None, dtype: Any) -> Array:
     x = as_array(a)
     x = converted(x.ravel() if axis is None or not x.ndim else x, dtype := _total_dtype(x, dtype))
@@ -302,6 +328,7 @@ for _key, _function in {
     (np.minimum, "reduce"): min_,
     (np.logical_or, "reduce"): any_,
     (np.logical_and, "reduce"): all_,
+    (np.logaddexp, "reduce"): _log_of_sum,
     (np.add, "accumulate"): cumsum,
     (np.multiply, "accumulate"): cumprod,
     (np.maximum, "accumulate"): functools.partial(_running_extreme, scans.cummax),

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from dlhub._compiler.ops import views
 from dlhub._compiler.ops.shapes import matching_runs
+from dlhub.xp import _dtypes
 from dlhub.xp._array import Array, Link
 from dlhub.xp._current import context
 from dlhub.xp._dispatch import implements, lacking
@@ -33,6 +34,8 @@ def along(axis: int, key: Any) -> tuple[Any, ...]:
 def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
     """The same elements in row-major order. One length may be -1."""
     x, sizes = as_array(a), list(as_shape(shape))
+    if order == "F":
+        return reshape(x.T, sizes[::-1], copy=copy).T
     if order != "C":
         raise lacking(f"reshape with order={order!r}")
     unknown = [axis for axis, n in enumerate(sizes) if n < 0]
@@ -71,12 +74,34 @@ def _quotient(shape: tuple[Size, ...], known: list[Size]) -> Size:
 
 
 @implements(np.ravel)
-def _ravel(a: Any) -> Any:
-    x = as_array(a)
+def _ravel(a: Any, order: str = "C") -> Any:
+    if order not in ("C", "F"):
+        raise lacking(f"ravel with order={order!r}")
+    x = as_array(a).T if order == "F" else as_array(a)
     if x.is_row_major:
         return reshape(x, -1)
     read = functools.partial(views.reshape, context(), shape=lengths([x.size]))
     return x.view_by(Link(x, read, lambda _, new: new, may_be_copy=True))
+
+
+def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+    x = with_rank(as_array(a, None if dtype is None else _dtypes.checked(dtype)), 1)
+    if not x.is_row_major:
+        x = x.view_by(Link(x, lambda same: same, lambda _, new: new, may_be_copy=True))
+        x.is_row_major = True
+    return x
+
+
+def as_strided(x: Array, shape: Any, strides: Any, *, writeable: bool = True) -> Any:
+    """A read-only view, which must lie inside `x`."""
+    sizes, steps = as_shape(shape), as_shape(strides)
+    if len(x.strides) == 0 or len(sizes) != len(steps):
+        raise ValueError("as_strided takes an array, and a stride for each axis")
+    for step in steps:
+        require(step >= 0, "strides that aren't negative")
+        require(step % x.itemsize == 0, "strides of whole elements")
+    named = {"shape": lengths(sizes), "strides": lengths([step // x.itemsize for step in steps])}
+    return x.view_by(Link(x, functools.partial(views.as_strided, context(), **named), None))
 
 
 @implements(np.transpose)
@@ -158,6 +183,13 @@ implements(np.flipud)(lambda m: flip(m, 0))
 implements(np.fliplr)(lambda m: flip(m, 1))
 
 
+@implements(np.rot90)
+def _rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Any:
+    first, second = axes_of(m, axes)
+    turned = flip(m, [(), second, (first, second), first][int(k) % 4])
+    return _swapaxes(turned, first, second) if k % 2 else turned
+
+
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any) -> Any:
     """A read-only view of `array`, repeated along new leading axes and those of length 1."""
@@ -171,13 +203,20 @@ def broadcast_to(array: Any, shape: Any) -> Any:
     return x.view_by(Link(x, read, None))
 
 
-def broadcast_arrays(*args: Any) -> list[Any]:
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any) -> tuple[Any, ...]:
     """The arrays, each broadcast to the shape that they have together."""
     arrays = [as_array(each) for each in args]
-    return [broadcast_to(x, common_shape(arrays)) for x in arrays]
+    return tuple(broadcast_to(x, common_shape(arrays)) for x in arrays)
 
 
-def meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> list[Any]:
+def broadcast_shapes(*shapes: Any) -> tuple[Size, ...]:
+    """The shape that these broadcast to."""
+    return common_shape([broadcast_to(0, shape) for shape in shapes])
+
+
+@implements(np.meshgrid)
+def meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
     """A grid for each vector, along whose own axis it runs."""
     axes = list(range(len(xi)))
     axes[:2] = axes[:2][:: {"xy": -1, "ij": 1}[indexing]]
@@ -185,14 +224,7 @@ def meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> list[Any]:
         as_array(x).ravel()[tuple(_ALL if each == axis else None for each in range(len(xi)))]
         for x, axis in zip(xi, axes, strict=True)
     ]
-    return [x.copy() for x in (lines if sparse else broadcast_arrays(*lines))]
-
-
-# The standard's give lists, and NumPy's tuples.
-implements(np.broadcast_arrays)(lambda *args: tuple(broadcast_arrays(*args)))
-implements(np.meshgrid)(
-    lambda *xi, indexing="xy", sparse=False: tuple(meshgrid(*xi, indexing=indexing, sparse=sparse))
-)
+    return tuple(x.copy() for x in (lines if sparse else broadcast_arrays(*lines)))
 
 
 @implements(np.diagonal)
@@ -236,6 +268,12 @@ def _split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     if is_count and ary.shape[axis] % indices_or_sections:
         raise ValueError("array split does not result in an equal division")
     return parts
+
+
+implements(np.vsplit)(lambda ary, indices_or_sections: _split(ary, indices_or_sections))
+implements(np.hsplit)(
+    lambda ary, indices_or_sections: _split(ary, indices_or_sections, min(ary.ndim - 1, 1))
+)
 
 
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:

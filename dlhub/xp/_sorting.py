@@ -11,12 +11,10 @@ from dlhub.xp._array import Array
 from dlhub.xp._control import stop_gradient
 from dlhub.xp._current import context
 from dlhub.xp._dispatch import implements
-from dlhub.xp._dtypes import FLOAT64, INT64, UINT64, held, is_float
+from dlhub.xp._dtypes import INT64, UINT64, held, is_float
 from dlhub.xp._indexing import take, take_along_axis
-from dlhub.xp._numbers import require
-from dlhub.xp._operands import as_array, axes_of, common_dtype, converted
-from dlhub.xp._reductions import any_, count_nonzero
-from dlhub.xp._shapes import expand_dims, moveaxis
+from dlhub.xp._operands import as_array, common_dtype, converted
+from dlhub.xp._reductions import count_nonzero
 from dlhub.xp._ufuncs import where
 
 
@@ -40,18 +38,9 @@ def sort(
     return take_along_axis(a, argsort(a, axis, descending=descending), axis)
 
 
-@implements(np.median)
-def _median(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
-    axes = axes_of(a, axis)
-    x = moveaxis(a, axes, range(-len(axes), 0))
-    kept = x.shape[: x.ndim - len(axes)]
-    require((n := math.prod(x.shape[len(kept) :])) > 0, "at least one element")
-    rows = sort(x.reshape((*kept, n)))
-    low, high = (take(rows, place, -1) for place in ((n - 1) // 2, n // 2))
-    low, high = (low, high) if is_float(a.dtype) else (converted(e, FLOAT64) for e in (low, high))
-    middle = where(n % 2 == 1, low, (low + high) / 2)
-    middle = where(any_(rows != rows, -1), math.nan, middle)
-    return expand_dims(middle, axes) if keepdims else middle
+# A sorted axis is partitioned at every place.
+implements(np.partition)(lambda a, kth, axis=-1: sort(a, axis))
+implements(np.argpartition)(lambda a, kth, axis=-1: argsort(a, axis))
 
 
 @implements(np.searchsorted)

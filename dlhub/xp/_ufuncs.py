@@ -1,11 +1,12 @@
 """NumPy's ufuncs, and its other functions of single elements."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from dlhub._compiler.arithmetic.requirements import required
 from dlhub._compiler.ops import arithmetic, elementwise, functions
 from dlhub._compiler.tracing.authors import Unsupported
 from dlhub.xp import _dtypes
@@ -37,6 +38,7 @@ _FUNCTIONS = (
     *("exp", "exp2", "log", "log2", "log10", "log1p", "sqrt", "hypot", "sin", "cos"),
     *("tan", "sinh", "cosh", "tanh", "floor", "ceil", "trunc", "rint"),
 )
+_MAY_REFUSE = (np.floor_divide, np.remainder, np.fmod, np.power)
 _INVERSES = ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
 
 # By a ufunc's name, the function of single elements that computes it.
@@ -48,7 +50,9 @@ _OF_ELEMENTS: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x,
     "positive": lambda x: x,
     "conjugate": lambda x: x,
-    "erf": functions.erf,  # these two are SciPy's
+    "erf": functions.erf,  # these four are SciPy's
+    "erfc": functions.erfc,
+    "gammaln": functions.lgamma,
     "expit": functions.sigmoid,
 }
 
@@ -75,6 +79,16 @@ def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
 _where = where  # for `copyto`, which has a parameter of that name
 
 
+def provided(condition: Any, x: Array, message: str) -> Any:
+    """`x`, with each call refused in which a condition on data fails. `message` has the remedy."""
+    ctx, shape = context(), lengths(common_shape([x, test := as_array(condition, BOOL)]))
+    marked = elementwise.apply(
+        ctx, lambda holds: required(holds > 0, message), test.tensor, dtype="bool"
+    )
+    tensor = elementwise.where(ctx, marked, x.tensor, 0, dtype=held(x.dtype), shape=shape)
+    return Array(tensor, x.dtype)
+
+
 def _truth(x: Any) -> Any:
     return as_array(x, BOOL)
 
@@ -95,6 +109,9 @@ def _power(base: Any, exponent: Any) -> Any:
             return square * base if exponent % 2 else square
     if is_float(dtype):
         return _apply(functions.power, [base, exponent], dtype, dtype)
+    if not isinstance(exponent, int):
+        message = "an integer's power must not be negative. Cast the base to a float"
+        base = provided(exponent >= 0, base, message)
     shape, given = lengths(common_shape([base, exponent])), lowered(exponent, dtype)
     powers = elementwise.integer_power(context(), base.tensor, given, dtype=dtype.name, shape=shape)
     return Array(powers, dtype)
@@ -111,6 +128,14 @@ def _expm1(x: Any) -> Any:
     """By way of `tanh`, which unlike C's `expm1` has a derivative and a form for vectors."""
     half = np.tanh(x / 2)
     return where(abs(x) < 1e-17, x, where(abs(x) < 0.5, 2 * half / (1 - half), np.exp(x) - 1))
+
+
+def _cbrt(x: Array) -> Any:
+    """One step of Newton's method mends what 1/3 loses by rounding."""
+    size = abs(converted(x, FLOAT64))
+    root = size ** (1 / 3)
+    root = where((size > 0) & (size < math.inf), root - (root - size / (root * root)) / 3, root)
+    return np.copysign(converted(root, x.dtype), x)
 
 
 def _nextafter(a: Any, b: Any) -> Any:
@@ -132,6 +157,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "float_power": _power,
     "remainder": _remainder,
     "expm1": _expm1,
+    "cbrt": _cbrt,
     "nextafter": _nextafter,
     "reciprocal": lambda x: 1 / x if is_float(x.dtype) else where(abs(x) == 1, x, 0),
     "sign": lambda x: where(x != x, x, as_array(x > 0, x.dtype) - as_array(x < 0, x.dtype)),
@@ -169,7 +195,7 @@ def _compared(ufunc: np.ufunc, operands: list[Any], dtypes: list[DType]) -> Any:
     return _apply(_OF_ELEMENTS[ufunc.__name__], operands, dtype, BOOL)
 
 
-def _called(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any) -> Any:
+def _called(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any) -> Any:
     name, operands = ufunc.__name__, [as_operand(each) for each in inputs]
     if name not in _OF_ELEMENTS and name not in _COMPOSED:
         raise lacking(f"np.{name}")
@@ -184,6 +210,14 @@ def _called(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any) -> Any:
     is_negation = name == "invert" and result == BOOL
     function = arithmetic.logical_not if is_negation else _OF_ELEMENTS[name]
     return _apply(function, operands, dtypes[0], result)
+
+
+def harmless(ufunc: np.ufunc, inputs: Sequence[Any], mask: Any) -> Sequence[Any]:
+    """The inputs, with 1 for each integer divisor or power that a mask leaves out."""
+    if mask is True or ufunc not in _MAY_REFUSE or not isinstance(last := inputs[1], Dispatching):
+        return inputs
+    dtype = common_dtype(*map(as_operand, inputs))
+    return inputs if is_float(dtype) else (inputs[0], where(mask, as_array(last, dtype), True))
 
 
 @implements(np.ufunc)
@@ -207,7 +241,7 @@ def _ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
     elif others or set(named) - {"dtype"}:
         raise lacking(f"{name} with {next(iter(set(named) - {'dtype'}), 'two outputs')}")
     else:
-        result = _called(ufunc, inputs, named.get("dtype"))
+        result = _called(ufunc, harmless(ufunc, inputs, mask), named.get("dtype"))
     if out is not None:
         copyto(out, result, casting, mask)
         return out
@@ -290,6 +324,41 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
     x, y = as_array(a), b * 1.0 if is_number(b) else as_array(b) * 1.0
     close = ((abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y)) | (x == y)
     return close | (np.isnan(x) & np.isnan(y)) if equal_nan else close
+
+
+implements(np.fix)(lambda x: np.trunc(x))
+implements(np.isposinf)(lambda x: x == math.inf)
+implements(np.isneginf)(lambda x: x == -math.inf)
+implements(np.iscomplexobj)(lambda x: False)
+implements(np.isrealobj)(lambda x: True)
+
+
+@implements(np.allclose)
+def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    return _isclose(a, b, rtol, atol, equal_nan).all()
+
+
+@implements(np.array_equal)
+def _array_equal(a1: Any, a2: Any) -> Any:
+    x, y = as_array(a1), as_array(a2)
+    return x.shape == y.shape and (x == y).all()
+
+
+@implements(np.isin)
+def isin(
+    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
+) -> Any:
+    """Whether each of `element` is among `test_elements`."""
+    found = (as_array(element)[..., None] == as_array(test_elements).ravel()).any(-1)
+    return ~found if invert else found
+
+
+@implements(np.choose)
+def _choose(a: Any, choices: Any) -> Any:
+    ids, options = as_array(a), list(choices)
+    chosen = _select([ids == i for i in range(len(options) - 1)], options[:-1], options[-1])
+    message = "an index of np.choose must be that of a choice. Pass indices that fit"
+    return provided((ids >= 0) & (ids < len(options)), chosen, message)
 
 
 @implements(np.real)

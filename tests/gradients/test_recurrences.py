@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import torch
 from gradients.catalogue import assert_same_derivatives, random
-from tvm import te
+from tvm import te, topi
 
 import dlhub
 from support.kernels import script
@@ -146,3 +146,40 @@ def test_no_steps_give_no_gradient():
     x, w = random(0, 3).requires_grad_(), random(3, 3).requires_grad_()
     kernel_of(CASES["two states"][0])(x, w).sum().backward()
     assert (x.grad.shape, w.grad.abs().sum()) == ((0, 3), 0)
+
+
+def test_a_te_scan_has_both_modes():
+    @dlhub.kernel(signature="x: T[n, d], w: T[d, d]")
+    def recurrent(x, w):
+        state, k = te.placeholder(x.shape, x.dtype), te.reduce_axis((0, x.shape[1]))
+        mixed = te.compute(x.shape, lambda t, j: te.sum(w[j, k] * te.tanh(state[t - 1, k]), k))
+        update = te.compute(x.shape, lambda t, j: mixed[t, j] + x[t, j])
+        return te.scan(te.compute((1, x.shape[1]), lambda _, j: x[0, j]), update, state, [x])
+
+    def in_torch(x, w):
+        return torch.cat([x[:1], scanned(lambda h, row: w @ h.tanh() + row, x[0], x[1:])])
+
+    for steps in (5, 1):
+        inputs = (random(steps, 3).requires_grad_(), random(3, 3, seed=1).requires_grad_())
+        assert_same_derivatives(recurrent, in_torch, inputs)
+
+
+def test_a_te_scan_that_reads_ahead_is_refused():
+    def ahead(x):
+        state = te.placeholder(x.shape, x.dtype)
+        update = te.compute(x.shape, lambda t: state[t] + x[t])
+        return te.scan(te.compute((1,), lambda _: x[0]), update, state)
+
+    with pytest.raises(dlhub.ArgumentError, match="state at an earlier step"):
+        dlhub.kernel(ahead)(random(3))
+
+
+def test_topis_running_totals_have_both_modes():
+    def in_te(x):
+        flat = topi.reshape(topi.cumsum(x), x.shape)
+        return topi.cumsum(x, -1, exclusive=True) + topi.cumprod(x, 0) * flat
+
+    def in_torch(x):
+        return x.cumsum(-1) - x + x.cumprod(0) * x.ravel().cumsum(0).reshape(x.shape)
+
+    assert_same_derivatives(dlhub.kernel(in_te), in_torch, (random(4, 3).requires_grad_(),))

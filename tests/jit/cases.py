@@ -156,6 +156,33 @@ FAMILIES = {
         lambda v: (np.arange(v.shape[0]), np.linspace(0, 1, v.size), np.eye(v.size, k=1)),
         lambda v: (np.arange(7, 0, -2), np.arange(0.5, 2, 0.4), np.array([v[0], 1]), TAPS),
     ],
+    "samples": [
+        lambda x, v: np.interp(x * 2, np.arange(6) - 2.5, v, left=9),
+        lambda odd: np.interp(odd, [-4, 0, 3], [np.inf, 1, 2]),
+        lambda x, v: (np.gradient(x, 0.5), np.gradient(x, (v * v).cumsum(), axis=1)),
+        lambda i, x: (np.gradient(i, edge_order=2), np.trapezoid(x, dx=2, axis=0), np.sinc(i / 2)),
+        lambda v, i: (np.trapezoid(v, i), np.polyval([2, 0, 1], v), np.vander(i, 3), np.cbrt(i)),
+    ],
+    "statistics": [
+        lambda x, v: (np.cov(x), np.cov(x, rowvar=False, bias=True), np.corrcoef(v, x[0])),
+        lambda x: (np.quantile(x, 0.3, 1), np.percentile(x, [0, 40, 100], keepdims=True)),
+        lambda v, u: (np.bincount(u % 4, v, 5), np.digitize(v, [1, 0, -1]), np.isin(u, [3, 7])),
+        lambda x, i: (np.histogram(x, 4), np.histogram(i, 3, (0, 12), density=True)),
+        lambda odd: (np.nanargmax(odd), np.isposinf(odd), np.cbrt(odd), np.allclose(odd, odd)),
+    ],
+    "blocks": [
+        lambda x, v: (np.kron(x, v[:2]), np.block([[x, x], [v, v]]), np.dstack([x, x])),
+        lambda x, v: (np.r_[0, v], np.c_[x, x[:, 0]], np.insert(x, 0, 1, 1), np.delete(v, -1)),
+        lambda x, ids: (np.rot90(x), np.rot90(x, -1), x.ravel("F"), x[np.ix_(ids, [0, 2])]),
+        lambda w, i: (
+            np.linalg.matrix_power(w[:3], 3),
+            np.choose(i % 2, [i, 0.5]),
+            np.hsplit(i, 2),
+        ),
+        lambda cube: [
+            f(cube) for f in (np.linalg.trace, np.linalg.diagonal, np.linalg.matrix_norm)
+        ],
+    ],
     "sorting": [
         lambda x: (np.sort(x), x.argsort(0), np.median(x, 1)),
         lambda odd, big: (np.sort(odd), np.sort(big)),

@@ -164,14 +164,15 @@ def in_a_step(x):
         (lambda x, y: x[x > 0].sum(), "depends on the mask's values. Keep the shape with np.where"),
         (lambda x, y: np.nonzero(x), "np.nonzero depends on an array's values"),
         (lambda x, y: np.fft.fft(x), "dlhub.jit has no np.fft.fft"),
-        (lambda x, y: np.cbrt(x), "dlhub.jit has no np.cbrt"),
+        (lambda x, y: np.spacing(x), "dlhub.jit has no np.spacing"),
         (lambda x, y: np.sort(x, order="a"), "dlhub.jit has no np.sort with these arguments"),
         (lambda x, y: x.view("int32"), "dlhub.jit has no ndarray.view"),
         (lambda x, y: x * 1j, "can't compute in complex128"),
         (lambda x, y: x.astype("uint8") + 300, "300 out of bounds for uint8"),
         (lambda x, y: np.add(x, 1, out=x.astype(int)), "can't write float32 to an array of int64"),
         (lambda x, y: np.add(x, 1, out=X), "writes traced values to a NumPy array"),
-        (lambda x, y: SCALE[y.argmax()], "dlhub.xp"),
+        (lambda x, y: np.float32(x), "Cast with .astype"),
+        (lambda x, y: np.bincount(y.astype(int)), "Give it minlength="),
         (lambda x, y: np.broadcast_to(y, (3, 2)).fill(0), "read-only view"),
         (lambda x, y: x[0, 0, 0], "too many indices"),
         (lambda x, y: x.sum(2), "axis 2 is out of bounds"),
@@ -186,6 +187,20 @@ def test_a_refusal_names_the_line_and_the_cause(function, message):
     with pytest.raises(dlhub.ArgumentError, match=re.escape(message)) as caught:
         dlhub.jit(function)(X.copy(), X[:, 0].copy())
     assert re.search(r"at test_calls.py:\d+, in `", str(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda i: i**i, "an integer's power must not be negative"),
+        (lambda i: i ** (len(i) - 3), "an integer's power must not be negative"),
+        (lambda i: np.bincount(i + 1, minlength=3), "from 0 to below minlength"),
+        (lambda i: xp.segment_sum(i, i, 3), "an id of segment_sum must not be negative"),
+    ],
+)
+def test_values_that_numpy_would_refuse_refuse_the_call(function, message):
+    with pytest.raises(dlhub.ArgumentError, match=message):
+        dlhub.jit(function)(np.int32([2, -1]))
 
 
 def test_an_index_is_checked_in_the_call():
@@ -206,12 +221,3 @@ def test_an_index_is_checked_in_the_call():
 def test_a_te_kernel_that_is_written_as_numpy_is_sent_here(function, message):
     with pytest.raises(dlhub.ArgumentError, match=re.escape(message) + ".*for dlhub.jit"):
         dlhub.kernel(function)(X[0])
-
-
-def test_a_kernel_is_not_inlined_where_it_would_mean_something_else():
-    double, ruled = dlhub.kernel(lambda x: x * 2), dlhub.jit(lambda x: x * 2)
-    ruled.defvjp(lambda inputs, outputs, grads: grads)
-    with pytest.raises(dlhub.ArgumentError, match="is written in te"):
-        dlhub.jit(lambda x: double(x))(X)
-    with pytest.raises(dlhub.ArgumentError, match="has a gradient rule"):
-        dlhub.jit(lambda x: ruled(x))(X)

@@ -8,8 +8,9 @@ import pytest
 
 import dlhub
 from dlhub import xp
-from jit.against_numpy import assert_like_numpy, in_numpy, in_one_kernel
+from jit.against_numpy import assert_like_numpy, in_numpy, in_one_kernel, picked
 from jit.cases import ARRAYS, FAMILIES
+from jit.functions import FUNCTIONS
 
 
 @functools.cache
@@ -22,6 +23,11 @@ def results_of(family):
 )
 def test_an_expression_is_numpys(family, position):
     assert_like_numpy(results_of(family)[position], in_numpy(FAMILIES[family][position], ARRAYS))
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_a_whole_function_is_numpys(function):
+    assert_like_numpy(dlhub.jit(function)(*picked(function, ARRAYS)), in_numpy(function, ARRAYS))
 
 
 def test_one_variant_serves_every_size():

@@ -3,9 +3,11 @@
 A program is source text, so that a failure prints something to paste. `np` in it is either library.
 """
 
+import math
 import random
 
 import numpy as np
+import torch
 
 # `{a}` and `{b}` are earlier values, `{key}` indexes `{a}`, and `{axis}` is one of its axes.
 EXPRESSIONS = [
@@ -66,3 +68,21 @@ def function(source, library):
     names = {"np": library}
     exec(source, names)
     return names["f"]
+
+
+def weights_for(result):
+    return np.cos(np.arange(math.prod(result.shape), dtype=float)).reshape(tuple(result.shape))
+
+
+def gradients(f, arrays):
+    """Of the sum of every result, each weighted by `weights_for` it."""
+    x, y, ids = map(torch.tensor, arrays)
+    results = f(x.requires_grad_(), y.requires_grad_(), ids)
+    loss = sum((each * torch.tensor(weights_for(each))).sum() for each in results)
+    return torch.autograd.grad(loss, (x, y), materialize_grads=True)
+
+
+def gradients_in_torch(source, arrays):
+    # torch keeps what it needs for a gradient, whatever is written over it.
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        return gradients(function(source, torch), arrays)

@@ -29,6 +29,7 @@ _FOLDING = {
     ("_OpMul", "multiply"): operator.mul,
     ("_OpDiv", "divide"): operator.truediv,
 }
+_hooking: list[set[int]] = []  # the threads of each `hooked` that is open
 
 
 def as_written() -> contextlib.AbstractContextManager[None]:
@@ -45,6 +46,8 @@ def hooked(hooks: Iterable[Hook]) -> Iterator[None]:
     """Replace some of TVM's functions for a while. Other threads go on getting the originals."""
     threads = {threading.get_ident()}
     with compiler_lock, contextlib.ExitStack() as restore:
+        _hooking.append(threads)
+        restore.callback(_hooking.pop)
         restore.callback(threads.clear)  # a module that is imported meanwhile may keep a hook
         for owner, name, hook in hooks:
             original = getattr(owner, name)
@@ -53,6 +56,16 @@ def hooked(hooks: Iterable[Hook]) -> Iterator[None]:
             else:
                 restore.callback(setattr, owner, name, original)
             setattr(owner, name, _on(threads, hook, original))
+        yield
+
+
+@contextlib.contextmanager
+def unhooked() -> Iterator[None]:
+    """Within `hooked`, get the originals for a while: one trace's hooks aren't for another."""
+    with compiler_lock, contextlib.ExitStack() as restore:
+        for threads in _hooking:
+            restore.callback(threads.update, set(threads))
+            threads.clear()
         yield
 
 

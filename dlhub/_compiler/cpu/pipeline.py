@@ -11,7 +11,7 @@ from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler.arithmetic import sums
 from dlhub._compiler.arithmetic.expansion import expanded
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
-from dlhub._compiler.cpu import levels, masks, math, runtime, scratch, threads
+from dlhub._compiler.cpu import constants, levels, masks, math, runtime, scratch, threads
 from dlhub._compiler.cpu.math.instructions import CpuInstructions
 from dlhub._compiler.cpu.schedule import program as cpu
 from dlhub._compiler.host import callers
@@ -73,6 +73,7 @@ def _lowered(
     short = sums.SHORT if schedule else sums.SHORT_AS_WRITTEN
     host = target.with_host(target)
     passes = {
+        "load_constants": on_each(lambda f: constants.as_parameters(f, texts)),
         "schedule": on_each(lambda f: cpu.scheduled(f, target) if schedule else f),
         "bind_target": tirx.transform.BindTarget(host),
         "seal": on_each(lambda f: with_hidden_divisors(sealed(f, is_float_sum))),
@@ -88,6 +89,7 @@ def _lowered(
         "unroll": tirx.transform.UnrollLoop(),
         "simplify": on_each(_simplified),
         # Nothing is simplified from here on.
+        "define_constants": on_each(constants.as_data),
         "chunk_loops": on_each(threads.with_chunked_loops),
         "mark_entry": tirx.transform.AnnotateEntryFunc(),
         "pack_arguments": tirx.transform.MakePackedAPI(),

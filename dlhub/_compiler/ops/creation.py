@@ -1,13 +1,17 @@
 """Tensors made from numbers."""
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from dlhub._compiler.ops.context import Context, result
-from dlhub._compiler.ops.scalars import Scalar, accumulator_dtype, cast, like, widened
-from dlhub._compiler.ops.shapes import Shape, Tensor, broadcast, same, size
+from dlhub._compiler.ops.scalars import Scalar, accumulator_dtype, cast, like
+from dlhub._compiler.ops.shapes import Shape, Tensor, broadcast, flattened, same, size
+from dlhub._compiler.tir.constants import element_of
+
+_FEW_RUNS = 4  # of equal elements. So few are cheaper as choices than as data
 
 
 def full(ctx: Context, shape: Shape, value: Tensor | Scalar, *, dtype: str) -> Tensor:
@@ -15,20 +19,25 @@ def full(ctx: Context, shape: Shape, value: Tensor | Scalar, *, dtype: str) -> T
     return result(ctx, shape, dtype, lambda *i: broadcast(value, i))
 
 
-def table(ctx: Context, starts: Sequence[int], values: Sequence[float], *, dtype: str) -> Tensor:
-    """A vector with each of `values` from its start up to the next. The last start is its end.
+def constant(ctx: Context, values: Any, *, dtype: str) -> Tensor:
+    """A NumPy array or a list, with some elements, as part of the code. `dtype` is no half type."""
+    shape, flat = np.shape(values), np.asarray(values, dtype).ravel()
+    words = flat.view(f"u{flat.itemsize}")
+    starts = [0, *(np.flatnonzero(words[1:] != words[:-1])[:_FEW_RUNS] + 1).tolist()]
 
-    The values become part of the code, as a bisection of choices.
-    """
-
-    def element(i: Scalar, low: int, high: int) -> Scalar:
+    def chosen(position: Scalar, low: int, high: int) -> Scalar:
         if high - low == 1:
-            return widened(cast(values[low], dtype))
+            return cast(flat[starts[low]].item(), dtype)
         middle = (low + high) // 2
-        halves = element(i, low, middle), element(i, middle, high)
-        return tirx.if_then_else(i < size(starts[middle]), *halves)
+        halves = chosen(position, low, middle), chosen(position, middle, high)
+        return tirx.if_then_else(position < size(starts[middle]), *halves)
 
-    return result(ctx, [starts[-1]], dtype, lambda i: element(i, 0, len(values)))
+    def element(*i: Scalar) -> Scalar:
+        if len(starts) <= _FEW_RUNS:
+            return chosen(flattened(i, shape), 0, len(starts))
+        return element_of((words if dtype == "bool" else flat).reshape(shape), i)
+
+    return result(ctx, shape, dtype, element)
 
 
 def arange(

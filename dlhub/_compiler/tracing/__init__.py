@@ -2,7 +2,7 @@
 
 import ast
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tvm import ir, te, tirx
@@ -17,38 +17,48 @@ from dlhub._compiler.targets import refusing_deep_nests
 from dlhub._compiler.tir.aliases import Expr, IrNode
 from dlhub._compiler.tir.dtypes import is_narrow_float
 from dlhub._compiler.tir.rewrites import refusal, with_statements
-from dlhub._compiler.tracing import operators
+from dlhub._compiler.tracing import operators, scans
 from dlhub._compiler.tracing.authors import explained
+from dlhub._compiler.tracing.calls import TeCalls
+from dlhub._compiler.tracing.context import CheckingContext
+from dlhub._compiler.tracing.cuts import composed_rule, sources_of
 from dlhub._compiler.tracing.decisions import Decisions
+from dlhub._compiler.tracing.inlining import inlined
 from dlhub._compiler.tracing.precision import with_precision
 from dlhub._compiler.tracing.reductions import check_reductions
 from dlhub._compiler.tracing.symbols import Symbols
 from dlhub._compiler.transforms.identities import with_identities
+from dlhub._kernels.core import KernelCore
 from dlhub._kernels.generic.forms import Form
 from dlhub._kernels.generic.template import Template
-from dlhub._kernels.kernel import Kernel
+from dlhub._kernels.kernel import Kernel, core_of
 from dlhub._signatures.signature import Access, Signature
 
 
 def trace(template: Template, form: Form, *, options: CompileOptions, copy: bool | None) -> Kernel:
     """Run the template's function on placeholders for one form of call, and read the result."""
     try:
-        function = _traced(template, form)
+        function, callees = _traced(template, form)
     except ArgumentError as error:
         # Only the function knows whether it takes a 0-d array as a tensor or as a number.
         if template.signature is not None or (other := form.with_scalars()) == form:
             raise
         try:
-            function, form = _traced(template, other), other
+            (function, callees), form = _traced(template, other), other
         except ArgumentError:
             raise error from error.__cause__
-    return kernel_of(function, form, options, copy)
+    return kernel_of(function, callees, form, options, copy)
 
 
 def kernel_of(
-    function: tirx.PrimFunc, form: Form, options: CompileOptions, copy: bool | None
+    traced: tirx.PrimFunc,
+    callees: Sequence[KernelCore],
+    form: Form,
+    options: CompileOptions,
+    copy: bool | None,
 ) -> Kernel:
     """The kernel for a traced function, which takes the form's inputs and then its outputs."""
+    function = inlined(traced, sources_of(callees)) if callees else traced
     inputs = list(form.inputs)
     outputs = tuple(range(len(inputs), len(function.params)))
     program, declared, _ = read(function, options, outputs=outputs)
@@ -70,7 +80,10 @@ def kernel_of(
         program, _, _ = read(function, options, signature=Signature(tuple(layouts)), outputs=())
     pairs = enumerate(zip(inputs, parameters, strict=False))
     program.python_floats = frozenset(i for i, (old, new) in pairs if old.dtype != new.dtype)
-    return Kernel(program, Signature(tuple(parameters)), copy=copy)
+    kernel = Kernel(program, Signature(tuple(parameters)), copy=copy)
+    if rule := composed_rule(core_of(kernel), traced, callees):
+        kernel.defvjp(rule)
+    return kernel
 
 
 def check_dtypes(name: str, form: Form) -> None:
@@ -82,7 +95,7 @@ def check_dtypes(name: str, form: Form) -> None:
             )
 
 
-def _traced(template: Template, form: Form) -> tirx.PrimFunc:
+def _traced(template: Template, form: Form) -> tuple[tirx.PrimFunc, list[KernelCore]]:
     name, symbols = template.name, Symbols(form.inputs)
     check_dtypes(name, form)
     values = [ast.literal_eval(i) if isinstance(i, str) else symbols.of(i) for i in form.items]
@@ -92,8 +105,9 @@ def _traced(template: Template, form: Form) -> tirx.PrimFunc:
     is_inferred, sizes = template.signature is None, symbols.sizes
     scalars = [each for each in inputs if isinstance(each, ir.Var)]
     decisions = Decisions(sizes, scalars, sizes_differ=is_inferred)
-    hooks = [*operators.hooks(symbols.is_size), *decisions.hooks()]
-    with _explaining(template, form), as_written(), hooked(hooks):
+    hooks = [*operators.hooks(symbols.is_size), *decisions.hooks(), *scans.hooks()]
+    calls = TeCalls(ctx := CheckingContext(name, sizes))
+    with _explaining(template, form), as_written(), hooked(hooks), calls.taking():
         result = template.function(*values[:count], **named)
     results: list[IrNode] = (
         list(result) if isinstance(result, tuple | list) and result else [result]
@@ -104,7 +118,7 @@ def _traced(template: Template, form: Form) -> tirx.PrimFunc:
                 f"{name} must return a te tensor or a tuple of them, got {type_name(each)}. "
                 "Make one with te.compute(shape, ...)"
             )
-    check_reductions(name, results, sizes if is_inferred else ())
+    check_reductions(name, results, [*sizes, *scalars], sizes if is_inferred else ())
     tensors = list(inputs)
     for each in results:
         if any(map(each.same_as, tensors)):  # an output needs a buffer of its own
@@ -115,7 +129,7 @@ def _traced(template: Template, form: Form) -> tirx.PrimFunc:
         function = te.create_prim_func(tensors)
     with refusing_deep_nests(name):
         function = with_precision(with_identities(function), scalars if is_inferred else (), sizes)
-    return _assuming(name, decisions.assumed, function).with_attr("global_symbol", name)
+    return ctx.with_checks(_assuming(name, decisions.assumed, function)), calls.callees
 
 
 def _copy(tensor: IrNode, name: str) -> IrNode:

@@ -69,7 +69,7 @@ def explained(name: str, call: str, error: Exception, remedy: str = "") -> Argum
     place = _innermost(traceback.walk_tb(error.__traceback__))
     problem = str(error).strip().partition("\n")[0].rstrip(".")[:300]
     if isinstance(error, Unsupported):
-        event, remedy = "is refused", error.remedy
+        event, problem, remedy = "is refused", str(error), error.remedy
     elif not remedy and (slips := [s for text, s in _SLIPS.items() if re.search(text, problem)]):
         event, (problem, remedy) = "is refused", slips[0]
         remedy += ", or write the function as NumPy for dlhub.jit"

@@ -24,24 +24,14 @@ from dlhub._kernels.generic.forms import NeedsValues
 from dlhub._signatures.signature import ANY_SIZE, Kind, Parameter, Signature
 
 
-class KernelContext(Context):
-    """One trace of a kernel. `inputs` has a placeholder or a variable for each of its parameters.
+class CheckingContext(Context):
+    """One trace of a kernel, which gathers the checks of its sizes."""
 
-    With `python_floats`, its float scalars are float64, whatever the parameters say.
-    """
-
-    def __init__(self, kernel: str, parameters: Signature, *, python_floats: bool) -> None:
+    def __init__(self, kernel: str, sizes: Sequence[Scalar]) -> None:
         super().__init__(Sizes(), "result")
-        if python_floats:
-            parameters = Signature(tuple(map(_in_float64, parameters)))
-        self._kernel, self._symbols = kernel, Symbols(parameters)
-        self.inputs = [self._symbols.of(parameter) for parameter in parameters]
-        self.needed: set[str] = set()  # kept too, as C code may swallow the exception
-        self._checks: dict[str, tirx.Stmt] = {}
-        scalars = [each for each in self.inputs if isinstance(each, ir.Var)]
-        for size in self._symbols.sizes:
+        self._kernel, self._checks = kernel, dict[str, tirx.Stmt]()
+        for size in sizes:
             self.sizes.add(size)
-        self._variables = {*self._symbols.sizes, *scalars}
 
     def check(self, condition: Scalar, needed: str) -> None:
         if not find(condition, ir.Var):
@@ -55,6 +45,28 @@ class KernelContext(Context):
 
     def refuse(self, case: str, remedy: str) -> NoReturn:
         raise Unsupported(f"it can't be compiled {case}", remedy)
+
+    def with_checks(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        """`function` starting with the checks, under the kernel's name."""
+        function = starting_with(list(self._checks.values()), function)
+        return function.with_attr("global_symbol", self._kernel)
+
+
+class KernelContext(CheckingContext):
+    """One trace for `jit`. `inputs` has a placeholder or a variable for each of its parameters.
+
+    With `python_floats`, its float scalars are float64, whatever the parameters say.
+    """
+
+    def __init__(self, kernel: str, parameters: Signature, *, python_floats: bool) -> None:
+        if python_floats:
+            parameters = Signature(tuple(map(_in_float64, parameters)))
+        self._symbols = Symbols(parameters)
+        self.inputs = [self._symbols.of(parameter) for parameter in parameters]
+        super().__init__(kernel, self._symbols.sizes)
+        self.needed: set[str] = set()  # kept too, as C code may swallow the exception
+        scalars = [each for each in self.inputs if isinstance(each, ir.Var)]
+        self._variables = {*self._symbols.sizes, *scalars}
 
     def decide(self, condition: Scalar) -> bool:
         """A condition's truth in every call. If it varies, its variables are made static."""
@@ -102,8 +114,7 @@ class KernelContext(Context):
         function = te.create_prim_func([*self.inputs, *results])
         if updates:
             function = _written_back(function, list(updates))
-        function = starting_with(list(self._checks.values()), function)
-        return function.with_attr("global_symbol", self._kernel)
+        return self.with_checks(function)
 
 
 def arguments_behind(tensor: Tensor) -> list[str]:

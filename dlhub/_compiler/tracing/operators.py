@@ -30,6 +30,8 @@ _OF_TENSORS = (
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
 )
 _HIGHEST_FLOAT32 = float(np.finfo(np.float32).max)
+# What `te.sum` calls for a number as its axis, under whatever name it was imported.
+_IN_SUM = te.sum.__closure__[te.sum.__code__.co_freevars.index("_reduce_directly")]
 
 
 def hooks(is_size: Callable[[Expr], bool]) -> list[Hook]:
@@ -37,8 +39,6 @@ def hooks(is_size: Callable[[Expr], bool]) -> list[Hook]:
     slashes = itertools.product(
         (on_expressions, on_expressions.ExprOp, on_tensors), ("__truediv__", "__rtruediv__")
     )
-    # What `te.sum` calls for a number as its axis, under whatever name it was imported.
-    in_sum = te.sum.__closure__[te.sum.__code__.co_freevars.index("_reduce_directly")]
     return [
         *((scalar_api, name, _promoting) for name in _OF_SCALARS),
         *((topi.cpp, name, _promoting) for name in _OF_TENSORS),
@@ -49,7 +49,7 @@ def hooks(is_size: Callable[[Expr], bool]) -> list[Hook]:
         (topi.cpp, "sum", _counting),
         *((tirx._ffi_api, name, _testing) for name in ("isnan", "isinf", "isfinite")),
         *((owner, name, _reducing) for owner in (te, tirx) for name in ("sum", "max", "min")),
-        (in_sum, "cell_contents", _summing),
+        (_IN_SUM, "cell_contents", _summing),
     ]
 
 

@@ -51,11 +51,12 @@ def scanned(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The carries after `length` steps, and each of the step's `results` stacked."""
     steps = steps_of([*(each.after for each in carries), *results])
-    carried = _dependents(steps, [each.before.op for each in carries])
-    varying = carried | _dependents(steps, [each.part.op for each in slices])
+    carried = dependents(steps, [each.before.op for each in carries])
+    varying = carried | dependents(steps, [each.part.op for each in slices])
     if any(isinstance(step, te.ExternOp) for step in varying):
         raise Unsupported(
-            "a scan's step can't hold a scan, a sort, a search or a scatter",
+            "a scan's step can't hold a scan, a sort, a search, a scatter, an integer power, or a "
+            "call of a kernel that has a rule or isn't written as NumPy",
             "Do that for all steps at once, outside the scan",
         )
     stacked: dict[IrNode, Element] = {each.part.op: each.whole for each in slices}
@@ -81,7 +82,8 @@ def scanned(
     return lasts, list(map(whole, results))
 
 
-def _dependents(steps: Sequence[IrNode], sources: Sequence[IrNode]) -> set[IrNode]:
+def dependents(steps: Sequence[IrNode], sources: Sequence[IrNode]) -> set[IrNode]:
+    """The `sources`, and those of the steps that follow from them."""
     found = set(sources)
     for step in steps:
         if any(x.op in found for x in step.input_tensors):
@@ -129,7 +131,7 @@ def _histories(
 
         def filled(buffer: Buffer, t: Scalar, element: Element) -> Stmt:
             shape = list(buffer.ty.shape)[1:]
-            return for_each(shape, lambda *i: _store(buffer, [t, *i], element(*i)))
+            return for_each(shape, lambda *i: store(buffer, [t, *i], element(*i)))
 
         def iteration(t: Scalar) -> Stmt:
             inner = zip(stored, buffers[len(carries) :], strict=True)
@@ -163,7 +165,7 @@ def _is_stored(step: IrNode, cycle: Sequence[IrNode]) -> bool:
     return len(reads) > 1 or any(isinstance(each.body[0], te.Reduce) for each in reads)
 
 
-def _store(buffer: Buffer, index: Index, value: Scalar) -> Stmt:
+def store(buffer: Buffer, index: Index, value: Scalar) -> Stmt:
     """`buffer[index] = value`, with a reduction written out as its loops."""
     if not isinstance(value, te.Reduce):
         return assign(buffer, index, value)

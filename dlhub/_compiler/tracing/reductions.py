@@ -9,13 +9,18 @@ from dlhub._base.errors import ArgumentError
 from dlhub._compiler.arithmetic.building import steps_of
 from dlhub._compiler.tir.aliases import Expr, IrNode
 from dlhub._compiler.tir.expressions import constant, same
-from dlhub._compiler.tir.nodes import dtype_of, is_element, operation
+from dlhub._compiler.tir.nodes import dtype_of, find, is_element, operation
 
 
-def check_reductions(name: str, results: Sequence[IrNode], unequal: Collection[Expr]) -> None:
-    """`unequal` has the sizes that are known to differ from each other and from 1."""
+def check_reductions(
+    name: str, results: Sequence[IrNode], symbols: Collection[Expr], unequal: Collection[Expr]
+) -> None:
+    """Of the function's `symbols`, the `unequal` sizes differ from each other and from 1."""
     for step in steps_of(results):
-        if not isinstance(step, te.ComputeOp) or not isinstance(body := step.body[0], te.Reduce):
+        if not isinstance(step, te.ComputeOp):
+            continue
+        if not isinstance(body := step.body[0], te.Reduce):
+            _check_axes(name, step, symbols)
             continue
         has_start = body.init and not same(body.init, body.combiner.identity_element)
         if has_start or constant(body.condition) != 1:
@@ -30,6 +35,21 @@ def check_reductions(name: str, results: Sequence[IrNode], unequal: Collection[E
             )
         for axis in body.axis if unequal else ():
             _check_lengths(name, axis, list(_elements(body.source)), set(unequal))
+
+
+def _check_axes(name: str, step: IrNode, symbols: Collection[Expr]) -> None:
+    """A compute that isn't a reduction has only its own axes to index by."""
+    bound = {
+        *symbols,
+        *(axis.var for axis in step.axis),
+        *(x.var for x in find(step.body, tirx.Let)),
+    }
+    indices = [list(call.args)[1:] for call in find(step.body, ir.Call) if is_element(call)]
+    for variable in (each for each in find(indices, ir.Var) if each not in bound):
+        raise ArgumentError(
+            f"{name}: {step.name} indexes by {variable.name}, which is none of its axes, and "
+            "doesn't reduce over it. Make its value te.sum(..., axis) or another reduction"
+        )
 
 
 def _check_lengths(name: str, axis: IrNode, elements: list[Expr], unequal: set[Expr]) -> None:

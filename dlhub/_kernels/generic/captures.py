@@ -19,9 +19,9 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from dlhub._kernels.kernel import Kernel
+from dlhub._kernels.kernel import Kernel, core_of
 
-_LIBRARIES = sys.stdlib_module_names | {"dlhub", "jax", "numpy", "torch", "tvm", "tvm_ffi"}
+LIBRARIES = sys.stdlib_module_names | {"dlhub", "jax", "numpy", "scipy", "torch", "tvm", "tvm_ffi"}
 _NAMESPACES = (type, ModuleType, SimpleNamespace, argparse.Namespace)
 _PLAIN = (bool, int, float, str)
 _MAX_ITEMS = 16  # of a list or a dict; each costs every call a few nanoseconds
@@ -66,7 +66,7 @@ def captures_of(function: Callable[..., object]) -> list[Capture]:
             own, leads = _inside(value, names)
             found += [capture for capture in own if not _is_fixed(capture.value)]
             for each in (*leads, *(capture.value for capture in own)):
-                if id(each) not in seen and not _is_library(each):
+                if id(each) not in seen and not is_library(each):
                     seen.add(id(each))
                     pending.append(each)
         if len(names) == count:  # else an object that was passed may have more to give
@@ -76,10 +76,8 @@ def captures_of(function: Callable[..., object]) -> list[Capture]:
 def _inside(value: Any, names: set[str]) -> tuple[list[Capture], list[Any]]:
     """What can be rebound in `value`, and what else it holds. A function adds to `names`."""
     if isinstance(value, FunctionType):
-        codes = list(_codes(value.__code__))
-        names.update(name for code in codes for name in code.co_names)
-        steps = (step for code in codes for step in dis.get_instructions(code))
-        read = dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+        names.update(name for code in _codes(value.__code__) for name in code.co_names)
+        read = globals_read(value)
         places: list[tuple[Any, Any, bool]] = [(value.__globals__, name, True) for name in read]
         places += [(cell, "cell_contents", False) for cell in value.__closure__ or ()]
         return _captured(places), [value.__defaults__, value.__kwdefaults__]
@@ -87,8 +85,9 @@ def _inside(value: Any, names: set[str]) -> tuple[list[Capture], list[Any]]:
         return [], [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
         return [], [value.func, value.args, value.keywords]
-    if isinstance(value, Kernel) and hasattr(value, "_template"):  # a call of it is inlined
-        return [], [value._template.function]
+    if isinstance(value, Kernel):  # it is inlined, with the rule that its key stands for
+        template = getattr(value, "_template", None)
+        return _captured([(core_of(value), "key", False)]), [template.function] if template else []
     if type(value) in (list, dict):
         keys = [
             key for key in (value if type(value) is dict else range(len(value))) if _is_plain(key)
@@ -96,7 +95,7 @@ def _inside(value: Any, names: set[str]) -> tuple[list[Capture], list[Any]]:
         return _captured([(value, key, True) for key in keys if len(keys) <= _MAX_ITEMS]), []
     if isinstance(value, tuple):
         return [], list(value[:_MAX_ITEMS])
-    if _is_library(type(value)) and not isinstance(value, _NAMESPACES):
+    if is_library(type(value)) and not isinstance(value, _NAMESPACES):
         return [], []
     found = {name: inspect.getattr_static(value, name, _ABSENT) for name in (*names, "__call__")}
     data = [name for name, each in found.items() if _is_data(each)]
@@ -109,6 +108,11 @@ def _inside(value: Any, names: set[str]) -> tuple[list[Capture], list[Any]]:
 def _captured(places: list[tuple[Any, Any, bool]]) -> list[Capture]:
     found = (Capture(*place, None) for place in places)
     return [each._replace(value=now) for each in found if (now := each.current()) is not _ABSENT]
+
+
+def globals_read(function: FunctionType) -> list[str]:
+    steps = (step for code in _codes(function.__code__) for step in dis.get_instructions(code))
+    return list(dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL"))
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -126,17 +130,17 @@ def _is_data(attribute: object) -> bool:
 
 def _is_fixed(value: object) -> bool:
     """Nobody rebinds the name `te`, and each call would pay to see that."""
-    return isinstance(value, ModuleType) and _is_library(value)
+    return isinstance(value, ModuleType) and is_library(value)
 
 
-def _is_library(value: object) -> bool:
+def is_library(value: object) -> bool:
     if isinstance(value, ModuleType):
         name = value.__name__
     elif isinstance(value, FunctionType | type):
         name = str(value.__module__)
     else:
         return False
-    return name.partition(".")[0] in _LIBRARIES
+    return name.partition(".")[0] in LIBRARIES
 
 
 def _is_plain(value: object) -> bool:

@@ -13,6 +13,7 @@ from dlhub._base.aliases import Argument, Extent
 from dlhub._base.dtypes import DType
 from dlhub._base.errors import ArgumentError, type_name
 from dlhub._kernels.arguments import assign, is_loose_array
+from dlhub._kernels.callers import Symbolic
 from dlhub._kernels.core import KernelCore
 from dlhub._kernels.values import array_type, checked_value, number_dtype, stands_for_array
 from dlhub._signatures.binding import ArrayType, Bindings
@@ -81,11 +82,13 @@ def _with_values(names: Collection[str], item: Parameter | str, value: Argument)
 
     if not any(map(is_needed, item.shape)):
         return item
-    sizes = zip(item.shape, array_type(item.name, value).shape, strict=True)
+    sizes = zip(item.shape, _type_of(item.name, value).shape, strict=True)
     return replace(item, shape=tuple(int(n) if is_needed(size) else size for size, n in sizes))
 
 
 def _static_scalar(parameter: Parameter, value: Argument) -> str:
+    if isinstance(value, Symbolic):
+        value.needed()
     number = checked_value("jit", replace(parameter, optional=False), value)
     if math.isnan(number):
         raise ArgumentError(
@@ -130,7 +133,7 @@ class DeclaredForms:
         if stands_for_array(parameter, value) or (not parameter.shape and _is_float(value)):
             given = ArrayType(number_dtype(self._core, values, position), ())
         else:
-            given = array_type(subject, value, parameter.type_text)
+            given = _type_of(subject, value, parameter.type_text)
         dtype = bindings.bind_array(parameter, given)
         return replace(parameter, dtype=dtype, shape=tuple(self._axes(parameter, len(given.shape))))
 
@@ -161,9 +164,9 @@ class InferredForms:
         bound = self._bound(args, named)
         values = dict(zip(_names(bound), [*bound.args, *bound.kwargs.values()], strict=True))
         types = {
-            name: array_type(f"{self._name}: {name}", value)
+            name: _type_of(f"{self._name}: {name}", value)
             for name, value in values.items()
-            if is_loose_array(value)
+            if isinstance(value, ArrayType) or is_loose_array(value)
         }
         scalar = _FLOAT64 if any(each.dtype == _FLOAT64 for each in types.values()) else _FLOAT32
         symbols = _Symbols(values)
@@ -226,8 +229,15 @@ def _names(bound: inspect.BoundArguments) -> Iterator[str]:
             yield from value if kind is inspect.Parameter.VAR_KEYWORD else [name]
 
 
+def _type_of(subject: str, value: Argument, expected: str = "an array") -> ArrayType:
+    """A call from another kernel's function brings only the types of its arrays."""
+    return value if isinstance(value, ArrayType) else array_type(subject, value, expected)
+
+
 def _is_float(value: Argument) -> bool:
     """A tracer's symbolic float counts."""
+    if isinstance(value, Symbolic):
+        return value.is_float
     if isinstance(value, np.generic) or is_loose_array(value):
         return isinstance(value, np.floating)
     return hasattr(value, "__float__") and not hasattr(value, "__index__")

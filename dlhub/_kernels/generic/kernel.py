@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from dlhub._base.errors import ArgumentError
 from dlhub._base.limits import MAX_VARIANTS
 from dlhub._exchange.report import Plan
 from dlhub._exchange.targets import resolve_target
+from dlhub._kernels.callers import caller_of
 from dlhub._kernels.core import GradientRule
 from dlhub._kernels.generic.forms import DeclaredForms, Form, InferredForms
 from dlhub._kernels.generic.routes import (
@@ -25,7 +26,7 @@ from dlhub._kernels.generic.routes import (
     is_same,
     route_to,
 )
-from dlhub._kernels.generic.template import Template, inlines
+from dlhub._kernels.generic.template import Template
 from dlhub._kernels.generic.variants import Variants
 from dlhub._kernels.kernel import Kernel, core_of
 from dlhub._kernels.program import Build, Program
@@ -84,27 +85,12 @@ class GenericKernel(Kernel):
         return str(route.call(functools.partial(route.variant.script, gradient=gradient), values))
 
     def _call_planned(self, /, *args: Argument, **named: Argument) -> Result:
-        if inlines(self._template, args, named):
-            return self._inlined(args, named)
+        if caller := caller_of(args, named):
+            return caller.call(self, args, named)
         route, values = self._route(args, named)
         results = route.call(route.variant, values)
         restructure = core_of(route.variant).restructure
         return restructure(results) if restructure else results
-
-    def _inlined(self, args: tuple[Argument, ...], named: dict[str, Argument]) -> Result:
-        """A call from the function of another kernel, as that is traced."""
-        template = self._template
-        if self._core.rule is not None:
-            raise ArgumentError(
-                f"{template.name} has a gradient rule, which a kernel that calls it can't keep. "
-                "Call the two kernels one after the other"
-            )
-        if template.signature is None:
-            return template.function(*args, **named)
-        names = [parameter.name for parameter in template.signature]
-        values = dict(zip(names, self._forms.bind(args, named), strict=True))
-        function = template.function
-        return function(**values) if template.by_name else function(*values.values())
 
     def _route(
         self, args: tuple[Argument, ...], named: dict[str, Argument]
@@ -192,6 +178,36 @@ GenericKernel._restore_native_call()
 
 def variant_of(kernel: GenericKernel, form: Form) -> Kernel:
     return kernel._variants[form]
+
+
+def called_as_python(
+    kernel: GenericKernel, args: tuple[Argument, ...], named: dict[str, Argument]
+) -> Result:
+    """Its function's own result, for the traced values of another function in its language."""
+    template = kernel._template
+    if template.signature is None:
+        return template.function(*args, **named)
+    names = [parameter.name for parameter in template.signature]
+    values = dict(zip(names, kernel._forms.bind(args, named), strict=True))
+    function = template.function
+    return function(**values) if template.by_name else function(*values.values())
+
+
+def variant_for(
+    kernel: GenericKernel,
+    args: tuple[Argument, ...],
+    named: dict[str, Argument],
+    described: Callable[[Argument], Argument],
+) -> tuple[Kernel, tuple[Argument, ...]]:
+    """The variant for a traced call, and its arguments.
+
+    `described` gives an `ArrayType` or a `Symbolic` for a traced value, and any other as it is.
+    """
+    call = tuple(map(described, args)), {name: described(each) for name, each in named.items()}
+    bound = functools.partial(kernel._forms.bind, *call)
+    form, variant = kernel._variants.for_call(kernel._forms.form(*call), bound)
+    pairs = zip(form.items, kernel._forms.bind(args, named), strict=True)
+    return variant, tuple(value for item, value in pairs if not isinstance(item, str))
 
 
 def unspecialised(name: str) -> ArgumentError:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from dlhub._base.aliases import Argument
 from dlhub._base.errors import ArgumentError
 from dlhub._kernels.kernel import Kernel
 from dlhub._signatures.parser import parse_signature
@@ -14,9 +13,6 @@ from dlhub._signatures.signature import Kind, Parameter, Signature
 
 Tracer: TypeAlias = "functools.partial[Kernel]"
 """Makes the kernel for a `Template` and a `Form`. Its keywords are `options` and `copy`."""
-
-# The modules of the values that functions are traced on, and whether each is that of `jit`.
-_LANGUAGES = {"dlhub.xp._array": True, "tvm.te.tensor": False}
 
 
 @dataclass(frozen=True)
@@ -29,17 +25,6 @@ class Template:
     by_name: bool  # whether the signature's parameters go to the function as keywords
     trace: Tracer
     is_numpy: bool = False  # whether it is written as NumPy, for `jit`, and not in te
-
-
-def inlines(template: Template, args: tuple[Argument, ...], named: dict[str, Argument]) -> bool:
-    """Whether a call comes from a kernel that is being traced. It must be in the same language."""
-    traced = {type(value).__module__ for value in (*args, *named.values())} & set(_LANGUAGES)
-    if traced and template.is_numpy not in map(_LANGUAGES.get, traced):
-        raise ArgumentError(
-            f"{template.name} is written in {'NumPy' if template.is_numpy else 'te'}, so only such "
-            "a kernel can call it. Call the two kernels one after the other"
-        )
-    return bool(traced)
 
 
 def is_python_function(source: object) -> bool:

@@ -145,7 +145,8 @@ TABLE = {
         case(elementwise.integer_power, np.power, INTEGERS, SHIFTS, dtype="int8"),
     ],
     creation: [
-        case(creation.table, lambda: np.float32([7, 7, nan]), [0, 2, 3], [7, nan], dtype=F),
+        case(creation.constant, lambda: np.float32([7, 7, nan]), (7, 7, nan), dtype=F),
+        case(creation.constant, lambda: TIES, TIES.tolist(), dtype=F),
         case(creation.full, lambda: np.full((2, 3), 0.1), (2, 3), 0.1, dtype="float64"),
         case(creation.full, lambda x: np.full((2, 5), x, "int32"), (2, 5), ROW, dtype="int32"),
         case(creation.arange, lambda: np.arange(7, -3, -3), 4, 7, -3, dtype=INT),

@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from dlhub._compiler.analysis.ranges import Ranges
+from dlhub._compiler.arithmetic.requirements import is_required
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
 from dlhub._compiler.tir.dtypes import lanes_of, limits
 from dlhub._compiler.tir.expressions import (
@@ -45,6 +46,7 @@ class ClaimKind(enum.Enum):
     INDEX = enum.auto()  # it is from 0 to below `length`
     DIVISOR = enum.auto()  # it is not 0
     INT32 = enum.auto()  # it fits
+    REQUIRED = enum.auto()  # it is not 0: the program says so, in the words of `subject`
 
 
 class _Role(enum.Enum):
@@ -140,6 +142,11 @@ class Claims:
                 self._variable(node, scope, role)
             elif name == "address_of" and isinstance(node.args[0], ir.TensorLoad):
                 self._expression(node.args[0].indices, scope, _Role.INDEX)
+            elif is_required(node):
+                message, condition = node.args
+                self._expression(condition, scope)
+                holds = condition.astype("int32")
+                self._claim(ClaimKind.REQUIRED, holds, scope, subject=message.value, site=node)
             elif name == "if_then_else":
                 self._choice(node.args, None, scope, role)
             elif isinstance(node, tirx.Select) and is_integer(node.condition):
@@ -259,7 +266,7 @@ class Claims:
         if kind is ClaimKind.INDEX and _runs_along(value, length, scope):
             return tirx.const(True, "bool")
         own, (least, most) = self.ranges.value(value, scope), limits("int32")
-        goals = [own - 1] if kind is ClaimKind.DIVISOR else [own - least, most - own]
+        goals = [own - least, most - own] if kind is ClaimKind.INT32 else [own - 1]
         if kind is ClaimKind.INDEX:
             goals = [own, self.ranges.value(length, scope) - 1 - own]
         sources = scope.sources([value, length])

@@ -51,7 +51,7 @@ def guarded(name: str, function: tirx.PrimFunc, claims: Sequence[Claim]) -> tirx
 
 def _within(name: str, claim: Claim, value: Expr) -> Expr:
     value, length = wide(value), claim.length
-    if claim.kind is ClaimKind.DIVISOR:
+    if claim.kind in (ClaimKind.DIVISOR, ClaimKind.REQUIRED):
         value, length = index(tirx.EQ(value, index(0))), index(1)
     elif claim.kind is ClaimKind.INT32:
         value, length = value - limits("int32")[0], index(2**32)

@@ -64,7 +64,7 @@ def _placed(claims: Claims, claim: Claim, refuse: refusals.Refuse) -> tuple[Stmt
 
 
 def _holds(kind: ClaimKind, value: Expr, length: Expr | None) -> Expr:
-    if kind is ClaimKind.DIVISOR:
+    if kind in (ClaimKind.DIVISOR, ClaimKind.REQUIRED):
         return tirx.NE(value, index(0))
     lowest, highest = limits("int32")
     if kind is ClaimKind.INT32:

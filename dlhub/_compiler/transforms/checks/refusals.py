@@ -36,10 +36,8 @@ def plain(name: str) -> Refuse:
     """A fixed message, which any host code can give."""
 
     def refuse(claim: Claim, holds: Expr, value: Expr, length: Expr | None) -> Stmt:
-        problem = _PROBLEMS[claim.kind].format(
-            subject=claim.subject, length=_text(length), value=f"{_text(value)} out of range"
-        )
-        return refusal(holds, f"{name}: {problem}. {_REMEDIES[claim.kind]}")
+        problem = _problem(claim, str, length=_text(length), value=f"{_text(value)} out of range")
+        return refusal(holds, f"{name}: {problem}. {_remedy(claim)}")
 
     return refuse
 
@@ -50,14 +48,10 @@ def with_numbers(name: str, parameters: Sequence[ir.Var]) -> Refuse:
     sizes = [var for var in named if not var.name.endswith("elem_offset")][: _NUMBERS - 2]
 
     def refuse(claim: Claim, holds: Expr, value: Expr, length: Expr | None) -> Stmt:
-        problem = _PROBLEMS[claim.kind].format(
-            subject=escaped(_text(claim.subject)), length="%lld", value="%lld"
-        )
+        problem = _problem(claim, escaped, length="%lld", value="%lld")
         where = ", ".join(f"{escaped(size.name)}=%lld" for size in sizes)
-        pattern = f"{escaped(name)}: {problem}{where and f' ({where})'}. {_REMEDIES[claim.kind]}"
-        shown = {ClaimKind.INDEX: [length, value], ClaimKind.INT32: [value], ClaimKind.DIVISOR: []}[
-            claim.kind
-        ]
+        pattern = f"{escaped(name)}: {problem}{where and f' ({where})'}. {_remedy(claim)}"
+        shown = {ClaimKind.INDEX: [length, value], ClaimKind.INT32: [value]}.get(claim.kind, [])
         return formatted(holds, pattern, [*shown, *sizes])
 
     return refuse
@@ -65,14 +59,15 @@ def with_numbers(name: str, parameters: Sequence[ir.Var]) -> Refuse:
 
 def reported(name: str, claim: Claim) -> str:
     """The format of what a GPU's thread reports. Its one `%s` is for an index."""
-    problem = _PROBLEMS[claim.kind].format(
-        subject=escaped(_text(claim.subject)),
+    problem = _problem(
+        claim,
+        escaped,
         length=escaped(_text(claim.length)),
         value="%s" if claim.kind is ClaimKind.INDEX else "one that doesn't",
     )
     return (
         f"{escaped(name)}: {problem}. The GPU found that after the call had returned, and the "
-        f"call's results are wrong. {_REMEDIES[claim.kind]}"
+        f"call's results are wrong. {_remedy(claim)}"
     )
 
 
@@ -92,6 +87,16 @@ def formatted(holds: Expr, pattern: str, numbers: Sequence[Expr]) -> Stmt:
 
 def escaped(text: str) -> str:
     return text.replace("%", "%%")
+
+
+def _problem(claim: Claim, escape: Callable[[str], str], **numbers: str) -> str:
+    if claim.kind is ClaimKind.REQUIRED:
+        return escape(claim.subject.rpartition(". ")[0])
+    return _PROBLEMS[claim.kind].format(subject=escape(_text(claim.subject)), **numbers)
+
+
+def _remedy(claim: Claim) -> str:
+    return _REMEDIES.get(claim.kind) or claim.subject.rpartition(". ")[2]
 
 
 def _text(expression: object) -> str:

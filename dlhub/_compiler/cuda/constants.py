@@ -1,0 +1,40 @@
+"""A program's constant arrays as data in CUDA source."""
+
+from tvm import tirx
+from tvm.backend.cuda.op import cuda_func_call
+
+from dlhub._compiler.ops.shapes import flattened
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.constants import Values, with_elements_read
+from dlhub._compiler.tir.expressions import index
+
+_WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
+_FLOATS = {"float32": ("float", "__uint_as_float"), "float64": ("double", "__longlong_as_double")}
+# A schedule may compute an element ahead of the condition on it, since it sees no load there.
+_DEFINITION = """
+__device__ const {word} {symbol}_data[] = {{{numbers}}};
+__forceinline__ __device__ {result} {symbol}(unsigned long long position) {{
+  return {conversion}({symbol}_data[position < {length} ? position : 0]);
+}}
+"""
+
+
+def with_constants_defined(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Device code that TVM has finished with, and that brings its constants' source."""
+
+    def read(symbol: str, values: Values, indices: list[Expr]) -> Expr:
+        dtype, position = values.dtype, flattened(list(map(index, indices)), values.shape)
+        words, word = values.ravel().view(f"u{dtype.itemsize}"), _WORDS[dtype.itemsize]
+        integer = word.replace("unsigned", "signed") if dtype.kind == "i" else word
+        result, conversion = _FLOATS.get(dtype.name, (integer, ""))
+        source = _DEFINITION.format(
+            symbol=symbol,
+            word=word,
+            numbers=",".join(map(hex, words.tolist())),
+            length=len(words),
+            result=result,
+            conversion=conversion,
+        )
+        return cuda_func_call(symbol, position, source_code=source, return_type=dtype.name)
+
+    return with_elements_read(kernel, read)
