@@ -15,6 +15,7 @@ SUITES = {
     "jit-numpy": ("Functions under jit, against NumPy", "jit", "against_numpy", None),
     "jit-jax": ("Functions under jit, against jax.jit", "jit", "against_jax", None),
     "jit-torch": ("Functions under jit, against torch.compile", "jit", "against_torch", None),
+    "jit-te": ("Functions under jit, against their twins in te", "jit", "against_te", None),
     "models": ("Models, against torch eager", "models", "cases", 1.5),
     "onnx": ("A model, against ONNX Runtime", "models", "against_onnx_runtime", None),
     "portable": ("Portable libraries, against code for this CPU", "libraries", "portable", 1.15),

@@ -1,4 +1,4 @@
-"""`dlhub.jit` against NumPy, `jax.jit` and `torch.compile`, each on the same function."""
+"""`dlhub.jit` against NumPy, `jax.jit` and `torch.compile` on the same function, and against te."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import dlhub
+from benchmarks import te_twins
 from benchmarks.numpy_functions import SHAPES
 from benchmarks.timing import Case, Contender
 
@@ -34,7 +35,20 @@ def against_torch() -> Iterator[Case]:
     return _cases(lambda function, arrays: functools.partial(torch.compile(function), np, *arrays))
 
 
-def _cases(peer: Peer) -> Iterator[Case]:
+def against_te() -> Iterator[Case]:
+    def peer(function: Callable[..., Any], arrays: list[Any]) -> Contender:
+        twin = functools.partial(dlhub.kernel(getattr(te_twins, function.__name__)), *arrays)
+        _check(twin(), function(np, *arrays))
+        return twin
+
+    return _cases(peer, limit=1.2)
+
+
+def _check(found: Any, wanted: Any) -> None:
+    assert np.linalg.norm(found - wanted) <= 1e-4 * np.linalg.norm(wanted)
+
+
+def _cases(peer: Peer, limit: float | None = None) -> Iterator[Case]:
     random = np.random.default_rng(0)
     for function, shapes in SHAPES.items():
         arrays = [
@@ -44,6 +58,5 @@ def _cases(peer: Peer) -> Iterator[Case]:
             for shape in shapes
         ]
         ours = functools.partial(dlhub.jit(functools.partial(function, np)), *arrays)
-        wanted = function(np, *arrays)
-        assert np.linalg.norm(ours() - wanted) <= 1e-4 * np.linalg.norm(wanted)
-        yield function.__name__.replace("_", " "), ours, peer(function, arrays), None
+        _check(ours(), function(np, *arrays))
+        yield function.__name__.replace("_", " "), ours, peer(function, arrays), limit
