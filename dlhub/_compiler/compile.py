@@ -32,6 +32,7 @@ from dlhub._compiler.models.packing import laid_out, with_packed_weights
 from dlhub._compiler.models.progress import Progress
 from dlhub._compiler.models.shortcuts import LoweringShortcut
 from dlhub._compiler.models.sorting import with_merge_sorts
+from dlhub._compiler.models.views import with_views_composed
 from dlhub._compiler.models.weights import ModelWeight, identity
 from dlhub._compiler.printing import after, chosen_passes
 from dlhub._compiler.targets import compiling
@@ -118,6 +119,7 @@ def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lower
         module = after("expand_sorts", with_merge_sorts(module, on_gpu=job.on_gpu))
         if job.on_gpu:
             module = after("expand_scans", without_lockstep(module))
+            module = after("compose_views", with_views_composed(module))
         module = after("legalize", graphs.legalized(job, module))
         report("folding constants and fusing")
         module = after("fold_constants", folded(module, functools.partial(_for_folding, name)))

@@ -7,12 +7,18 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 from tvm.relax import transform
 
+from dlhub._compiler.ir.contraction import Contraction
+from dlhub._compiler.ir.nests import Step
+from dlhub._compiler.ir.stages import Stage, extents_of
 from dlhub._compiler.tir.aliases import Expr
-from dlhub._compiler.tir.expressions import same
-from dlhub._compiler.tir.nodes import is_buffer
+from dlhub._compiler.tir.blocks import as_plain_loops
+from dlhub._compiler.tir.expressions import DIVISIONS, are_equal, constant, index, loads_in, same
+from dlhub._compiler.tir.nodes import find, is_buffer
+from dlhub._compiler.transforms.fusion import steps_of
 
 _KIND = "op_pattern"
-_ELEMENTWISE, _BROADCAST, _OPAQUE = 0, 1, 8
+_ELEMENTWISE, _BROADCAST, _INJECTIVE, _REDUCTION, _OPAQUE = 0, 1, 2, 3, 8
+AS_VIEW = {_KIND: _INJECTIVE}  # TVM would take a kernel with symbolic strides for opaque
 
 
 def with_kinds(module: tvm.IRModule) -> tvm.IRModule:
@@ -32,6 +38,53 @@ def kept_alone(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def fused(module: tvm.IRModule) -> tvm.IRModule:
     return transform.FuseTIR()(_with_sizes_in_one_shape(transform.FuseOps()(module)))
+
+
+def with_views_in_products(module: tvm.IRModule) -> tvm.IRModule:
+    """A GPU's product copies its operands at any strides, so a kernel that transposes one joins it.
+
+    TVM joins nothing to the front of a product, but does join elementwise work to a reduction.
+    """
+    module = module.clone()
+    for variable, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            kind = _REDUCTION if _is_product(function) else _OPAQUE
+            module[variable] = function.with_attr(
+                _KIND, _ELEMENTWISE if _is_view(function) else kind
+            )
+    return fused(module)
+
+
+def lone_map(kernel: tirx.PrimFunc) -> Stage | None:
+    """The one stage of a kernel that fills its last parameter, an element at each point."""
+    match _steps(kernel):
+        case [Stage(reduction=None, guards=()) as stage] if stage.buffer.same_as(kernel.params[-1]):
+            lengths = extents_of(stage.axes)
+            pairs = zip(stage.indices, stage.buffer.ty.shape, strict=True)
+            is_whole = all(
+                are_equal(lengths.pop(i, index(int(constant(i) == 0))), n) for i, n in pairs
+            )
+            return stage if is_whole and not lengths else None
+    return None
+
+
+def _steps(kernel: tirx.PrimFunc) -> list[Step]:
+    plain = None if "tirx.is_host_func" in kernel.attrs else as_plain_loops(kernel)
+    return [] if plain is None else steps_of(plain.body, is_math_cheap=True)[0]
+
+
+def _is_product(kernel: tirx.PrimFunc) -> bool:
+    return any(isinstance(step, Stage) and Contraction.of(step) for step in _steps(kernel))
+
+
+def _is_view(kernel: tirx.PrimFunc) -> bool:
+    """Whether it picks elements at equal steps, and at most casts them."""
+    if (stage := lone_map(kernel)) is None:
+        return False
+    load = stage.value.value if isinstance(stage.value, tirx.Cast) else stage.value
+    return isinstance(load, ir.TensorLoad) and not (
+        find(load.indices, *DIVISIONS) or loads_in(load.indices)
+    )
 
 
 def _with_sizes_in_one_shape(module: tvm.IRModule) -> tvm.IRModule:

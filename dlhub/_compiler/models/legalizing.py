@@ -11,12 +11,14 @@ from dlhub._compiler.tir.nodes import operation
 from dlhub._compiler.transforms.normal_form import normalized
 
 
-def passes(name: str) -> list[tvm.transform.Pass]:
+def passes(name: str, *, on_gpu: bool) -> list[tvm.transform.Pass]:
+    """On a GPU a reshape stays, to share its operand's memory: a division costs more there."""
+    kept = ["relax.reshape"] if on_gpu else []
     rules = {"relax.take": _take, "relax.matmul": _matmul}
     return [
-        transform.LegalizeOps(rules, skip_ops=["relax.permute_dims"]),
+        transform.LegalizeOps(rules, skip_ops=["relax.permute_dims", *kept]),
         transform.DeadCodeElimination(),
-        transform.LegalizeOps(rules),
+        transform.LegalizeOps(rules, skip_ops=kept),
         tirx.transform.Apply(lambda function: normalized(name, function)),
     ]
 

@@ -19,13 +19,16 @@ def legalized(job: Job, module: tvm.IRModule) -> tvm.IRModule:
     """Replace each operator with a call of a kernel, which says how it may be fused."""
     dispatch = backend_for(job).library_dispatch_passes(job.target)
     with as_written():
-        module = _apply(module, *dispatch, *legalizing.passes(job.name))
+        module = _apply(module, *dispatch, *legalizing.passes(job.name, on_gpu=job.on_gpu))
     return fusing.with_kinds(module)
 
 
 def fused(job: Job, module: tvm.IRModule) -> tvm.IRModule:
     """Join neighbouring kernels, and replace those that only reshape with views."""
-    module = fusing.fused(module if job.on_gpu else _with_lookups_alone(job.name, module))
+    if job.on_gpu:
+        module = fusing.with_views_in_products(fusing.fused(module))
+    else:
+        module = fusing.fused(_with_lookups_alone(job.name, module))
     return _apply(module, transform.RewriteDataflowReshape(), transform.DeadCodeElimination())
 
 
