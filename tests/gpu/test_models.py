@@ -39,3 +39,23 @@ def test_a_model_whose_sizes_depend_on_the_data_runs_on_the_vm():
     model = dlhub.model(exported(lambda _, x: x[x > 0] * 2, torch.ones(6)))
     for x in (np.float32([1, -1, 2, 0, 3, 4]), np.float32([-1, 5, 0, 0, 0, 0])):
         assert_array_equal(on_gpu(model, x), x[x > 0] * 2)
+
+
+def test_chains_of_views_give_torchs_elements():
+    def forward(_, x):
+        n, m, _ = x.shape
+        heads = x.transpose(0, 1)[1:, :, 2::2].reshape(m - 1, n, 2, 2).permute(1, 2, 0, 3)
+        across_rows = x.transpose(0, 1).reshape(-1, 10)  # no strides can describe it
+        return (
+            heads[:, 1],
+            across_rows.T,
+            across_rows.reshape(m, n, 2, 5).flip(2)[..., 1:],
+            x[:, :1].expand(n, 3, 10).transpose(1, 2),
+            x.mT.mT.flatten(),
+        )
+
+    sizes = [{0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}]
+    model = dlhub.model(exported(forward, torch.ones(3, 4, 10), sizes=sizes))
+    x = np.arange(350, dtype=np.float32).reshape(5, 7, 10)
+    for found, expected in zip(on_gpu(model, x), forward(None, torch.tensor(x)), strict=True):
+        assert_array_equal(found, expected, strict=True)

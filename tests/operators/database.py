@@ -17,6 +17,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils import _pytree as pytree
 
+import dlhub
 from support.comparison import Case, Verdict, judge
 
 DTYPES = (torch.float32, torch.int64, torch.bool, torch.float16)
@@ -114,23 +115,45 @@ def _variant(case):
     return with_special_values(case, values)
 
 
-def _judge_operators(names, samples, seed, dtypes, dynamic, pipe):
+def _on_stand_in(model, tensors):
+    from stand_in import gpu  # only a process that its build.py started has it
+
+    try:
+        results = model(dlhub.convert(tensors, "tvm", device="cuda"), to="tvm")
+        return dlhub.convert(results, "torch", device="cpu")
+    finally:
+        assert not (violations := gpu.take_violations()), violations[0]
+
+
+def _judged_for_cuda(listed, dynamic):
+    """A refusal is a fault too, unless the CPU has one as well."""
+    options = {"dynamic": dynamic, "variants": _variant}
+    verdicts = judge(listed, **options, call=_on_stand_in)
+    for case, (verdict, reason) in zip(listed, verdicts, strict=True):
+        if verdict == Verdict.REFUSED and judge([case], **options)[0][0] != Verdict.REFUSED:
+            yield Verdict.RAW_ERROR, f"only for CUDA, {reason}"
+        else:
+            yield verdict, reason
+
+
+def _judge_operators(names, samples, seed, dtypes, dynamic, cuda, pipe):
     warnings.simplefilter("ignore")
     logging.disable()
     by_name = {n: cases(operators(everything=True)[n], samples, seed, dtypes) for n in names}
     listed = list(itertools.chain(*by_name.values()))
     with contextlib.redirect_stderr(io.StringIO()):  # reports of progress
-        verdicts = iter(judge(listed, dynamic=dynamic, variants=_variant) if listed else [])
+        judging = _judged_for_cuda if cuda else functools.partial(judge, variants=_variant)
+        verdicts = iter(list(judging(listed, dynamic=dynamic)) if listed else [])
     pipe.send({name: [(case.name, *next(verdicts)) for case in by_name[name]] for name in names})
 
 
-def judge_operators(names, samples, seed, *, dtypes, dynamic):
+def judge_operators(names, samples, seed, *, dtypes, dynamic, cuda):
     """By name, a (case, verdict, reason) for each sample. A crash is only a verdict."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["operators.preload"])
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(
-        target=_judge_operators, args=(names, samples, seed, dtypes, dynamic, theirs)
+        target=_judge_operators, args=(names, samples, seed, dtypes, dynamic, cuda, theirs)
     )
     process.start()
     theirs.close()
@@ -141,5 +164,6 @@ def judge_operators(names, samples, seed, *, dtypes, dynamic):
     process.join()
     if len(names) == 1:
         return {names[0]: [(names[0], Verdict.CRASH, f"exit status {process.exitcode}")]}
-    alone = (judge_operators([n], samples, seed, dtypes=dtypes, dynamic=dynamic) for n in names)
+    options = {"dtypes": dtypes, "dynamic": dynamic, "cuda": cuda}
+    alone = (judge_operators([name], samples, seed, **options) for name in names)
     return dict(collections.ChainMap(*alone))

@@ -25,6 +25,9 @@ def parse_options(arguments):
     parser.add_argument("--samples", type=int, default=SAMPLES, help="for each dtype")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dynamic", action="store_true", help="export with dynamic sizes")
+    parser.add_argument(
+        "--cuda", action="store_true", help="run on the stand-in, under cuda/stand_in/build.py"
+    )
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--record", type=Path, help="a file of verdicts, to add to and resume from")
     return parser.parse_args(arguments)
@@ -39,9 +42,8 @@ def verdicts_by_operator(options):
     yield from ((name, known[name]) for name in names if name in known)
 
     def verdicts(group):
-        return judge_operators(
-            group, options.samples, options.seed, dtypes=options.dtypes, dynamic=options.dynamic
-        )
+        named = {name: getattr(options, name) for name in ("dtypes", "dynamic", "cuda")}
+        return judge_operators(group, options.samples, options.seed, **named)
 
     with (
         concurrent.futures.ThreadPoolExecutor(options.jobs) as pool,

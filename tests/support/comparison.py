@@ -48,7 +48,11 @@ def exported(forward, *example, sizes=None, **weights):
     return torch.export.export(module, example, dynamic_shapes=sizes)
 
 
-def judge(cases, *, dynamic=False, variants=None):
+def on_cpu(model, tensors):
+    return model(tensors, to="torch")
+
+
+def judge(cases, *, dynamic=False, variants=None, call=on_cpu):
     """A verdict and its reason for each case. They share one model unless that fails.
 
     `variants(case)` gives the same case with other values, which the model must get right too.
@@ -63,10 +67,10 @@ def judge(cases, *, dynamic=False, variants=None):
     try:
         program = exported(forward, groups, sizes=sizes if dynamic else None)
         model = dlhub.model(program)
-        differences = list(map(difference, cases, model(groups, to="torch")))
+        differences = list(map(difference, cases, call(model, groups)))
         if variants:
             others = list(map(variants, cases))
-            results = model([case.tensors for case in others], to="torch")
+            results = call(model, [case.tensors for case in others])
             pairs = zip(differences, map(difference, others, results), strict=True)
             differences = [
                 first or (second and f"in a variant, {second}") for first, second in pairs
@@ -74,7 +78,8 @@ def judge(cases, *, dynamic=False, variants=None):
     except Exception as error:
         if len(cases) > 1:
             halves = cases[: len(cases) // 2], cases[len(cases) // 2 :]
-            return [v for half in halves for v in judge(half, dynamic=dynamic, variants=variants)]
+            options = {"dynamic": dynamic, "variants": variants, "call": call}
+            return [verdict for half in halves for verdict in judge(half, **options)]
         if program is None:
             return [(Verdict.UNEXPORTED, type(error).__name__)]
         verdict = Verdict.REFUSED if isinstance(error, dlhub.Error) else Verdict.RAW_ERROR
