@@ -33,6 +33,10 @@ BODIES = {
           "{{%4,%4,%4,%4,%4,%4,%4,%4}}, {{%4,%4,%4,%4,%4,%4,%4,%4}}, {{%0,%1,%2,%3}};"
           : "+r"((int&)a), "+r"((int&)b), "+r"((int&)c), "+r"((int&)d) : "r"(0));
         y[i] = a + b + c + d;""",
+    "tile_load": """int a[8]; asm volatile(
+          "wmma.load.a.sync.aligned.row.m16n16k16.shared.f16 {%0,%1,%2,%3,%4,%5,%6,%7}, [%8], %9;"
+          : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]), "=r"(a[4]), "=r"(a[5]), "=r"(a[6]),
+            "=r"(a[7]) : "r"((int)__cvta_generic_to_shared(tile)), "r"(n));""",
     "roomy": "__shared__ float all[10240]; all[t * n] = x[i]; __syncthreads(); y[i] = all[t];",
 }
 BYTES = 128 << 20
@@ -43,7 +47,7 @@ def count():
     module = Module(
         "".join(
             f"""extern "C" __global__ void {name}(float* x, float* y, int n) {{
-              __shared__ float tile[1100];
+              __shared__ __align__(32) float tile[1100];
               const int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
               {body}
             }}\n"""
@@ -80,6 +84,11 @@ def test_a_warp_takes_the_sectors_and_lines_that_its_lanes_touch(count, stride, 
 @pytest.mark.parametrize(("stride", "conflicts"), [(0, 1), (1, 1), (2, 2), (32, 32), (33, 1)])
 def test_words_of_one_bank_take_turns_and_a_broadcast_does_not(count, stride, conflicts):
     assert count("banks", n=stride)["shared_wavefronts"] == conflicts + 1
+
+
+@pytest.mark.parametrize(("pitch", "conflicts"), [(16, 2), (32, 4), (64, 8), (72, 1)])
+def test_a_tile_for_tensor_cores_is_loaded_in_four_pieces(count, pitch, conflicts):
+    assert count("tile_load", n=pitch)["shared_wavefronts"] == 4 * conflicts
 
 
 def test_a_warp_issues_both_sides_of_a_branch_and_then_goes_on_as_one(count):

@@ -267,16 +267,27 @@ class Counter {
     return done;
   }
 
-  // A bank gives one word at a time. Lanes share a word that they read, but not an atomic's.
   void count_shared(const Instruction& in) {
     auto& addresses = shared_.addresses;
-    const size_t words = (shared_.size + kBankBytes - 1) / kBankBytes;
-    for (uint64_t& address : addresses) address /= kBankBytes;
     std::sort(addresses.begin(), addresses.end());
+    if (in.operation != op_wmma) return count_passes(in, addresses);
+    // A tile of 16 by 16 moves in pieces of 8 lines, by 8 elements or 16 bytes if that is more.
+    const size_t width = std::max<size_t>(8, 16 / shared_.size);
+    std::array<std::vector<uint64_t>, 4> pieces;
+    for (size_t i = 0; i < addresses.size(); ++i) {
+      pieces.at(i / 16 / 8 * 2 + i % 16 / width).push_back(addresses[i]);
+    }
+    for (auto& piece : pieces) count_passes(in, piece);
+  }
+
+  // A bank gives one word at a time. Lanes share a word that they read, but not an atomic's.
+  void count_passes(const Instruction& in, std::vector<uint64_t>& sorted) {
+    const size_t words = (shared_.size + kBankBytes - 1) / kBankBytes;
+    for (uint64_t& address : sorted) address /= kBankBytes;
     const bool is_atomic = in.operation == op_atom || in.operation == op_red;
-    const auto end = is_atomic ? addresses.end() : std::unique(addresses.begin(), addresses.end());
+    const auto end = is_atomic ? sorted.end() : std::unique(sorted.begin(), sorted.end());
     std::array<size_t, kBanks> depths{};
-    for (auto word = addresses.begin(); word != end; ++word) {
+    for (auto word = sorted.begin(); word != end; ++word) {
       for (size_t i = 0; i < words; ++i) ++depths[(*word + i) % kBanks];
     }
     // Even a broadcast of 16 bytes takes two, since a lane gets 8 at a time.
