@@ -5,15 +5,14 @@ The kernels run on the tests' stand-in driver, which counts what they ask of a G
 
 import argparse
 import collections
-import fnmatch
 import functools
 import os
 import runpy
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 _STAND_IN = Path(__file__).resolve().parents[1] / "tests" / "cuda" / "stand_in" / "build.py"
 if __name__ == "__main__" and "stand-in" not in os.getenv("LD_PRELOAD", ""):
@@ -25,67 +24,47 @@ from stand_in import counts, gpu  # noqa: E402
 
 import dlhub  # noqa: E402
 from benchmarks import gpu_card  # noqa: E402
-from benchmarks.gpu_workloads import PROBLEMS, Problem, Work, random_like  # noqa: E402
+from benchmarks.gpu_libraries import function_of  # noqa: E402
+from benchmarks.gpu_workloads import CASES, Case, parse_with_labels, random_like  # noqa: E402
 from dlhub._kernels.derivations import Mode, Request  # noqa: E402
 from dlhub._kernels.kernel import core_of  # noqa: E402
 from dlhub._transforms.derived import relative  # noqa: E402
 
 _MEMORY_LIMIT, _PRODUCT_LIMIT = 3, 4
 _SAMPLE = 2_000_000  # threads' instructions, after which a launch starts no more blocks
-_compiled: dict[str, Any] = {}
 
 
-class Case(NamedTuple):
-    problem: Problem
-    is_gradient: bool
+def launches_of(case: Case, sample: int) -> list[gpu_card.Launch]:
+    call = _call(case)
+    sample = 0 if case.problem.branches_on_data else sample
+    with gpu.logged() as log, counts.counted(sample, **gpu_card.SETTINGS) as found:
+        call()
+    if copies := [each.name for each in log if each.name.startswith(("cuMemcpy", "cuMemset"))]:
+        raise RuntimeError(f"the model has no cost for {copies[0]}")
+    dlhub.convert(_on_device(torch.zeros(1)), "numpy")  # raises if an index was bad
+    if violations := gpu.take_violations():
+        raise RuntimeError(violations[0])
+    return found
 
-    @property
-    def label(self) -> str:
-        return f"gradient of {self.problem.label}" if self.is_gradient else self.problem.label
 
-    def work(self) -> Work:
-        return self.problem.gradient_work() if self.is_gradient else self.problem.work()
-
-    def call(self) -> Callable[[], Any]:
-        """dlhub's function, with its arguments on the stand-in."""
-        problem = self.problem
-        if problem.name not in _compiled:
-            _compiled[problem.name] = problem.compiled()
-        function, tensors = _compiled[problem.name], problem.tensors()
-        if not self.is_gradient:
-            return functools.partial(function, *map(_on_device, tensors))
-        wanted = tuple(i for i, each in enumerate(tensors) if each.is_floating_point())
-        request = Request(Mode.REVERSE, wanted, (len(tensors),))
-        gradient, wiring = relative(core_of(function), request)
-        tensors.append(random_like(problem.results()[0], torch.Generator().manual_seed(1)))
-        arguments = [
-            tensors[position].shape[axis] if kind == "size" else _on_device(tensors[position])
-            for kind, position, axis in wiring.sources
-        ]
-        return functools.partial(gradient, *arguments)
-
-    def launches(self, sample: int) -> list[gpu_card.Launch]:
-        call = self.call()
-        sample = 0 if self.problem.branches_on_data else sample
-        with gpu.logged() as log, counts.counted(sample, **gpu_card.SETTINGS) as found:
-            call()
-        if copies := [each.name for each in log if each.name.startswith(("cuMemcpy", "cuMemset"))]:
-            raise RuntimeError(f"the model has no cost for {copies[0]}")
-        dlhub.convert(_on_device(torch.zeros(1)), "numpy")  # raises if an index was bad
-        if violations := gpu.take_violations():
-            raise RuntimeError(violations[0])
-        return found
+def _call(case: Case) -> Callable[[], Any]:
+    """dlhub's function, or its derived gradient alone, with its arguments on the stand-in."""
+    problem = case.problem
+    function, tensors = function_of(problem.name), problem.tensors()
+    if not case.is_gradient:
+        return functools.partial(function, *map(_on_device, tensors))
+    wanted = tuple(i for i, each in enumerate(tensors) if each.is_floating_point())
+    gradient, wiring = relative(core_of(function), Request(Mode.REVERSE, wanted, (len(tensors),)))
+    tensors.append(random_like(problem.results()[0], torch.Generator().manual_seed(1)))
+    arguments = [
+        tensors[position].shape[axis] if kind == "size" else _on_device(tensors[position])
+        for kind, position, axis in wiring.sources
+    ]
+    return functools.partial(gradient, *arguments)
 
 
 def _on_device(tensor: torch.Tensor) -> Any:
     return dlhub.convert(tensor, "tvm", device="cuda")
-
-
-def cases() -> Iterator[Case]:
-    for problem in PROBLEMS.values():
-        yield Case(problem, is_gradient=False)
-        if problem.gradient_reads is not None:
-            yield Case(problem, is_gradient=True)
 
 
 def _microseconds(seconds: float) -> str:
@@ -110,9 +89,7 @@ def _explain(launch: gpu_card.Launch) -> None:
 
     terms = sorted(gpu_card.terms(launch).items(), key=lambda term: -term[1])
     dram_read, dram_written = map(megabytes, gpu_card.dram_sectors(launch))
-    by_kind: collections.Counter[str] = collections.Counter()
-    for text, count in launch["instructions"].items():
-        by_kind[text] += count
+    by_kind = collections.Counter(launch["instructions"])
     warps = launch["blocks"] * -(-launch["block_threads"] // 32)
     commonest = ", ".join(f"{text} {n / warps:,.0f}" for text, n in by_kind.most_common(8))
     print(f"""
@@ -142,7 +119,7 @@ def run(chosen: Sequence[Case], sample: int, *, explains: bool) -> bool:
     ratios = []
     for case in chosen:
         try:
-            launches = case.launches(sample)
+            launches = launches_of(case, sample)
         except Exception as error:  # one case that fails shouldn't hide the rest
             gpu.take_violations()
             _row(case.label, *[""] * 5, f"**fails**: {str(error).strip().splitlines()[0]}")
@@ -171,8 +148,6 @@ def run(chosen: Sequence[Case], sample: int, *, explains: bool) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_model", description=__doc__)
-    parser.add_argument("cases", nargs="*", help="labels, or patterns such as '*softmax*'")
-    parser.add_argument("--list", action="store_true", help="print the labels and stop")
     parser.add_argument("-v", "--explain", action="store_true", help="show each launch's terms")
     parser.add_argument(
         "--sample",
@@ -180,16 +155,10 @@ def main() -> None:
         default=_SAMPLE,
         help="instructions to run of each launch; with 0 it runs every block",
     )
-    options = parser.parse_args()
-    known = {case.label: case for case in cases()}
-    chosen = {}
-    for pattern in options.cases or ["*"]:
-        if not (labels := [pattern] if pattern in known else fnmatch.filter(known, pattern)):
-            parser.error(f"no case matches {pattern!r}; --list names them")
-        chosen |= {label: known[label] for label in labels}
-    if options.list:
-        print(*chosen, sep="\n")
-    elif not run([*chosen.values()], options.sample, explains=options.explain):
+    options = parse_with_labels(parser, [*CASES])
+    if not 0 <= options.sample < 2**31:
+        parser.error("--sample must be from 0 to below 2**31")
+    if not run([*map(CASES.get, options.labels)], options.sample, explains=options.explain):
         sys.exit(1)
 
 

@@ -4,7 +4,9 @@ The bundle's machine has no TVM, so only `Problem.compiled` may import it. That 
 functions of workloads.py are spelled here again.
 """
 
+import argparse
 import dataclasses
+import fnmatch
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -15,6 +17,8 @@ from torch.nn import functional
 import dlhub
 
 Shape = tuple[int, ...]
+
+_STATIC_SIZES = (1, 3, 7, 64, 256)  # those that some function has built in
 
 
 class Indices(NamedTuple):
@@ -51,6 +55,18 @@ class Problem:
     @property
     def label(self) -> str:
         return f"{self.name}, {self.variant}" if self.variant else self.name
+
+    def small(self) -> "Problem":
+        """The same at about the square root of each size, for checking values on the stand-in."""
+
+        def shrunk(part: Any) -> Any:
+            if isinstance(part, Indices):
+                return Indices(*map(shrunk, part))
+            if isinstance(part, tuple):
+                return tuple(map(shrunk, part))
+            return part if part in _STATIC_SIZES else math.isqrt(part) + 2
+
+        return dataclasses.replace(self, inputs=shrunk(self.inputs))
 
     def outlines(self, device: str = "meta") -> list[torch.Tensor]:
         """Its inputs, with no values."""
@@ -200,8 +216,12 @@ def _products() -> Iterator[Problem]:
 
 
 def _windows() -> Iterator[Problem]:
-    def convolution(stride: int = 1, groups: int = 1) -> Callable[..., Any]:
-        return lambda x, w: functional.conv2d(x, w, None, stride, w.shape[-1] // 2, 1, groups)
+    def convolution(x: Any, w: Any, stride: int = 1) -> Any:
+        padding, groups = w.shape[-1] // 2, x.shape[1] // w.shape[1]
+        return functional.conv2d(x, w, None, stride, padding, groups=groups)
+
+    def strided(x: Any, w: Any) -> Any:
+        return convolution(x, w, 2)
 
     def pooled(x: Any) -> Any:
         return functional.max_pool2d(x, 3, 2, 1)
@@ -210,9 +230,9 @@ def _windows() -> Iterator[Problem]:
         return x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:] - 4.0 * x[1:-1, 1:-1]
 
     for name, function, x, w in [
-        ("3 x 3 convolution", convolution(), (32, 64, 56, 56), (64, 64, 3, 3)),
-        ("7 x 7 convolution, stride 2", convolution(2), (32, 3, 224, 224), (64, 3, 7, 7)),
-        ("depthwise convolution", convolution(1, 128), (64, 128, 56, 56), (128, 1, 3, 3)),
+        ("3 x 3 convolution", convolution, (32, 64, 56, 56), (64, 64, 3, 3)),
+        ("7 x 7 convolution, stride 2", strided, (32, 3, 224, 224), (64, 3, 7, 7)),
+        ("depthwise convolution", convolution, (64, 128, 56, 56), (128, 1, 3, 3)),
     ]:
         yield _product(name, function, x, w, terms=math.prod(w[1:]))
     yield Problem("max pooling", pooled, ((32, 64, 112, 112),), gradient_reads=(0,))
@@ -267,3 +287,39 @@ def _scans_and_scatters() -> Iterator[Problem]:
 
 _KINDS = _elementwise, _reductions, _products, _windows, _movements, _scans_and_scatters
 PROBLEMS = {problem.label: problem for kind in _KINDS for problem in kind()}
+
+
+class Case(NamedTuple):
+    problem: Problem
+    is_gradient: bool
+
+    @property
+    def label(self) -> str:
+        return f"gradient of {self.problem.label}" if self.is_gradient else self.problem.label
+
+    def work(self) -> Work:
+        return self.problem.gradient_work() if self.is_gradient else self.problem.work()
+
+
+CASES = {
+    case.label: case
+    for problem in PROBLEMS.values()
+    for case in (Case(problem, is_gradient=False), Case(problem, is_gradient=True))
+    if not case.is_gradient or problem.gradient_reads is not None
+}
+
+
+def parse_with_labels(parser: argparse.ArgumentParser, known: list[str]) -> argparse.Namespace:
+    """A command's options, among which `labels` has those of the cases that it is to run."""
+    parser.add_argument("labels", nargs="*", help="cases, or patterns such as '*softmax*'")
+    parser.add_argument("--list", action="store_true", help="print the cases and stop")
+    options, chosen = parser.parse_args(), []
+    for pattern in options.labels or ["*"]:
+        if not (labels := [pattern] if pattern in known else fnmatch.filter(known, pattern)):
+            parser.error(f"no case matches {pattern!r}; --list names them")
+        chosen += labels
+    options.labels = [*dict.fromkeys(chosen)]
+    if options.list:
+        print(*options.labels, sep="\n")
+        parser.exit()
+    return options

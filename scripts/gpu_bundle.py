@@ -4,6 +4,8 @@ That machine needs x86-64 Linux, Python 3.11 to 3.13, torch, JAX, CuPy, pytest, 
 setuptools and g++. It needs no TVM. This one needs TVM's compiler and NVRTC or nvcc, but no GPU.
 """
 
+import argparse
+import re
 import shutil
 import subprocess
 import sys
@@ -18,19 +20,12 @@ PACKAGES = ("apache-tvm-ffi", "cloudpickle", "jax-tvm-ffi", "platformdirs", "typ
 MAX_BYTES = 60 << 20
 
 SOURCE = ("dlhub", "adapters", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md")
-SUITE = ("tests/conftest.py", "tests/support", "tests/gpu", "benchmarks", "pyproject.toml")
-NEED_THE_COMPILER = (
-    "test_compiling.py",
-    "test_faults.py",
-    "test_gradients.py",
-    "test_kernels.py",
-    "test_launches.py",
-    "test_models.py",
-    "test_notebook.py",
-    "test_rules.py",
-)
+# The other GPU tests need TVM's compiler.
+TESTS = ("exchange", "graphs", "jax", "matrix", "mixing", "races", "saved", "scratch", "workloads")
+SUITE = ("tests/conftest.py", "tests/support", "benchmarks", "pyproject.toml")
+SUITE += tuple(f"tests/gpu/test_{name}.py" for name in TESTS)
 # `dlhub/adapters` is a link for mypy.
-LEFT_OUT = shutil.ignore_patterns("__pycache__", "*.so", "adapters", *NEED_THE_COMPILER)
+LEFT_OUT = shutil.ignore_patterns("__pycache__", "*.so", "adapters")
 
 
 def copy(names: tuple[str, ...], folder: Path) -> None:
@@ -53,24 +48,33 @@ def download_wheels(folder: Path) -> None:
     (folder / "requirements.txt").write_text("\n".join(pinned))
 
 
-def compile_kernels(folder: Path) -> None:
-    sys.path.insert(0, str(ROOT / "tests"))
-    from support import gpu_kernels
+def compile_kernels(folder: Path, architectures: list[str]) -> None:
+    sys.path.insert(0, str(ROOT))
+    from benchmarks import gpu_libraries
+    from tests.support import gpu_kernels
 
     folder.mkdir()
-    for architecture in ARCHITECTURES:
+    for architecture in architectures:
         for group in gpu_kernels.GROUPS:
             gpu_kernels.save(folder / f"{group}-{architecture}.so", group, architecture)
+        for name in gpu_libraries.NAMES:
+            print(f"Compiling {name} for {architecture}", flush=True)
+            gpu_libraries.save(folder, name, architecture)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("architectures", nargs="*", help=f"by default {' '.join(ARCHITECTURES)}")
+    architectures = parser.parse_args().architectures or [*ARCHITECTURES]
+    if wrong := [each for each in architectures if not re.fullmatch(r"sm_\d+", each)]:
+        parser.error(f"{wrong[0]!r} is no architecture, as sm_90 is")
     if BUNDLE.exists():
         shutil.rmtree(BUNDLE)
     copy(SOURCE, BUNDLE / "source")
     copy(SUITE, BUNDLE)
     shutil.copy(ROOT / "scripts" / "gpu_bundle_run.sh", BUNDLE / "run.sh")
     download_wheels(BUNDLE / "wheels")
-    compile_kernels(BUNDLE / "kernels")
+    compile_kernels(BUNDLE / "kernels", architectures)
     size = sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())
     if size > MAX_BYTES:
         sys.exit(f"{BUNDLE} takes {size / 2**20:.0f} MiB, past the limit of {MAX_BYTES >> 20}")

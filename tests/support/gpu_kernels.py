@@ -73,16 +73,23 @@ def save(path, group, architecture):
     dlhub.save(path, GROUPS[group](), target=f"cuda:{architecture}", **options)
 
 
+def bundled(group):
+    """The bundle's library for this GPU, or None outside the bundle."""
+    if not (folder := os.environ.get("DLHUB_GPU_KERNELS")):
+        return None
+    paths = Path(folder).glob(f"{group}-sm_*.so")
+    if not (saved := {int(path.stem.rpartition("_")[2]): path for path in paths}):
+        raise FileNotFoundError(f"{folder} has no library for {group}")
+    newest = int(driver.architecture(0).removeprefix("sm_"))
+    return dlhub.load(saved[max((each for each in saved if each <= newest), default=min(saved))])
+
+
 @functools.cache
 def library(group="plain"):
-    architecture = driver.architecture(0)
-    if folder := os.environ.get("DLHUB_GPU_KERNELS"):
-        paths = Path(folder).glob(f"{group}-sm_*.so")
-        saved = {int(path.stem.rpartition("_")[2]): path for path in paths}
-        runnable = [number for number in saved if number <= int(architecture.removeprefix("sm_"))]
-        return dlhub.load(saved[max(runnable, default=min(saved))])
+    if (found := bundled(group)) is not None:
+        return found
     with tempfile.TemporaryDirectory() as folder:
-        save(path := Path(folder, "kernels.so"), group, architecture)
+        save(path := Path(folder, "kernels.so"), group, driver.architecture(0))
         return dlhub.load(path)
 
 
