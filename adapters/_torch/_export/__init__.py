@@ -24,12 +24,12 @@ def import_program(source: Any) -> tuple[Any, tuple[dict[str, Node], Node]]:
         if (shortcut := shortcut_for(source)) and (module := shortcut.find()) is not None:
             return module, (describe_inputs(source), describe_outputs(source))
         progress.stage = "decomposing operators"
-        program = decomposed(source)
-        check_operators(program)
+        program, graph = decomposed(source)
+        check_operators(graph)
         structure = describe_inputs(source), describe_outputs(program)
         progress.stage = "translating to Relax"
         with building():
-            module = translate(program, source)
+            module = translate(program, graph, source)
         if shortcut and _returns(source, structure[1]):
             module = shortcut.record(module)
         return module, structure

@@ -12,6 +12,7 @@ from dlhub._base.errors import Error
 from dlhub._base.interrupts import keeping_interrupts
 from dlhub._compiler.targets import detail
 from dlhub.adapters._torch._export import operators  # noqa: F401 (it fills RULES)
+from dlhub.adapters._torch._export._call_by_call import decomposed_graph
 from dlhub.adapters._torch._export._grid_sampling import grid_sample
 from dlhub.adapters._torch._export._operation import RULES, aten
 
@@ -35,21 +36,26 @@ _FROM_TORCH = (
 )
 
 
-def decomposed(program: Any) -> Any:
+def decomposed(program: Any) -> tuple[Any, torch.fx.Graph]:
+    """The new graph, and the program that describes its inputs, its results and its weights."""
+    added = get_decompositions(_FROM_TORCH) | _OWN
+    if (graph := decomposed_graph(program, added, _EARLY)) is not None:
+        return program, graph
     table = torch.export.default_decompositions()
-    table.update(get_decompositions(_FROM_TORCH) | _OWN)
+    table.update(added)
     for overload in RULES:
         if overload in table:
             del table[overload]
     try:
         with keeping_interrupts(), warnings.catch_warnings(), _ReplacingEarly():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
-            return program.run_decompositions(table)
+            program = program.run_decompositions(table)
     except Exception as error:
         raise Error(
             f"model: torch can't decompose the program: {detail(error)}\n"
             "Write the module without what it objects to"
         ) from error
+    return program, program.graph
 
 
 class _ReplacingEarly(TorchFunctionMode):

@@ -43,7 +43,7 @@ def shortcut_for(program: Any) -> ImportShortcut | None:
             (specs, program.graph_signature.output_specs, program.range_constraints),
             list(_nodes(program.graph_module)),
             list(_assumptions(size_environment(program))),
-            list(map(_plain, tensors)),
+            list(map(as_plain_data, tensors)),
             _ties(tensors),
         ]
         return ImportShortcut(description, [functools.partial(_bytes, each) for each in tensors])
@@ -60,26 +60,26 @@ def _nodes(module: Any) -> Iterator[object]:
             yield node.name, list(_nodes(inner))
         else:
             parts = node.target, node.args, node.kwargs, node.meta.get("val")
-            yield node.op, node.name, _plain(parts)
+            yield node.op, node.name, as_plain_data(parts)
 
 
-def _plain(value: Any) -> object:
+def as_plain_data(value: Any) -> object:
     """Data whose repr tells `value` from any other."""
     if isinstance(value, (*_PLAIN, torch.memory_format)):
         return value
     if isinstance(value, torch.fx.Node):
         return {"node": value.name}
     if isinstance(value, tuple | list):
-        return list(map(_plain, value))
+        return list(map(as_plain_data, value))
     if isinstance(value, dict):
-        return {"items": _plain(list(value.items()))}
+        return {"items": as_plain_data(list(value.items()))}
     if isinstance(value, slice):
-        return {"slice": _plain((value.start, value.stop, value.step))}
+        return {"slice": as_plain_data((value.start, value.stop, value.step))}
     if isinstance(value, SYMBOLIC):
         return {"symbolic": str(value.node.expr), "example": value.node.hint}
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         layout = value.shape, value.stride(), value.storage_offset()
-        return {"tensor": (value.dtype, value.device, value.requires_grad, _plain(layout))}
+        return {"tensor": (value.dtype, value.device, value.requires_grad, as_plain_data(layout))}
     if isinstance(value, _OPERATORS) and _is_fixed(value):
         return {"operator": (value.namespace, str(value))}
     if getattr(value, "__module__", None) in ("_operator", "math", "torch") and callable(value):

@@ -1,7 +1,7 @@
 """Walks a decomposed program, and applies each operator's rule."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,14 +28,14 @@ _WITH_EFFECTS = torch.ops.higher_order.with_effects
 _RANDOM = torch.Tag.nondeterministic_seeded
 
 
-def translate(program: Any, source: Any) -> Any:
+def translate(program: Any, graph: Any, source: Any) -> Any:
     """A Relax module whose `main` takes the program's input tensors and returns its results.
 
-    `source` is the program as it was before it was decomposed.
+    `program` and `graph` are what `decomposed` has made of `source`.
     """
     sizes = ProgramSizes(program)
     builder = ProgramBuilder(sizes)
-    nodes = program.graph.find_nodes(op="placeholder")
+    nodes = graph.find_nodes(op="placeholder")
     specs = dict(zip(nodes, program.graph_signature.input_specs, strict=True))
     examples = {
         node.name: node.meta["val"]
@@ -69,16 +69,15 @@ def translate(program: Any, source: Any) -> Any:
                 "that. Clone that result, or export it again with an example of such sizes",
             )
         arguments = [argument(node, spec) for node, spec in specs.items()]
-        results = _run(builder, program.graph_module, arguments)
+        results = _run(builder, graph, arguments)
         return list(filter(is_tensor, results))
 
     return builder.module(body)
 
 
-def check_operators(program: Any) -> None:
-    """Refuse a decomposed program whose operators or dtypes have no rule."""
-    modules = program.graph_module.modules()
-    nodes = [n for m in modules if isinstance(m, torch.fx.GraphModule) for n in m.graph.nodes]
+def check_operators(graph: Any) -> None:
+    """Refuse a decomposed graph whose operators or dtypes have no rule."""
+    nodes = list(_all_nodes(graph))
     lacking = [
         node
         for node in nodes
@@ -107,6 +106,15 @@ def check_operators(program: Any) -> None:
         )
 
 
+def _all_nodes(graph: Any) -> Iterator[Any]:
+    """Those of the branches in it too."""
+    for node in graph.nodes:
+        yield node
+        inner = node.op == "get_attr" and getattr(graph.owning_module, node.target)
+        if isinstance(inner, torch.fx.GraphModule):
+            yield from _all_nodes(inner.graph)
+
+
 def _listed(nodes: Sequence[Any]) -> str:
     """Their operators, each with the one that it was decomposed from."""
 
@@ -124,9 +132,9 @@ def _is_arithmetic(node: Any) -> bool:
     return is_number and node.target not in (*RULES, operator.getitem)
 
 
-def _run(builder: ProgramBuilder, module: Any, arguments: Sequence[Any]) -> list[Any]:
+def _run(builder: ProgramBuilder, graph: Any, arguments: Sequence[Any]) -> list[Any]:
     """Emit a graph, and give its results."""
-    values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    values = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
 
     def value(node: Any) -> Any:
         if node in values:
@@ -134,9 +142,9 @@ def _run(builder: ProgramBuilder, module: Any, arguments: Sequence[Any]) -> list
         number = node.meta["val"]
         return builder.sizes(number) if isinstance(number, SYMBOLIC) else number
 
-    for node in module.graph.nodes:
+    for node in graph.nodes:
         if node.op == "get_attr":
-            values[node] = getattr(module, node.target)
+            values[node] = getattr(graph.owning_module, node.target)
         elif node.op == "call_function" and not _is_arithmetic(node):
             args, named = torch.fx.node.map_arg((node.args, node.kwargs), value)
             if node.target is operator.getitem:
@@ -145,7 +153,7 @@ def _run(builder: ProgramBuilder, module: Any, arguments: Sequence[Any]) -> list
                 values[node] = _choose(Operation(builder, node), *args)
             else:
                 values[node] = _apply(Operation(builder, node), args, named)
-    return list(torch.fx.node.map_arg(module.graph.output_node().args[0], value))
+    return list(torch.fx.node.map_arg(graph.output_node().args[0], value))
 
 
 def _choose(op: Operation, condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
@@ -155,8 +163,8 @@ def _choose(op: Operation, condition: Any, if_true: Any, if_false: Any, operands
         condition = condition(*[0] * condition.ndim)
     chosen = builder.choice(
         compute((), lambda: cast(condition, "bool"), "condition"),
-        lambda: _run(builder, if_true, operands),
-        lambda: _run(builder, if_false, operands),
+        lambda: _run(builder, if_true.graph, operands),
+        lambda: _run(builder, if_false.graph, operands),
     )
     results = []
     for position, example in enumerate(op.examples):
