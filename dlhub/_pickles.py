@@ -17,7 +17,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import astuple
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from dlhub._api import jit
 from dlhub._api import kernel as make_kernel
@@ -27,7 +27,7 @@ from dlhub._kernels.contract import Contract
 from dlhub._kernels.derivations import Mode, NotDerivableError, Request, Source, Wiring
 from dlhub._kernels.generic.kernel import GenericKernel
 from dlhub._kernels.generic.template import Template
-from dlhub._kernels.kernel import Kernel, core_of
+from dlhub._kernels.kernel import Kernel, core_of, stand_in_for
 from dlhub._kernels.models.model import Model, model_parts, restore_model
 from dlhub._kernels.program import Derivation, Gradients, Program
 from dlhub._libraries.archive import Archive
@@ -48,19 +48,21 @@ Data: TypeAlias = Any
 
 _MAX_RECEIVED = 32
 # The generic kernels that were last unpickled, oldest first, each with what its pickle named.
-_received: dict[object, tuple[Kernel, list[object]]] = {}
+_received: dict[object, "_Received"] = {}
 
 
-class _NotingUnpickler(pickle.Unpickler):
-    """Notes the globals that a pickle names. They are other objects once a module is reloaded."""
+class _Received(NamedTuple):
+    """A generic kernel as it was unpickled."""
 
-    def __init__(self, stream: io.BytesIO) -> None:
-        super().__init__(stream)
-        self.named: list[object] = []
+    kernel: Kernel
+    rule: object
+    named: dict[tuple[str, str], object]  # the globals in its pickle, by their modules and names
 
-    def find_class(self, module: str, name: str) -> object:
-        self.named.append(super().find_class(module, name))
-        return self.named[-1]
+    def is_current(self) -> bool:
+        """It isn't once a task has given it another rule, or has reloaded a module that it uses."""
+        find = pickle.Unpickler(io.BytesIO()).find_class
+        is_same = all(find(*place) is found for place, found in self.named.items())
+        return is_same and core_of(self.kernel).rule is self.rule
 
 
 # What pickles call.
@@ -77,7 +79,7 @@ def generic_kernel(function: Data, signature: Data, options: Data, name: str, ke
 
 
 def shared_generic_kernel(
-    make: Callable[..., Kernel], content: bytes, name: str, key: str
+    make: Callable[..., Kernel], content: bytes, name: str, key: str, rule: bytes = b""
 ) -> Kernel:
     """`make` is a function like `generic_kernel`, and `content` the pickle of its first arguments.
 
@@ -85,16 +87,18 @@ def shared_generic_kernel(
     """
     if found := _same_in_script(name, key):
         return found
-    unpickler = _NotingUnpickler(io.BytesIO(content))
-    function, signature, options = unpickler.load()
-    identity = hashlib.sha256(content).digest(), key, *map(id, unpickler.named)
+    identity = hashlib.sha256(content).digest(), hashlib.sha256(rule).digest(), key
     received = _received.pop(identity, None)
-    if received is None or core_of(received[0]).rule is not None:
-        received = make(function, signature, options, name, key), unpickler.named
+    if received is None or not received.is_current():
+        made = make(*(unpickler := rules.Unpickler(content)).load(), name, key)
+        named = unpickler.named
+        if rule:
+            made._set_rule((unpickler := rules.Unpickler(rule, stand_in_for(made))).load())
+        received = _Received(made, core_of(made).rule, named | unpickler.named)
     _received[identity] = received
     for old in list(_received)[:-_MAX_RECEIVED]:
         _received.pop(old, None)
-    return received[0]
+    return received.kernel
 
 
 def jit_kernel(function: Data, signature: Data, options: Data, name: str, key: str) -> Kernel:
@@ -211,9 +215,9 @@ def _reduce_generic_kernel(given: GenericKernel) -> Reduced:
     template, bound = given._template, given._template.trace.keywords
     keywords = bound["options"].spelled() | {"copy": bound["copy"]}
     make = jit_kernel if template.is_numpy else generic_kernel
-    if core.rule is None:
+    if (rule := rules.by_value(core.rule, [given, core.stand_in or given])) is not None:
         content = rules.ByValue((template.function, template.signature, keywords)).content()
-        return shared_generic_kernel, (make, content, name, core.key)
+        return shared_generic_kernel, (make, content, name, core.key, rule)
     made = rules.ByValue(template.function), template.signature, keywords
     return make, (*made, name, core.key), _rule_of(given)
 

@@ -74,12 +74,34 @@ class LocalRule:
         self._content = content
 
     def restore(self, owner: object) -> GradientRule:
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, name: object) -> object:
-                return owner
-
-        rule: GradientRule = Unpickler(io.BytesIO(self._content)).load()
+        rule: GradientRule = Unpickler(self._content, owner).load()
         return rule
+
+
+class Unpickler(pickle.Unpickler):
+    """Opens a pickle of this module's, in which `owner` stands for the rule's own kernel."""
+
+    def __init__(self, content: bytes, owner: object = None) -> None:
+        super().__init__(io.BytesIO(content))
+        self._owner = owner
+        self.named: dict[tuple[str, str], object] = {}  # the globals that it has looked up
+
+    def persistent_load(self, name: object) -> object:
+        return self._owner
+
+    def find_class(self, module: str, name: str) -> object:
+        return self.named.setdefault((module, name), super().find_class(module, name))
+
+
+def by_value(rule: GradientRule | None, owners: Sequence[object]) -> bytes | None:
+    """A pickle of `rule` alone, which is empty for no rule. None if it belongs in the outer one.
+
+    An object may have other uses there, and two kernels' rules may call each other.
+    """
+    if rule is None:
+        return b""
+    is_function = isinstance(getattr(rule, "func", rule), FunctionType)
+    return _dumps(rule, owners) if is_function and not _is_inside_cloudpickle.get() else None
 
 
 def picklable(rule: GradientRule | None, owners: Sequence[object]) -> object:

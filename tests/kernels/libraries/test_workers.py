@@ -4,6 +4,7 @@ import importlib
 import pickle
 
 import numpy as np
+import torch
 
 import dlhub
 
@@ -26,6 +27,23 @@ def test_a_rule_that_one_task_adds_is_not_in_the_next_ones_kernel():
     kernel = dlhub.kernel(lambda x: x * 2)
     (first := sent(kernel)).defvjp(lambda inputs, outputs, grads: grads)
     assert sent(kernel) is not first
+
+
+def test_a_kernel_with_a_rule_is_shared_until_the_rule_changes():
+    factor = 5
+    kernel, other = dlhub.kernel(lambda x: x * 2), dlhub.kernel(lambda x: x * 2)
+    kernel.defvjp(lambda inputs, outputs, grads: other(kernel(grads[0])) * factor)
+    other.defvjp(lambda inputs, outputs, grads: kernel(grads[0]))
+
+    def gradient():
+        x = torch.ones(1, requires_grad=True)
+        return torch.autograd.grad(sent(kernel)(x), x)[0].item()
+
+    assert sent(kernel).specialize(X) is sent(kernel).specialize(X)
+    sent(kernel).defvjp(lambda inputs, outputs, grads: grads)
+    assert gradient() == 20
+    factor = 6
+    assert gradient() == 24
 
 
 def test_a_reloaded_helper_takes_effect(tmp_path, monkeypatch):
