@@ -92,10 +92,10 @@ class _Sum:
 
     @staticmethod
     def of(loop: Stmt, done: frozenset[Buffer]) -> "_Sum | None":
-        stores = find(loop, tirx.BufferStore)
+        done = done.union(node.buffer for node in find(loop, tirx.AllocBuffer))
+        stores = [store for store in find(loop, tirx.BufferStore) if store.buffer not in done]
         sums = (s.buffer for s in stores if not uses(s.indices, loop.loop_var) and is_float_sum(s))
-        buffers = [buffer for buffer in dict.fromkeys(sums) if buffer not in done]
-        totals = [each for buffer in buffers for each in _totals_of(loop, buffer)]
+        totals = [each for buffer in dict.fromkeys(sums) for each in _totals_of(loop, buffer)]
         if not totals or jumps(loop):
             return None
         found = _Sum(totals)

@@ -14,6 +14,7 @@ from dlhub._compiler.tir.nodes import find
 
 _MAX_STACK_BUFFER, _MAX_STACK = 32 << 10, 256 << 10
 _LINE = 64
+_REGISTERS = 2 << 10  # what may be a tile of them stays off the heap, however full the stack is
 _ON_STACK = "disable_lower_builtin"  # TVM leaves an allocation with this annotation to LLVM
 
 
@@ -51,7 +52,7 @@ class _Stack:
         buffer = allocation.buffer
         counts = [s.value if isinstance(s, tirx.IntImm) else math.inf for s in buffer.ty.shape]
         size = math.prod(counts) * item_size(buffer)
-        room = max(_LINE, min(_MAX_STACK_BUFFER, _MAX_STACK - self._stack))
+        room = max(_REGISTERS, min(_MAX_STACK_BUFFER, _MAX_STACK - self._stack))
         if not 0 < size <= room or ON_HEAP in allocation.annotations:
             self.has_declined = True
             return allocation

@@ -27,6 +27,7 @@ from dlhub._compiler.tir.expressions import (
     with_loads,
 )
 from dlhub._compiler.tir.nodes import dtype_of, find
+from dlhub._compiler.transforms.picks import as_map, without_counting
 
 _MAX_NODES = 1000  # a chain of squares doubles in size at each link
 _MAX_REPEATED_LOADS = 16
@@ -40,10 +41,13 @@ def steps_of(body: Stmt, *, is_math_cheap: bool = False) -> tuple[list[Step], se
     """
     statements, scratch = outermost(body)
     steps, temporaries = list[Step](), set(scratch)
-    for nest in read_nests(statements, scratch):
+    for nest in read_nests(without_counting(statements, scratch), scratch):
         if isinstance(nest, Nest) and nest.is_regular:
             steps += map(without_wrapping, nest.stages)
             temporaries.update(nest.temporaries)
+        elif (picked := as_map(nest, steps)) and picked[0].buffer in temporaries:
+            steps.remove(picked[0])
+            steps.append(picked[1])
         else:
             steps.append(Opaque(nest.statement))
     return _fused(with_starts_joined(steps), temporaries, is_math_cheap), temporaries
@@ -91,6 +95,8 @@ def _fused(steps: Sequence[Step], temporaries: set[Buffer], is_math_cheap: bool)
         if not isinstance(producer, Stage) or producer.buffer not in temporaries:
             continue
         readers = [i for i, other in kept.items() if producer.buffer in other.reads]
+        if not readers and producer.kind is StageKind.MAP and not producer.reads:
+            del kept[at]
         if not readers or readers[0] <= at or not _is_plainly_indexed(producer):
             continue
         if sum(producer.buffer in other.writes for other in kept.values()) > 1:

@@ -1,18 +1,19 @@
 """Reductions along rows, and the stages around one that can run with it a row at a time."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from dlhub._compiler.analysis.linear import step_of
+from dlhub._compiler.analysis.linear import slope, step_of
 from dlhub._compiler.ir.coalescing import coalesced
 from dlhub._compiler.ir.combiners import Combiner
 from dlhub._compiler.ir.contraction import Contraction
 from dlhub._compiler.ir.nests import Step
 from dlhub._compiler.ir.stages import Axis, Reduction, Stage
 from dlhub._compiler.tir.aliases import Buffer, Expr
-from dlhub._compiler.tir.expressions import are_equal, index, loads_in, uses, with_accesses
+from dlhub._compiler.tir.expressions import are_equal, index, loads_in, same, uses, with_accesses
 from dlhub._compiler.tir.nodes import children, dtype_of, is_float
 
 MAX_STEP = 4  # elements that lie farther apart are no faster to shuffle than to fetch
@@ -101,20 +102,26 @@ def _by_row(steps: Sequence[Step], axes: tuple[Axis, ...]) -> list[Stage]:
             return []
         stage = step.substituted({own.var: shared.var for own, shared in pairs})
         stages.append(replace(stage, axes=step.axes[len(axes) :]))
+    inner = [axis.var for stage in stages for axis in (*stage.axes, *stage.reduced)]
     for stage in stages:
         accesses = [other.element for other in stages if other.buffer.same_as(stage.buffer)]
         accesses += loads_in([other.expressions for other in stages], stage.buffer)
-        places = {_row_dimensions(access, axes) for access in accesses}
-        if len(places) > 1 or None in places:
+        if (dimensions := _row_dimensions(stage.element, axes)) is None:
             return []
+        for access, d in itertools.product(accesses, dimensions):
+            is_alike = _row_dimensions(access, axes) == dimensions
+            if not is_alike or not same(access.indices[d], row := stage.indices[d]):
+                return []
+            if uses(row, *inner) or loads_in(row):
+                return []
     return stages
 
 
 def _row_dimensions(access: Expr, axes: tuple[Axis, ...]) -> tuple[int, ...] | None:
-    """Which dimension each of `axes` indexes, if each is one index and no part of another."""
+    """Which dimension each of `axes` indexes, if each moves one of its own in steps of one."""
     found = [[d for d, i in enumerate(access.indices) if uses(i, axis.var)] for axis in axes]
     is_plain = all(
-        len(own) == 1 and access.indices[own[0]].same_as(axis.var)
+        len(own) == 1 and found.count(own) == 1 and slope(access.indices[own[0]], axis.var) == 1
         for own, axis in zip(found, axes, strict=True)
     )
     return tuple(own[0] for own in found) if is_plain else None

@@ -30,6 +30,7 @@ class Processor:
     bits: int
     registers: int
     threads: bool = True
+    expects_vectors: bool = True  # whether a product gets code for a call with one row or column
 
     @staticmethod
     def of(target: TvmTarget) -> "Processor":

@@ -1,8 +1,11 @@
 """The default schedule for a CPU: read the loops as stages, fuse them, and give each its rule."""
 
+from collections.abc import Sequence
+from functools import partial
+
 from tvm import tirx
 
-from dlhub._compiler.cpu.schedule import loops, strips
+from dlhub._compiler.cpu.schedule import chains, loops, strips
 from dlhub._compiler.cpu.schedule.branches import speculated
 from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.rules import channels, contraction, reduction, transpose
@@ -10,9 +13,10 @@ from dlhub._compiler.ir.coalescing import coalesced
 from dlhub._compiler.ir.nests import Step
 from dlhub._compiler.ir.stages import Stage
 from dlhub._compiler.ir.writing import looped, with_temporaries
-from dlhub._compiler.tir.aliases import Stmt, TvmTarget
+from dlhub._compiler.tir.aliases import Buffer, Stmt, TvmTarget
 from dlhub._compiler.tir.blocks import as_plain_loops
 from dlhub._compiler.tir.rewrites import through
+from dlhub._compiler.transforms.chains.tiles import Pass, runs
 from dlhub._compiler.transforms.fusion import steps_of
 from dlhub._compiler.transforms.rows import RowGroup, grouped
 
@@ -31,9 +35,23 @@ def scheduled(function: tirx.PrimFunc, target: TvmTarget) -> tirx.PrimFunc:
 
 def _sequence(body: Stmt, cpu: Processor) -> Stmt:
     steps, temporaries = steps_of(body)
-    steps = strips.with_strips(steps, temporaries, cpu)
-    nests = [_step(step, cpu) for step in grouped(steps, temporaries)]
+    steps = [speculated(step) if isinstance(step, Stage) else step for step in steps]
+    nests = []
+    for run, private in runs(steps, temporaries, partial(chains.cut, threads=cpu.threads)):
+        if isinstance(run, Pass):
+            nests.append(chains.schedule(run, cpu, _in_order))
+            temporaries = temporaries | run.scratch
+        else:
+            nests += _nests(strips.with_strips(run, private, cpu), private, cpu)
     return with_temporaries(nests, temporaries)
+
+
+def _in_order(steps: Sequence[Step], private: set[Buffer], cpu: Processor) -> Stmt:
+    return tirx.stmt_seq(*_nests(steps, private, cpu))
+
+
+def _nests(steps: Sequence[Step], private: set[Buffer], cpu: Processor) -> list[Stmt]:
+    return [_step(step, cpu) for step in grouped(steps, private)]
 
 
 def _step(step: Step | RowGroup, cpu: Processor) -> Stmt:
@@ -45,7 +63,7 @@ def _step(step: Step | RowGroup, cpu: Processor) -> Stmt:
 
 
 def _stage(stage: Stage, cpu: Processor) -> Stmt:
-    stage = coalesced(speculated(stage))
+    stage = coalesced(stage)
     general = reduction if stage.reduction else transpose
     special = contraction.schedule(stage, cpu) or channels.schedule(stage, cpu)
     return special or general.schedule(stage, cpu)

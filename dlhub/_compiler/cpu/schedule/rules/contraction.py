@@ -51,9 +51,9 @@ def schedule(stage: Stage, cpu: Processor) -> Stmt | None:
         is_thin = simplified(joint_extent(found.rows) < _MIN_ROWS)
         if constant(is_thin) == 1:
             return None
-        if constant(is_thin) is None:
+        if constant(is_thin) is None and cpu.expects_vectors:
             nest = tirx.IfThenElse(is_thin, reduction.schedule(stage, cpu), nest)
-        if constant(found.column.extent) is None:
+        if constant(found.column.extent) is None and cpu.expects_vectors:
             single = reduction.schedule(_with_one(found.column, stage), cpu)
             nest = tirx.IfThenElse(found.column.extent.equal(1), single, nest)
     return nest
