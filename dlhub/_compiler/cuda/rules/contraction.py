@@ -127,13 +127,16 @@ class _Product:
         return tirx.max(self.slices // (_SLICES * max(math.prod(shape) // _SMALL**2, 1)), 1)
 
     def tile(self, spans: Sequence[Span], terms: Span, places: Places) -> Tile:
+        values = [[factor] for factor in self._factors] or self._operands
+        sides = [
+            [Operand(value, span, terms, self._is_packed) for value in own]
+            for own, span in zip(values, spans, strict=True)
+        ]
         if self._factors:
-            a, b = (Operand(x, span, terms) for x, span in zip(self._factors, spans, strict=True))
-            return tensor_cores.tile(a, b, places, is_packed=self._is_packed)
+            return tensor_cores.tile(sides[0][0], sides[1][0], places)
         left = tirx.min(terms.left(index(-self.depth)), self.depth)
         count = self.depth if self._is_sum_of_products else left
-        sides = list(zip(spans, self._operands, strict=True))
-        return registers.tile(self.combiner, self.term, sides, terms, count, places)
+        return registers.tile(self.combiner, self.term, sides, count, places)
 
 
 def _in_tiles(product: _Product) -> Stmt:
@@ -219,7 +222,7 @@ def _launch(product: _Product, shape: _Shape, part: Axis, length: Expr, parts: S
         )
         holding, task = list[Stmt](), coordinates(tasks, block)
         if constant(joint_extent(tasks)) is None:
-            holding, task = held(task, Axis.new("once", 1))
+            holding, task = held(task)
         return tirx.stmt_seq(*holding, substituted(nest, task))
 
     return launch(joint_extent(tasks), body)
@@ -232,9 +235,9 @@ def _results(
     band = Axis(places.band, index(rows.width // tile.lines))
     at_once = THREADS // columns.width
     sweep, column = Axis.new("sweep", tile.lines // at_once), places.thread % columns.width
-    holding, own_column = columns.held(Axis.new("once", 1), column)
+    holding, own_column = held(columns.inside(column))
     store = stored(tile.results[places.line * (columns.width + PADDING) + column])
-    store = substituted(store, rows.at(tile.row) | own_column)
+    store = substituted(store, rows.inside(tile.row) | own_column)
     store = tirx.IfThenElse(tirx.all(rows.has(tile.row), columns.has(column)), store, None)
     store = substituted(store, {places.line: sweep.var * at_once + places.thread // columns.width})
     one_band = tirx.stmt_seq(tile.spill, barrier(), looped([sweep], store), barrier())

@@ -26,30 +26,29 @@ _GROUP = 4
 def tile(
     combiner: Combiner,
     term: Expr,
-    sides: Sequence[tuple[Span, Sequence[Expr]]],
-    terms: Span,
+    sides: Sequence[Sequence[Operand]],
     count: Expr | int,
     places: Places,
 ) -> Tile:
-    """`sides` has the rows and then the columns, each with the parts of `term` that are its own.
+    """`sides` has the parts of `term` that go by row, and then those that go by column.
 
-    `terms` is the slice being fetched. Of the one before, the first `count` terms are taken.
+    Their terms are the slice being fetched. Of the one before, the first `count` are taken.
     """
-    (rows, _), (columns, _) = sides
+    rows, columns, terms = sides[0][0].side, sides[1][0].side, sides[0][0].terms
     thread, dtype, k = places.thread, dtype_of(term), Axis.new("term", count)
     i, j = Axis.new("i", rows.width // SIDE), Axis.new("j", columns.width // SIDE)
     row, column = _offset(rows, i.var, thread // SIDE), _offset(columns, j.var, thread % SIDE)
     buffers, copies, held = [], [], []
-    for (side, values), offset in zip(sides, (row, column), strict=True):
-        pitch = side.width + PADDING
+    for operands, offset in zip(sides, (row, column), strict=True):
+        pitch = operands[0].side.width + PADDING
 
         def position(across: Expr, term: Expr, pitch: int = pitch) -> Expr:
             return term * pitch + across
 
-        for value in values:
-            buffers.append(buffer := shared_buffer("slice", dtype_of(value), DEPTH * pitch))
-            copies.append(copy(Operand(value, side, terms), buffer, position, thread))
-            held.append((value, buffer[position(offset, k.var)]))
+        for operand in operands:
+            buffers.append(buffer := shared_buffer("slice", dtype_of(operand.value), DEPTH * pitch))
+            copies.append(copy(operand, buffer, position, thread))
+            held.append((operand.value, buffer[position(offset, k.var)]))
     own = rows.at(row) | columns.at(column) | terms.at(k.var - DEPTH)
     totals = local_buffer("totals", dtype, int(i.extent), int(j.extent))
     total, at = totals[i.var, j.var], [i.var, j.var]
@@ -61,7 +60,9 @@ def tile(
     return Tile(
         [*map(tirx.AllocBuffer, (*buffers, results, totals)), unrolled([i, j], start)],
         copies,
-        looped([k], unrolled([i, j], tirx.BufferStore(totals, update, at))),
+        (unrolled if isinstance(count, int) else looped)(
+            [k], unrolled([i, j], tirx.BufferStore(totals, update, at))
+        ),
         SIDE,
         unrolled([i], tirx.IfThenElse(i.var.equal(places.band), spill, None)),
         results,

@@ -40,17 +40,24 @@ class Span:
             point = tirx.min(point, joint_extent(self.axes) - 1)
         return coordinates(self.axes, point)
 
-    def held(self, sweep: Axis, offset: Expr) -> tuple[list[Stmt], dict[Expr, Expr]]:
-        """The same for each point of `sweep`, after statements that work out any divisions."""
-        return held(self.at(offset), sweep) if len(self.axes) > 1 else ([], self.at(offset))
+    def values(self, named: dict[Expr, Expr], offset: Expr) -> dict[Expr, Expr]:
+        """Some named expressions of the axes, so far into the span."""
+        return {name: substituted(value, self.at(offset)) for name, value in named.items()}
+
+    def inside(self, offset: Expr) -> dict[Expr, Expr]:
+        """The axes' values at an offset that it has."""
+        return coordinates(self.axes, self.start + offset)
 
 
-def held(values: dict[Expr, Expr], sweep: Axis) -> tuple[list[Stmt], dict[Expr, Expr]]:
+def held(
+    values: dict[Expr, Expr], sweep: Axis | None = None
+) -> tuple[list[Stmt], dict[Expr, Expr]]:
     """Statements that put some indices in registers for each point of `sweep`, and those registers.
 
     The CUDA compiler would not move a division out of a loop by itself, and TVM would take minutes
     to find the range of an index with several.
     """
+    sweep = sweep or Axis.new("once", 1)
     places = local_buffer("places", INDEX, int(sweep.extent), len(values))
     slots = {name: [sweep.position, index(n)] for n, name in enumerate(values)}
     stores = [tirx.BufferStore(places, values[name], slot) for name, slot in slots.items()]

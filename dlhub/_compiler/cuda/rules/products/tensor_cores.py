@@ -56,8 +56,8 @@ def depth(factor: Expr) -> int:
     return _SLICE_BITS // bits_of(dtype_of(factor))
 
 
-def tile(by_row: Operand, by_column: Operand, places: Places, *, is_packed: bool) -> Tile:
-    """The sums of the two operands' products. `is_packed` is whether their strides are known."""
+def tile(by_row: Operand, by_column: Operand, places: Places) -> Tile:
+    """The sums of the two operands' products."""
     own, warp = _FORMATS[dtype_of(by_row.value)], places.thread // WARP
     i = Axis.new("i", by_row.side.width // (_FRAGMENT * _WARP_ROWS))
     j = Axis.new("j", by_column.side.width // (_FRAGMENT * _WARP_COLUMNS))
@@ -80,7 +80,7 @@ def tile(by_row: Operand, by_column: Operand, places: Places, *, is_packed: bool
     buffers = (a.slice, b.slice, results, a.fragments, b.fragments, totals)
     return Tile(
         [*map(tirx.AllocBuffer, buffers), unrolled([each], start)],
-        [factor.copy(places.thread, is_packed=is_packed) for factor in (a, b)],
+        [factor.copy(places.thread) for factor in (a, b)],
         unrolled([k], step),
         lines,
         unrolled([i], tirx.IfThenElse(i.var.equal(places.band), spill, None)),
@@ -114,9 +114,8 @@ class _Factor:
         line, along = (row, term) if self._operand.lies_along_terms else (term, row)
         return along // self._panel * self._panel_size + line * self._pitch + along % self._panel
 
-    def copy(self, thread: Expr, *, is_packed: bool) -> Copy:
-        run = self._operand.run if is_packed else 1
-        return copy(self._operand, self.slice, self._position, thread, run)
+    def copy(self, thread: Expr) -> Copy:
+        return copy(self._operand, self.slice, self._position, thread, self._operand.run)
 
     def load(self, row: Expr, term: Expr) -> Stmt:
         """Load each of the warp's fragments, whose first element has that row and term."""
