@@ -38,7 +38,7 @@ struct Operand {
 // clang-format off
 #define PTX_OPERATIONS(X)                                                                        \
   X(abs) X(activemask) X(add) X(addc) X(and) X(atom) X(bar) X(barrier) X(bfe) X(bfi) X(bra)      \
-  X(brev) X(call) X(clz) X(copysign) X(cos) X(cvt) X(cvta) X(div) X(dp4a) X(ex2) X(exit)         \
+  X(brev) X(call) X(clz) X(copysign) X(cos) X(cvt) X(cvta) X(div) X(dp2a) X(dp4a) X(ex2) X(exit)         \
   X(fence) X(fma) X(griddepcontrol) X(ld) X(lg2) X(mad) X(madc) X(max) X(membar) X(min) X(mov)   \
   X(mul) X(neg) X(not) X(or) X(popc) X(prmt) X(rcp) X(red) X(rem) X(ret) X(rsqrt) X(selp) X(set) \
   X(setp) X(shf) X(shfl) X(shl) X(shr) X(sin) X(sqrt) X(st) X(sub) X(subc) X(tanh) X(vote)       \

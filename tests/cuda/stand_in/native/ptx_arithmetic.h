@@ -205,6 +205,14 @@ inline uint64_t integer_result(const Instruction& in, const uint64_t* raw, bool*
     case op_madc:
       return in.has(is_wide) ? product() + raw[2]
                              : sum(product(), raw[2], 1, in.operation != op_mad);
+    case op_dp2a: {
+      auto term = [&](int i) {
+        const int byte = i + 2 * in.has(is_hi);
+        return integer(raw[0] >> 16 * i, {in.type.kind, 16}) *
+               integer(raw[1] >> 8 * byte, {in.last_type.kind, 8});
+      };
+      return term(0) + term(1) + raw[2];
+    }
     case op_div:
       return b ? a / b : -1;
     case op_rem:
