@@ -8,9 +8,9 @@ from benchmarks.timing import seconds_each
 
 # name: (title, module, its function that yields the cases, the limit on their geometric mean)
 SUITES = {
-    "kernels": ("Kernels, against the faster of torch and XLA", "kernels", "cases", 1.3),
+    "kernels": ("Kernels, against torch, Inductor and XLA", "kernels", "cases", 0.8),
     "first-calls": ("A kernel's first call, against jax.jit's", "kernels", "first_calls", None),
-    "gradients": ("Forward and derived backward, against torch", "gradients", "training", 1.5),
+    "gradients": ("Forward and derived backward, against the same", "gradients", "training", 0.8),
     "generic": ("Generic, mapped and tracked calls", "gradients", "calls", None),
     "jit-numpy": ("Functions under jit, against NumPy", "jit", "against_numpy", None),
     "jit-jax": ("Functions under jit, against jax.jit", "jit", "against_jax", None),
@@ -31,6 +31,8 @@ SUITES = {
     "bridges": ("Bridged training, against hand-written wrappers", "bridges", "cases", None),
     "gpu": ("Host time on a GPU", "gpu", "cases", None),
 }
+# In these suites' means a ratio counts for no less than this, lest one hopeless peer carry them.
+FLOORS = dict.fromkeys(["kernels", "gradients", "jit-numpy", "jit-jax", "jit-torch"], 0.25)
 
 
 def duration(seconds: float) -> str:
@@ -60,7 +62,8 @@ def run(name: str) -> None:
         times = f"{duration(mine)} | {duration(min(theirs))}"
         print(f"| {label} | {times} | {verdict(ratios[-1], limit)} |", flush=True)
     if mean_limit:
-        print(f"| Geometric mean | | | {verdict(statistics.geometric_mean(ratios), mean_limit)} |")
+        mean = statistics.geometric_mean(max(ratio, FLOORS.get(name, 0)) for ratio in ratios)
+        print(f"| Geometric mean | | | {verdict(mean, mean_limit)} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Derived gradients against torch's own, and what a generic, mapped or tracked call costs."""
+"""Derived gradients against the frameworks', and what a generic, mapped or tracked call costs."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,29 +10,53 @@ import torch
 from tvm import topi
 
 import dlhub
+from benchmarks.irregular import IRREGULAR
+from benchmarks.kernels import through_inductor
 from benchmarks.timing import Case, Contender
 from benchmarks.workloads import WORKLOADS, Workload
 
 
 def training() -> Iterator[Case]:
     torch.set_num_threads(dlhub.get_num_threads())
-    for name, workload in WORKLOADS.items():
-        yield name, *contenders(workload), 4
+    for name, workload in (WORKLOADS | IRREGULAR).items():
+        if workload.dtype == "float32" and "argmax" not in name:
+            yield name, *contenders(workload), 2
 
 
-def contenders(workload: Workload) -> tuple[Contender, Contender]:
+def contenders(workload: Workload) -> tuple[Contender, tuple[Contender, ...]]:
     """The forward pass and the gradient of every float input. They are checked to agree first."""
-    tensors = [torch.from_numpy(array).clone() for array in workload.arrays()]
-    ours, theirs = (_step(f, tensors) for f in (dlhub.kernel(workload.function()), workload.torch))
-    for found, expected in zip(ours(), theirs(), strict=True):
-        # Rounding may put a value on the other side of a ReLU.
-        assert (found - expected).norm() <= 1e-2 * expected.norm()
-    return ours, theirs
+    arrays = workload.arrays()
+    tensors = dlhub.convert(arrays, "torch", copy=True)
+    forms = workload.kernel(), workload.torch, through_inductor(workload)
+    ours, *peers = (_step(form, tensors) for form in forms)
+    peers.append(_jax_step(workload.jax, arrays))
+    for peer in peers:
+        for found, expected in zip(ours(), dlhub.convert(peer(), "torch", copy=True), strict=True):
+            # Rounding may put a value on the other side of a ReLU.
+            assert (found - expected).norm() <= 1e-2 * expected.norm()
+    return ours, tuple(peers)
+
+
+def _seed(shape: Sequence[int]) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _jax_step(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Callable[[], Any]:
+    """The result is returned too, or XLA would leave the forward pass out."""
+
+    @jax.jit
+    def step(inputs: list[Any], grad: Any) -> Any:
+        result, pull_back = jax.vjp(function, *inputs)
+        return [each for each in pull_back(grad) if each.dtype == np.float32], result
+
+    inputs = [jax.numpy.array(array) for array in arrays]
+    grad = jax.numpy.array(_seed(jax.eval_shape(function, *inputs).shape).numpy())
+    return lambda: jax.block_until_ready(step(inputs, grad))[0]
 
 
 def _step(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Callable[[], Any]:
     leaves = [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
-    grad = torch.randn(function(*tensors).shape, generator=torch.Generator().manual_seed(0))
+    grad = _seed(function(*tensors).shape)
     return lambda: torch.autograd.grad(function(*tensors), leaves, grad)
 
 

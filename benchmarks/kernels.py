@@ -1,22 +1,23 @@
-"""Whole kernels, as dlhub schedules them, against the faster of torch eager and `jax.jit`."""
+"""Whole kernels, as dlhub schedules them, against the fastest of torch eager, Inductor and XLA."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 import torch
 
 import dlhub
-from benchmarks.timing import Case
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.irregular import IRREGULAR
+from benchmarks.timing import Case, Contender
+from benchmarks.workloads import WORKLOADS, Function, Workload
 from dlhub._compiler.compile import forget_builds
 
 
 def cases() -> Iterator[Case]:
     torch.set_num_threads(dlhub.get_num_threads())
-    for name, workload in WORKLOADS.items():
-        yield name, *contenders(workload), 3
+    for name, workload in (WORKLOADS | IRREGULAR).items():
+        yield name, *contenders(workload), 2
 
 
 def first_calls() -> Iterator[Case]:
@@ -36,17 +37,25 @@ def first_calls() -> Iterator[Case]:
         yield name, ours, peer, None
 
 
-def contenders(workload: Workload) -> tuple[Callable[[], object], tuple[Callable[[], object], ...]]:
+def contenders(workload: Workload) -> tuple[Contender, tuple[Contender, ...]]:
     """Each allocates its result. They are checked to agree first."""
     arrays = workload.arrays()
-    tensors = [torch.from_numpy(array).clone() for array in arrays]
+    tensors = dlhub.convert(arrays, "torch", copy=True)
     on_device, jitted = [jax.numpy.array(array) for array in arrays], jax.jit(workload.jax)
-    ours = functools.partial(dlhub.kernel(workload.function()), *tensors)
+    ours = functools.partial(workload.kernel(), *tensors)
     peers = (
         functools.partial(workload.torch, *tensors),
+        functools.partial(through_inductor(workload), *tensors),
         lambda: jitted(*on_device).block_until_ready(),
     )
-    for peer in peers:
-        expected = np.asarray(peer())
-        np.testing.assert_allclose(ours(), expected, atol=1e-4 * np.abs(expected).max())
+    found, *others = (np.float64(dlhub.convert(each(), "numpy")) for each in (ours, *peers))
+    tolerance = 1e-2 if workload.dtype == "bfloat16" else 1e-4
+    for expected in others:
+        np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
     return ours, peers
+
+
+def through_inductor(workload: Workload) -> Function:
+    """Its torch form, compiled for the sizes of its first call."""
+    torch.compiler.reset()  # workloads share code, which Dynamo compiles only so many times
+    return torch.compile(workload.torch, dynamic=False)

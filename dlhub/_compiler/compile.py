@@ -39,6 +39,7 @@ from dlhub._compiler.targets import compiling
 from dlhub._compiler.tir.aliases import TvmTarget
 from dlhub._compiler.tir.rewrites import starting_with, without_vector_loops
 from dlhub._compiler.transforms import checks, reductions
+from dlhub._compiler.transforms.spreading import with_spread_sums_factored
 from dlhub._kernels.program import Build
 
 
@@ -142,6 +143,8 @@ def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lower
                 function = without_vector_loops(function)
             scheduled = after("cuda.schedule", function)
         else:
+            if job.options.schedule:
+                function = after("factor_spreads", with_spread_sums_factored(function))
             function, first = checks.checked(name, function, sizes=job.kind is not JobKind.CONSTANT)
             after("check", starting_with(first, function))
             # Its schedule is the first of cpu/pipeline.py's passes, since each CPU gets its own.

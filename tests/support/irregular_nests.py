@@ -21,6 +21,7 @@ class IrregularNest(Nest):
         return [
             *(own.scatter, own.recurrence, own.coupled_recurrence, own.ragged) * 2,
             *(own.argmax, own.own_combiner, own.signs, own.wrapped, own.shear),
+            *(own.online_sum, own.spread_convolution, own.depthwise, own.pairs, Nest.window),
             *(Nest.arithmetic, Nest.choice, Nest.transpose, Nest.reduction, Nest.normalization) * 2,
             *(Nest.gather, Nest.flip),
         ]
@@ -166,3 +167,64 @@ class IrregularNest(Nest):
             return te.if_then_else(n > 0, value, self._number(0)) if more else value
 
         return te.compute([*x.shape[:-1], n + more], lambda *at: element(*at))
+
+    def online_sum(self, x):
+        """Its terms are far apart, so each exponential is 0 or 1."""
+        if self.dtype not in ("float32", "float64"):
+            return self.own_combiner(x)
+
+        def merged(a, b):
+            high = te.max(a[0], b[0])
+            return high, a[1] * te.exp(a[0] - high) + b[1] * te.exp(b[0] - high)
+
+        online = te.comm_reducer(merged, lambda *_: (self._number(-1e30), self._number(0)))
+        return self._over_one_axis(x, lambda term, k: online((term * self._number(1000), term), k))[
+            1
+        ]
+
+    def spread_convolution(self, x):
+        """A transposed convolution along the last axis, over channels along the first."""
+        if len(x.shape) < 2 or "16" in self.dtype:
+            return self.window(x)
+        step, width, zero = (
+            self.chance.choice([2, 3]),
+            self.chance.choice([2, 3, 4]),
+            self._number(0),
+        )
+        channels, length = x.shape[0], x.shape[-1]
+        weights = self._input([5, self.chance.choice([3, 16, 20]), width])
+        c, k = te.reduce_axis((0, channels)), te.reduce_axis((0, width))
+        skips = self.chance.random() < 0.5
+
+        def element(o, *at):
+            place = at[-1] + k - 1
+            is_input = te.all(place >= 0, place < length * step, (place % step).equal(0))
+            value, weight = x[(c, *at[:-1], place // step)], weights[c % 5, o, k]
+            if skips:
+                return te.sum(te.if_then_else(is_input, value * weight, zero), [c, k])
+            return te.sum(te.if_then_else(is_input, value, zero) * weight, [c, k])
+
+        return te.compute(
+            [weights.shape[1], *x.shape[1:-1], length * step], lambda *at: element(*at)
+        )
+
+    def depthwise(self, x):
+        if len(x.shape) < 3:
+            return self.window(x)
+        step, reducer, rank = self.chance.choice([1, 1, 2]), self._reducer(), len(x.shape)
+        padded = topi.nn.pad(x, [0] * (rank - 2) + [1, 1], pad_value=self._number(0))
+        weights, taps = self._input([7, 3, 3]), [te.reduce_axis((0, 3)) for _ in range(2)]
+
+        def element(*at):
+            places = [i * step + k for i, k in zip(at[-2:], taps, strict=True)]
+            return reducer(padded[(*at[:-2], *places)] * weights[(at[-3] % 7, *taps)], taps)
+
+        shape = [*x.shape[:-2], *((n + step - 1) // step for n in x.shape[-2:])]
+        return te.compute(shape, lambda *at: element(*at))
+
+    def pairs(self, x):
+        """Each row against every other, as in N-body forces."""
+        if len(x.shape) < 2:
+            return self.window(x)
+        j, reducer = te.reduce_axis((0, tirx.min(x.shape[-2], 20))), self._reducer()
+        return te.compute(x.shape, lambda *at: reducer(x[(*at[:-2], j, at[-1])] - x[at], j))

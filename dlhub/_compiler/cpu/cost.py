@@ -13,7 +13,9 @@ from dlhub._compiler.tir.nodes import dtype_of, find, operation
 _ACCESS, _ARITHMETIC, _FUNCTION, _UNSEEN = 0.3, 0.05, 2.0, 1000.0
 # For a count that the data decide.
 _UNKNOWN_COUNT = 256.0
-_CHEAP_CALLS = {"fabs", "fma", "if_then_else", "reinterpret", "floor", "ceil", "isnan", "likely"}
+_CHEAP_CALLS = {
+    *("ceil", "fabs", "floor", "fma", "if_then_else", "isnan", "likely", "pair_dot", "reinterpret"),
+}
 _OPERATORS = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max, tirx.Select)
 
 

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import tvm_ffi
 from tvm import ir, tirx
 
-from dlhub._compiler.analysis.linear import at, factor, margin, step_of
+from dlhub._compiler.analysis.linear import at, factor, margin, slope, step_of
 from dlhub._compiler.analysis.polynomials import poly
 from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.program import SCHEDULED
+from dlhub._compiler.cpu.strides import with_scalar_addresses
 from dlhub._compiler.tir.aliases import Expr, IrNode, Stmt, TvmTarget
 from dlhub._compiler.tir.expressions import (
     DIVISIONS,
@@ -59,7 +60,10 @@ def _vectorized(loop: Stmt, *, has_masks: bool) -> Stmt:
         return loop
     steps = {load: _step(load, lane) for load in loads_in(store)}
     branches = [call for call in find(store, ir.Call) if _is_branch(call, lane)]
-    if not guards and not branches and set(steps.values()) <= {0, 1, None}:
+    apart = [x for x, step in steps.items() if step is None]
+    apart += [element] if _step(element := store.buffer[tuple(store.indices)], lane) != 1 else []
+    is_strided = any(slope(access.indices[-1], lane) is not None for access in apart)
+    if not guards and not branches and not is_strided and set(steps.values()) <= {0, 1, None}:
         return loop
     marker = _Marker(loop)
     marked = marker.store(store, guards)
@@ -71,7 +75,10 @@ def _vectorized(loop: Stmt, *, has_masks: bool) -> Stmt:
     wide = through(function, [tirx.transform.VectorizeLoop()]).body
     if find(wide, tirx.For):  # TVM met something that it has no vector form of
         return by_lane
-    return tvm_ffi.structural_map(_masked_store(wide), (tirx.Select, _masked_load))
+    wide = tvm_ffi.structural_map(
+        _masked_store(wide) if guards else wide, (tirx.Select, _masked_load)
+    )
+    return with_scalar_addresses(wide) if is_strided else wide
 
 
 def _step(load: Expr, lane: Expr) -> int | None:
@@ -118,7 +125,9 @@ class _Marker:
                 return tirx.Select(
                     mask, *(self._value(x, guards, [*branches, m]) for x, m in sides)
                 )
-            if isinstance(node, DIVISIONS) and masks and _may_be_zero(node.b):
+            # The guards hold in the first lane, so what is the same in each lane needs no mask.
+            divides = isinstance(node, DIVISIONS) and _may_be_zero(node.b)
+            if divides and (branches or (guards and uses(node, self._lane))):
                 a, b = (self._value(side, guards, branches) for side in (node.a, node.b))
                 return type(node)(a, tirx.Select(_all(masks), b, tirx.const(1, dtype_of(b))))
             return mutator.default_mutate(node)

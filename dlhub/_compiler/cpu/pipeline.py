@@ -11,7 +11,7 @@ from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler.arithmetic import sums
 from dlhub._compiler.arithmetic.expansion import expanded
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
-from dlhub._compiler.cpu import constants, levels, masks, math, runtime, scratch, threads
+from dlhub._compiler.cpu import constants, levels, masks, math, rolling, runtime, scratch, threads
 from dlhub._compiler.cpu.math.instructions import CpuInstructions
 from dlhub._compiler.cpu.schedule import program as cpu
 from dlhub._compiler.host import callers
@@ -91,6 +91,7 @@ def _lowered(
         # Nothing is simplified from here on.
         "define_constants": on_each(constants.as_data),
         "chunk_loops": on_each(threads.with_chunked_loops),
+        "roll_loops": on_each(rolling.with_rolled_loops),
         "mark_entry": tirx.transform.AnnotateEntryFunc(),
         "pack_arguments": tirx.transform.MakePackedAPI(),
         "add_caller": lambda module: callers.with_caller(module, caller, host),
@@ -105,7 +106,9 @@ def _lowered(
     }
     for name, step in passes.items():
         module = after(f"cpu.{name}", step(module))
-    llvm_ir = "\n".join([runtime.LLVM_IR, masks.LLVM_IR, levels.LLVM_IR, *sorted(texts)])
+    llvm_ir = "\n".join(
+        [runtime.LLVM_IR, masks.LLVM_IR, levels.LLVM_IR, rolling.LLVM_IR, *sorted(texts)]
+    )
     for name, function in module.functions_items()[:1]:
         module[name] = importing(function, llvm_ir)
     return module

@@ -9,10 +9,11 @@ from tvm import ir
 from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.tir.aliases import Expr
-from dlhub._compiler.tir.expressions import distinct, loads_in, may_trap, replaced, uses
+from dlhub._compiler.tir.expressions import constant, distinct, loads_in, may_trap, replaced, uses
 from dlhub._compiler.tir.nodes import find, operation
 
 _MIN_COLUMNS = 5  # fewer would leave most of a vector empty
+_WIDE = 16  # so many columns fill vectors by themselves
 _MAX_OPERANDS = 2  # on each side, as they share the registers
 
 
@@ -34,6 +35,8 @@ class Contraction:
 
     def _fills_vectors(self, stage: Stage) -> bool:
         """Whether its columns are all there is to their side, or lie next to each other."""
+        if self.column is stage.axes[-1] and (constant(self.column.extent) or 0) >= _WIDE:
+            return True
         beside = [a for a in stage.axes if a not in self.rows and not uses(self.scalars, a.var)]
         steps = {step_of(load, self.column.var) for load in loads_in(self.vectors)}
         return beside == [self.column] or steps <= {0, 1}

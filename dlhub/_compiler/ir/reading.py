@@ -70,7 +70,8 @@ def read_nests(
 ) -> Iterator[Nest | Opaque]:
     """Each statement in the one form. Nothing but these statements uses the `scratch` buffers.
 
-    With `histories`, a recurrence is read as histories.py describes, for its derivative.
+    With `histories`, a recurrence is read as histories.py describes, for its derivative. So is
+    a loop whose bounds come from an array, whose axis is then ragged.
     """
     users = Counter(buffer for statement in statements for buffer in buffers_in(statement))
     private = {buffer for buffer in scratch if users[buffer] == 1}
@@ -95,7 +96,7 @@ def _is_size(value: Expr) -> bool:
 def _nest(statement: Stmt, private: set[Buffer], names: Resolver, histories: bool) -> Nest:
     if isinstance(statement, tirx.Bind):
         raise UnreadableError("it names a value for the statements that follow", statement)
-    stores = Stores(statement, names)
+    stores = Stores(statement, names, ragged=histories)
     ranges, groups = Ranges([*map(stores.names.index, sizes_in(statement))]), stores.groups
     used = dict.fromkeys(b for g in groups for s in g for b in buffers_in([s.element, s.loads]))
     temporaries, is_tuned = [], stores.is_tuned
@@ -110,6 +111,9 @@ def _nest(statement: Stmt, private: set[Buffer], names: Resolver, histories: boo
     groups, ahead = _with_starts_apart(groups), list[Buffer]()
     if histories:
         groups, ahead = with_histories(groups, stores.names, ranges)
+    is_ragged = any(axis.is_ragged for group in groups for axis in group[0].axes)
+    if is_ragged and (ahead or loads_in([buffer.ty.shape for buffer in temporaries])):
+        raise UnreadableError("the length of the loop is not fixed by the sizes")
     _check_order(groups, ranges)
     stages = tuple(stage for group in groups for stage in _stages(group, ranges))
     return Nest(statement, stages, tuple(temporaries), is_tuned, tuple(ahead))

@@ -28,7 +28,7 @@ from dlhub._compiler.tir.expressions import (
     substituted,
     uses,
 )
-from dlhub._compiler.tir.nodes import dtype_of, variables_in
+from dlhub._compiler.tir.nodes import dtype_of, sizes_in, variables_in
 from dlhub._compiler.tir.scopes import Guard, Loop
 
 
@@ -51,6 +51,14 @@ class Axis(Loop):
     def is_under(self, limit: int) -> bool:
         """Whether its extent is a constant below `limit`."""
         return (extent := constant(self.extent)) is not None and extent < limit
+
+    @cached_property
+    def is_ragged(self) -> bool:
+        """Whether its extent comes from an array. It may then depend on the axes before it."""
+        return constant(self.extent) is None and bool(loads_in(self.extent))
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> "Axis":
+        return Axis(self.var, change(self.extent)) if self.is_ragged else self
 
     @property
     def position(self) -> Expr:
@@ -99,7 +107,8 @@ class Reduction:
     def mapped(self, change: Callable[[Expr], Expr]) -> "Reduction":
         companions = tuple(each.mapped(change) for each in self.companions)
         initial, update = change(self.initial), change(self.update)
-        return replace(self, initial=initial, update=update, companions=companions)
+        axes = tuple(axis.mapped(change) for axis in self.axes)
+        return replace(self, axes=axes, initial=initial, update=update, companions=companions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +134,7 @@ class Stage:
     @staticmethod
     def holding(name: str, value: Expr, axes: Sequence[Axis]) -> "Stage":
         """A stage that stores `value` in a new buffer, with an element for each point of `axes`."""
-        buffer = buffer_over(axes, dtype_of(value), name)
+        buffer = buffer_over(axes, dtype_of(value), name, sizes_in(value))
         return Stage(buffer, tuple(axis.var for axis in axes), value, tuple(axes))
 
     @property
@@ -157,7 +166,8 @@ class Stage:
 
     @cached_property
     def loads(self) -> list[Expr]:
-        return loads_in([self.indices, self.conditions, self.expressions])
+        extents = [axis.extent for axis in (*self.axes, *self.reduced)]
+        return loads_in([self.indices, self.conditions, self.expressions, extents])
 
     @cached_property
     def reads(self) -> set[Buffer]:
@@ -193,7 +203,7 @@ class Stage:
         """It with `change` applied to every expression, and to the element that it writes."""
         element = change(self.element)
         guards = tuple(Guard(change(each.condition), each.protects) for each in self.guards)
-        stage = self.with_values(change)
+        stage = replace(self.with_values(change), axes=tuple(a.mapped(change) for a in self.axes))
         return replace(stage, buffer=element.source, indices=tuple(element.indices), guards=guards)
 
     def with_values(self, change: Callable[[Expr], Expr]) -> "Stage":
@@ -213,6 +223,10 @@ def joint_extent(axes: Iterable[Axis]) -> Expr:
     return product(tirx.max(axis.extent, index(0)) for axis in axes)
 
 
-def buffer_over(axes: Iterable[Axis], dtype: str, name: str) -> Buffer:
-    """A new buffer with an element for each point of `axes`."""
-    return tirx.decl_buffer([simplified(tirx.max(a.extent, index(0))) for a in axes], dtype, name)
+def buffer_over(axes: Iterable[Axis], dtype: str, name: str, sizes: Iterable[Expr] = ()) -> Buffer:
+    """A new buffer with an element for each point of `axes`. Arrays' `sizes` aren't negative."""
+    known = {size for size in sizes if isinstance(size, ir.Var)}
+    shape = [
+        a.extent if a.extent in known else simplified(tirx.max(a.extent, index(0))) for a in axes
+    ]
+    return tirx.decl_buffer(shape, dtype, name)

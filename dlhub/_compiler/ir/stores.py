@@ -84,7 +84,8 @@ class Resolver:
         return self.resolved(wide(root))
 
     def define(self, variable: Expr, value: Expr) -> None:
-        is_index = dtype_of(value) in INDEX_TYPES and not loads_in(self.resolved(value))
+        is_plain = isinstance(value, ir.Var) or not loads_in(self.resolved(value))
+        is_index = dtype_of(value) in INDEX_TYPES and is_plain
         self.values[variable] = self.index(value) if is_index else self.resolved(value)
         if len(find(self.values[variable], ir.Expr)) > _MAX_NODES:
             raise UnreadableError(f"{variable.name} stands for too large an expression")
@@ -114,7 +115,9 @@ class Stores:
     is a group by itself.
     """
 
-    def __init__(self, statement: Stmt, names: Resolver) -> None:
+    def __init__(self, statement: Stmt, names: Resolver, *, ragged: bool = False) -> None:
+        """With `ragged`, a loop's bounds may come from arrays that the statement only reads."""
+        self._written = {s.buffer for s in find(statement, tirx.BufferStore)} if ragged else None
         self.groups: Groups = []
         self.allocated: dict[Buffer, tuple[Axis, ...]] = {}  # and the loops around each
         self.is_tuned = False
@@ -221,6 +224,10 @@ class Stores:
             self.names.values[loop.var] = start + axis.var * step
         else:
             self.names.values[loop.var] = start + axis.var
+        if self._written is not None and (bounds := loads_in([start, axis.extent])):
+            if uses(bounds, *self._written):
+                raise UnreadableError("it changes the bounds of its own loop")
+            return (axis,), ()
         length, extents = polynomial(axis.extent), extents_of(outer)
         steps = None if loads_in([start, axis.extent]) else coefficients(length, extents)
         if steps is None or any(step.atoms for step in steps.values()):

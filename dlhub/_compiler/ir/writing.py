@@ -61,8 +61,10 @@ def in_loops(block: s_tir.SBlock) -> Stmt:
     """A block inside a loop for each of its axes."""
     axes = [Axis.new(own.var.name.removeprefix("v_"), own.dom.extent) for own in block.iter_vars]
     nest = s_tir.SBlockRealize([axis.var for axis in axes], True, block)
+    outside = {own.var: axis.var for own, axis in zip(block.iter_vars, axes, strict=True)}
     for axis in reversed(axes):
-        nest = tirx.For(axis.var, index(0), axis.extent, tirx.ForKind.SERIAL, nest)
+        extent = substituted(axis.extent, outside) if axis.is_ragged else axis.extent
+        nest = tirx.For(axis.var, index(0), extent, tirx.ForKind.SERIAL, nest)
     return nest
 
 
@@ -143,7 +145,8 @@ def _with_own_axes(stage: Stage) -> Stage:
     """Stages may share variables, but blocks may not. And a block needs an axis."""
     old = (*stage.axes, *stage.reduced)
     new = [Axis.new(f"v_{axis.var.name}", axis.extent) for axis in old] or [Axis.new("v", 1)]
-    stage = stage.substituted({a.var: b.var for a, b in zip(old, new, strict=False)})
+    names = {a.var: b.var for a, b in zip(old, new, strict=False)}
+    stage, new = stage.substituted(names), [a.mapped(lambda x: substituted(x, names)) for a in new]
     count = len(new) - len(stage.reduced)
     reduction = stage.reduction and replace(stage.reduction, axes=tuple(new[count:]))
     return replace(stage, axes=tuple(new[:count]), reduction=reduction)

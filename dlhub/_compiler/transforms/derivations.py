@@ -20,6 +20,7 @@ from dlhub._compiler.transforms.gradients.modes import forward, reverse
 from dlhub._compiler.transforms.gradients.outputs import final_steps, mentioned
 from dlhub._compiler.transforms.gradients.versions import read_dataflow
 from dlhub._compiler.transforms.splitting import for_pieces, splits_of
+from dlhub._compiler.transforms.spreading import with_spread_sums_factored
 from dlhub._kernels.derivations import Mode, NotDerivableError, Request, Source, Split, Wiring
 
 
@@ -47,7 +48,8 @@ def derive(
         return found._replace(exact=lambda: _batched(name, exact(), outputs, request).function)
     if request.mode is Mode.PIECE:
         return _for_a_piece(name, function, outputs, request)
-    flow = read_dataflow(source := exact() if exact else function, outputs)
+    source = with_spread_sums_factored(exact() if exact else function)
+    flow = read_dataflow(source, outputs)
     try:
         found = _derivative(name, flow, request, exact=False)
     except NotDerivableError as error:

@@ -9,12 +9,13 @@ from dlhub._compiler.tir.nodes import dtype_of, find, operation
 from dlhub._compiler.transforms import reductions
 from dlhub._compiler.transforms.choices import with_bisected_choices
 from dlhub._compiler.transforms.identities import with_identities
+from dlhub._compiler.transforms.rescaling import with_rescaling_undone
 from dlhub._compiler.transforms.widening import with_float32_totals
 
 
 def normalized(name: str, function: tirx.PrimFunc) -> tirx.PrimFunc:
     _check_types(name, function)
-    function = with_identities(with_bisected_choices(function))
+    function = with_rescaling_undone(with_identities(with_bisected_choices(function)))
     return protected(reductions.with_irregular_starts_first(with_float32_totals(function)))
 
 

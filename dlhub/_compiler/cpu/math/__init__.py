@@ -13,7 +13,7 @@ from tvm.target import codegen
 
 from dlhub._compiler.arithmetic.sealing import register
 from dlhub._compiler.arithmetic.terms import number_of
-from dlhub._compiler.cpu.math import formulas
+from dlhub._compiler.cpu.math import formulas, pairs
 from dlhub._compiler.cpu.math.llvm_ir import Function, Value
 from dlhub._compiler.tir.aliases import Expr, TvmTarget
 from dlhub._compiler.tir.nodes import dtype_of, operation
@@ -50,7 +50,7 @@ _C_NAMES = {"ldexp": "scalb"}  # it takes its exponent as a float
 _INSTRUCTIONS = {
     *("bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "shift_left", "shift_right"),
     *("ceil", "fabs", "floor", "fma", "isnan", "large_uint_imm", "nearbyint", "popcount"),
-    *("reinterpret", "round", "rsqrt", "sqrt", "trunc"),
+    *("reinterpret", "round", "rsqrt", "sqrt", "trunc", pairs.PAIR_DOT),
 }
 # TVM runs a loop lane by lane if it calls one of these, so a twin stands in until it is vectorized.
 _TWINNED = ("copysign", "erf", "isnan", "log1p", "nearbyint", "rsqrt")
@@ -93,6 +93,10 @@ class Definitions:
 
     def _replaced(self, call: Expr) -> Expr:
         name = operation(call)
+        if name == pairs.PAIR_DOT:
+            symbol, text = pairs.definition(tvm_ffi.dtype(dtype_of(call)).lanes)
+            self._texts.add(text)
+            return tirx.call_pure_extern(dtype_of(call), symbol, *call.args)
         if name not in _FUNCTIONS or not _is_computable(call):
             is_twin = name in _TWINNED
             return ir.Call(f"tirx.{name}", call.args, ret_ty=call.ty) if is_twin else call

@@ -3,6 +3,7 @@
 TVM's `split` leaves a condition around each store, and a vector loop with one runs lane by lane.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import tvm_ffi
@@ -88,6 +89,8 @@ def _all_hold(margins: Sequence[Poly]) -> Expr:
 def _with_interior(tile: Stmt, edge: Stmt) -> Stmt:
     """`tile` without its tests where none of them can fail, and `edge` elsewhere."""
     interior = _Interior(tile)
+    if not interior.can_hold:  # as where an index wraps around, and each branch needs one side
+        interior = _Interior(tile, keeps_padding=True)
     if not interior.margins:
         return edge if interior.body.same_as(tile) else interior.body
     return tirx.IfThenElse(_all_hold(interior.margins), interior.body, edge)
@@ -96,7 +99,7 @@ def _with_interior(tile: Stmt, edge: Stmt) -> Stmt:
 class _Interior:
     """A tile without the bounds, padding and clamps that it can do without if `margins` hold."""
 
-    def __init__(self, tile: Stmt) -> None:
+    def __init__(self, tile: Stmt, *, keeps_padding: bool = False) -> None:
         self._loops = find(tile, tirx.For)
         self._variables = [loop.loop_var for loop in self._loops]
         self._lanes = [x.loop_var for x in self._loops if x.kind == tirx.ForKind.VECTORIZED]
@@ -106,7 +109,13 @@ class _Interior:
             (ir.Call, self._unpadded),
             ((tirx.Min, tirx.Max), self._unclamped),
         ]
-        self.body = tvm_ffi.structural_map(tile, changes)
+        self.body = tvm_ffi.structural_map(tile, changes[:1] if keeps_padding else changes)
+
+    @property
+    def can_hold(self) -> bool:
+        """False if two of the margins plainly exclude each other."""
+        sums = (a + b for a, b in itertools.combinations(self.margins, 2))
+        return all(both.atoms or both.constant >= 0 for both in sums)
 
     def _unguarded(self, node: Stmt) -> Stmt:
         return node.then_case if node.else_case is None and self._assumed(node.condition) else node

@@ -56,10 +56,10 @@ def in_lanes(whole: Slice, cpu: Processor) -> Stmt:
     return _in_strips(whole, cpu) if _lie_side_by_side(whole) else across_rows(whole, cpu)
 
 
-def across_rows(whole: Slice, cpu: Processor, lanes: int = 0) -> Stmt:
+def across_rows(whole: Slice, cpu: Processor) -> Stmt:
     """A task takes one vector of slices. Those that are left over run one by one."""
     *outer, axis = whole.axes
-    lanes = lanes or cpu.bits // 32
+    lanes = cpu.bits // 32
     vectors = simplified(tirx.max(axis.extent, 0) // lanes)
     task = Axis.new(axis.var.name, simplified(axis.extent - vectors * (lanes - 1)))
     together = _Lanes(whole, task.position * lanes, lanes).body
@@ -69,6 +69,19 @@ def across_rows(whole: Slice, cpu: Processor, lanes: int = 0) -> Stmt:
     else:
         body = tirx.IfThenElse(task.position < vectors, together, alone)
     return looped([*outer, task], body, cpu.outer_loop)
+
+
+def across_enough_rows(whole: Slice, cpu: Processor) -> Stmt:
+    """The same in half the code, for at least one vector of slices that store each element once.
+
+    The last vector ends at the last slice, and so stores again some of what the one before it does.
+    """
+    *outer, axis = whole.axes
+    if not whole.only_stores:
+        return across_rows(whole, cpu)
+    task, lane, _ = axis.split(cpu.bits // 32)
+    first = tirx.min(task.position * lane.extent, axis.extent - lane.extent)
+    return looped([*outer, task], _Lanes(whole, first, int(lane.extent)).body, cpu.outer_loop)
 
 
 def _in_strips(whole: Slice, cpu: Processor) -> Stmt:

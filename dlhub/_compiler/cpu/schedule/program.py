@@ -8,7 +8,8 @@ from tvm import tirx
 from dlhub._compiler.cpu.schedule import chains, loops, strips
 from dlhub._compiler.cpu.schedule.branches import speculated
 from dlhub._compiler.cpu.schedule.processor import Processor
-from dlhub._compiler.cpu.schedule.rules import channels, contraction, reduction, transpose
+from dlhub._compiler.cpu.schedule.rules import across, channels, contraction, reduction, transpose
+from dlhub._compiler.cpu.schedule.wrapping import unwrapped
 from dlhub._compiler.ir.coalescing import coalesced
 from dlhub._compiler.ir.nests import Step
 from dlhub._compiler.ir.stages import Stage
@@ -56,14 +57,18 @@ def _nests(steps: Sequence[Step], private: set[Buffer], cpu: Processor) -> list[
 
 def _step(step: Step | RowGroup, cpu: Processor) -> Stmt:
     if isinstance(step, RowGroup):
-        nests = [_stage(stage, cpu.one_thread) for stage in step.stages]
-        body = tirx.stmt_seq(*map(tirx.AllocBuffer, step.buffers), *nests)
-        return looped(step.axes, body, cpu.outer_loop)
+        return across.schedule_group(step, cpu, lambda: _by_row(step, cpu))
     return _stage(step, cpu) if isinstance(step, Stage) else loops.schedule(step, cpu, _sequence)
 
 
+def _by_row(group: RowGroup, cpu: Processor) -> Stmt:
+    nests = [_stage(stage, cpu.one_thread) for stage in group.stages]
+    body = tirx.stmt_seq(*map(tirx.AllocBuffer, group.buffers), *nests)
+    return looped(group.axes, body, cpu.outer_loop)
+
+
 def _stage(stage: Stage, cpu: Processor) -> Stmt:
-    stage = coalesced(stage)
+    stage = unwrapped(coalesced(stage))
     general = reduction if stage.reduction else transpose
     special = contraction.schedule(stage, cpu) or channels.schedule(stage, cpu)
-    return special or general.schedule(stage, cpu)
+    return special or across.schedule(stage, cpu, lambda: general.schedule(stage, cpu))

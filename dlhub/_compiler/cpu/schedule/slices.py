@@ -17,7 +17,6 @@ import tvm_ffi
 from tvm import tirx
 
 from dlhub._compiler.analysis.dependences import is_transparent
-from dlhub._compiler.cpu.schedule.branches import speculated
 from dlhub._compiler.ir.nests import Step
 from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.ir.stores import Resolver
@@ -41,6 +40,12 @@ class Slice:
 
     axes: tuple[Axis, ...]
     body: Stmt
+
+    @property
+    def only_stores(self) -> bool:
+        """Whether it reads nothing that it writes, and has one statement for each such buffer."""
+        buffers = [buffer for buffer, _ in _shared_accesses(self.body)]
+        return len(set(buffers)) == len(buffers)
 
     def then(self, other: "Slice") -> "Slice | None":
         """Both in turn at each point, if neither needs what the other writes at another."""
@@ -83,7 +88,7 @@ class Slice:
 def as_loops(step: Step) -> Stmt | None:
     """A step as plain loops from 0, with 64-bit indices. None if it does more than loops can."""
     if isinstance(step, Stage):
-        return looped(step.axes, at_one_point(speculated(step)))
+        return looped(step.axes, at_one_point(step))
     nest = step.statement
     is_plain = isinstance(nest, tirx.For) and is_transparent(nest) and not find(nest, tirx.While)
     if not is_plain or not all(map(_counts_up, find(nest, tirx.For))):

@@ -13,7 +13,7 @@ from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.dtypes import working_dtype
 from dlhub._compiler.tir.expressions import cast, same
 from dlhub._compiler.tir.nodes import dtype_of, is_buffer, scalars_in
-from dlhub._compiler.transforms.gradients.terms import Loops, Term
+from dlhub._compiler.transforms.gradients.terms import Loops, Term, ragged
 from dlhub._kernels.derivations import NotDerivableError
 
 _MAX_QUOTED = 200
@@ -67,6 +67,8 @@ class Dataflow:
         self, name: str, axes: Loops, value: Expr, reduction: Reduction | None = None
     ) -> Buffer:
         """A new buffer that holds `value` at `axes`."""
+        if ragged(axes):
+            raise NotDerivableError("it needs an array whose length comes from another's values")
         buffer = tirx.decl_buffer(list(axes.values()), dtype_of(value), name)
         stage = Stage(
             buffer, tuple(axes), value, as_axes(axes), reduction, statement=self.statement
@@ -94,7 +96,7 @@ class Dataflow:
         initial: Expr | None = None,
     ) -> Expr:
         """The reduction of `value` over some loops, in terms of those `axes` that it uses."""
-        used = scalars_in(value)
+        used = scalars_in([value, *ragged(over).values()])
         axes = {axis: extent for axis, extent in axes.items() if axis in used}
         initial = combiner.identity(dtype_of(value)) if initial is None else initial
         reduction = Reduction.of(as_axes(over), combiner, value, initial)

@@ -97,14 +97,42 @@ class _Solver:
         self._divisions: list[tuple[Expr, Expr, Expr, Expr]] = []
 
     def solve(self) -> Term | None:
-        indices = [rewritten(each, self._divided) for each in self._term.indices]
-        equations = [*zip(indices, self._axes, self._axes.values(), strict=True)]
+        equations = []
+        for position, (axis, size) in zip(self._term.indices, self._axes.items(), strict=True):
+            if not self._solve_rotation(position, axis, size):
+                equations.append((rewritten(position, self._divided), axis, size))
         equations += [(t, q * m + p, t) for t, m, q, p in reversed(self._divisions)]
         if not all(self._solve(*equation) for equation in equations):
             return None
-        guards = (*map(Guard, self._conditions), *self._term.guards)
-        term = replace(self._term, indices=(), guards=guards)
-        return _tidied(_tightened(term.substituted(self._values, self._loops)), self._axes)
+        # A ragged extent may be read only once the loops that it depends on are known to be inside.
+        conditions = sorted(self._conditions, key=lambda each: bool(loads_in(each)))
+        term = replace(self._term, indices=(), guards=(*map(Guard, conditions), *self._term.guards))
+        term = _tidied(_tightened(term.substituted(self._values, self._loops)), self._axes)
+        while (pinned := _pinned(term)) is not None:
+            term = _tidied(pinned, self._axes)
+        return term if not term.ragged or self._can_run(term) else None
+
+    def _can_run(self, term: Term) -> bool:
+        """Whether its ragged extents can be read in every iteration of the loops before them."""
+        order = list(term.loops)
+        tests = substituted(self._conditions, self._values)
+        is_early = any(uses(v, *order[order.index(k) :]) for k, v in term.ragged.items())
+        return not is_early and all(proves(each, self._axes | term.loops) for each in tests)
+
+    def _solve_rotation(self, position: Expr, target: Expr, size: Expr) -> bool:
+        """`(i + shift) % n` takes each value once as `i` runs to `n`, whatever the shift."""
+        if not isinstance(position, tirx.FloorMod) or not same(position.b, size):
+            return False
+        others = [each for each in self._term.indices if not each.same_as(position)]
+        if len(others) != len(self._term.indices) - 1:
+            return False
+        for loop, step in (coefficients(polynomial(position.a), self._loops) or {}).items():
+            if step in (1, -1) and same(self._loops[loop], size) and not uses(others, loop):
+                shift = substituted(position.a, {loop: index(0)} | self._values)
+                del self._loops[loop]
+                self._values[loop] = tirx.FloorMod((target - shift) * step.constant, size)
+                return True
+        return False
 
     def _divided(self, node: Expr) -> Expr | None:
         """A quotient or remainder as a loop of its own."""
@@ -239,6 +267,19 @@ def _tightened(term: Term) -> Term:
             term = term.substituted({loop: value}, loops)
             return _tightened(replace(term, guards=(Guard(near < extent), *term.guards)))
     return term
+
+
+def _pinned(term: Term) -> Term | None:
+    """`term` without a loop in only one of whose iterations a guard holds, if it has one."""
+    for test in term.conditions:
+        if isinstance(test, tirx.EQ) and test.a in term.loops and isinstance(test.b, tirx.IntImm):
+            inside = Guard(tirx.And(test.b >= 0, test.b < term.loops[test.a]))
+            loops = {
+                loop: extent for loop, extent in term.loops.items() if not loop.same_as(test.a)
+            }
+            guards = (inside, *(each for each in term.guards if not each.condition.same_as(test)))
+            return replace(term, guards=guards).substituted({test.a: test.b}, loops)
+    return None
 
 
 def _is_shorter(width: Expr, extent: Expr) -> bool:

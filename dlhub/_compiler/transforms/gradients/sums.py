@@ -41,6 +41,8 @@ from dlhub._compiler.transforms.gradients.terms import (
 def summed(flow: Dataflow, name: str, axes: Loops, term: Term) -> Expr:
     """All that `term` gives the element at `axes`. The stages that it takes are added to `flow`."""
     term = term.without_unit_loops()
+    if term.ragged:  # no array can hold a value for each of its iterations
+        return _gathered_or_scattered(flow, name, axes, _ragged_first(term))
     indexed = scalars_in(term.indices)
     over = {loop: extent for loop, extent in term.loops.items() if loop not in indexed}
     kept = _in_storage_order(term)
@@ -53,6 +55,16 @@ def summed(flow: Dataflow, name: str, axes: Loops, term: Term) -> Expr:
         term = replace(term, loops=kept, value=multiplied([contraction, *outer], dtype_of(value)))
     elif not over and not term.guards and (found := _as_convolution(flow, name, axes, term)):
         return found[0]
+    return _gathered_or_scattered(flow, name, axes, term)
+
+
+def _ragged_first(term: Term) -> Term:
+    """The loops that only run along the rows of dense operands go inside the ragged ones."""
+    outer = scalars_in([*term.ragged, *term.ragged.values()])
+    return replace(term, loops={k: v for k, v in term.loops.items() if k in outer} | term.loops)
+
+
+def _gathered_or_scattered(flow: Dataflow, name: str, axes: Loops, term: Term) -> Expr:
     if (cases := gathered(term, axes)) is None:
         return flow.load(flow.scatter(name, axes.values(), _inside(term, axes)), list(axes))
     return added((_gather(flow, name, axes, case) for case in cases), dtype_of(term.value))

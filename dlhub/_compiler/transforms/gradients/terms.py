@@ -14,7 +14,10 @@ from dlhub._compiler.tir.expressions import INDEX, index, is_constant, loads_in,
 from dlhub._compiler.tir.scopes import Guard
 
 Loops: TypeAlias = dict[Expr, Expr]
-"""Each variable, outermost first, with the extent that it runs to from 0."""
+"""Each variable, outermost first, with the extent that it runs to from 0.
+
+An extent that comes from an array is *ragged*, and may depend on the variables before it.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,19 +41,28 @@ class Term:
         return [guard.condition for guard in self.guards]
 
     @property
+    def ragged(self) -> Loops:
+        return ragged(self.loops)
+
+    @property
     def parts(self) -> list[Expr]:
-        return [*self.indices, *self.conditions, self.value]
+        return [*self.ragged.values(), *self.indices, *self.conditions, self.value]
 
     def mapped(self, change: Callable[[Expr], Expr]) -> "Term":
         guards = tuple(Guard(change(each.condition), each.protects) for each in self.guards)
-        return Term(self.loops, tuple(map(change, self.indices)), change(self.value), guards)
+        loops = self.loops | {loop: change(extent) for loop, extent in self.ragged.items()}
+        return Term(loops, tuple(map(change, self.indices)), change(self.value), guards)
 
     def substituted(self, values: dict[Expr, Expr], loops: Loops) -> "Term":
-        return replace(self.mapped(lambda each: substituted(each, values)), loops=loops)
+        return replace(self, loops=loops).mapped(lambda each: substituted(each, values))
 
     def without_unit_loops(self) -> "Term":
         ones = {loop: index(0) for loop, extent in self.loops.items() if is_constant(extent, 1)}
         return self.substituted(ones, {k: v for k, v in self.loops.items() if k not in ones})
+
+
+def ragged(loops: Loops) -> Loops:
+    return {k: v for k, v in loops.items() if loads_in(v)} if loads_in([*loops.values()]) else {}
 
 
 def loops_over(shape: Iterable[Expr]) -> Loops:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.linear import slope, step_of
+from dlhub._compiler.cpu.schedule.pairing import in_pairs
 from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.rules import reduction, registers, transpose
 from dlhub._compiler.cpu.schedule.rules.registers import PANEL
@@ -44,7 +45,9 @@ def schedule(stage: Stage, cpu: Processor) -> Stmt | None:
     found = Contraction.of(stage)
     if found is None or cpu.lanes(replace(stage, value=stage.element)) == 1:
         return None
-    task = _Task(stage, found, cpu)
+    paired = in_pairs(stage)
+    by_pair = paired and Contraction.of(paired)
+    task = _Task(paired, by_pair, cpu) if paired and by_pair else _Task(stage, found, cpu)
     nest = tirx.stmt_seq(*task.preparation, looped(task.axes, task.body, cpu.outer_loop))
     # Sizes that are known only in a call may make it a product with a vector.
     if task.copies_panels:

@@ -9,10 +9,10 @@ from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.rules import window
 from dlhub._compiler.cpu.schedule.tiling import vector_loops
 from dlhub._compiler.ir.combiners import Combiner
-from dlhub._compiler.ir.stages import Axis, Reduction, Stage
+from dlhub._compiler.ir.stages import Axis, Reduction, Stage, joint_extent
 from dlhub._compiler.ir.writing import local_buffer, looped
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.expressions import index, substituted
+from dlhub._compiler.tir.expressions import constant, index, simplified, substituted
 from dlhub._compiler.tir.nodes import dtype_of
 from dlhub._compiler.transforms.rows import may_reorder, parts_of, row_of
 
@@ -29,12 +29,23 @@ def schedule(stage: Stage, cpu: Processor) -> Stmt:
     lacks_tasks = not stage.axes or (row is None and window.streams(stage))
     if cpu.threads and lacks_tasks and not stage.reduced[0].is_under(_shortest_part(stage) + 1):
         return _in_parts(stage, cpu)
-    return _along_row(stage, row, cpu) if row else window.schedule(stage, cpu)
+    lanes = cpu.lanes_along(stage, row) if row else 1
+    return _along_row(stage, row, lanes, cpu) if row and lanes > 1 else window.schedule(stage, cpu)
 
 
-def _along_row(stage: Stage, row: Axis, cpu: Processor) -> Stmt:
-    if (lanes := cpu.lanes_along(stage, row)) == 1:
-        return window.schedule(stage, cpu)
+def _part(stage: Stage, cpu: Processor) -> Stmt:
+    """One part of a long reduction. Columns too few for a vector are each summed like a row."""
+    lanes = cpu.lanes(stage)
+    is_narrow = simplified(joint_extent(stage.axes) < lanes)
+    if not stage.axes or stage.reduced[1:] or lanes == 1 or constant(is_narrow) == 0:
+        return schedule(stage, cpu)
+    by_column = _along_row(stage, stage.reduced[0], lanes, cpu)
+    if constant(is_narrow) == 1:
+        return by_column
+    return tirx.IfThenElse(is_narrow, by_column, schedule(stage, cpu))
+
+
+def _along_row(stage: Stage, row: Axis, lanes: int, cpu: Processor) -> Stmt:
     reduction, combiner, term, start = parts_of(stage)
     totals = local_buffer("totals", dtype_of(term), lanes)
     vector, lane, position = row.split(lanes)
@@ -75,7 +86,7 @@ def _in_parts(stage: Stage, cpu: Processor) -> Stmt:
     else:  # a small call must not wait for an allocator
         buffer = local_buffer("parts", dtype_of(total), _MAX_PARTS)
         parts = Stage(buffer, (part.position,), total, (part,))
-    each = schedule(replace(parts, axes=stage.axes, reduction=own), cpu.one_thread)
+    each = _part(replace(parts, axes=stage.axes, reduction=own), cpu.one_thread)
     whole = replace(reduction, axes=(part,), update=combiner.combine(total, parts.element))
     return tirx.stmt_seq(
         tirx.AllocBuffer(parts.buffer),

@@ -1,0 +1,47 @@
+"""Keeps LLVM from unrolling and vectorizing the edges of a nest that has its vectors already.
+
+It would make up to sixteen copies of each, and spend much of a compilation on them. The same goes
+for a loop that gathers its vectors. TVM passes no hint on to LLVM, but a loop can't be copied if it
+holds an instruction that mustn't be, even an empty one.
+"""
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from dlhub._compiler.cpu.schedule.program import SCHEDULED
+from dlhub._compiler.tir.aliases import Stmt
+from dlhub._compiler.tir.dtypes import lanes_of
+from dlhub._compiler.tir.expressions import constant
+from dlhub._compiler.tir.nodes import dtype_of, find
+
+LLVM_IR = """
+define linkonce_odr void @dlhub.stay_rolled() alwaysinline {
+  call void asm sideeffect "", ""() noduplicate nounwind willreturn
+      memory(inaccessiblemem: readwrite)
+  ret void
+}
+"""
+
+
+def with_rolled_loops(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A vectorized function. Loops of a fixed length, such as a window's, are still unrolled."""
+
+    def outermost(loop: Stmt, _: tvm_ffi.StructuralMutator) -> Stmt:
+        return tvm_ffi.structural_map(loop, (tirx.For, _rolled)) if find(loop, tirx.Ramp) else loop
+
+    if not function.attrs.get(SCHEDULED):
+        return function
+    callbacks = [(tirx.For, outermost), (ir.Expr, lambda value, _: value)]
+    return function.with_body(tvm_ffi.structural_mutate(function.body, callbacks))
+
+
+def _rolled(loop: Stmt) -> Stmt:
+    if loop.kind != tirx.ForKind.SERIAL or find(loop.body, tirx.For):
+        return loop
+    is_scalar, is_fixed = not find(loop, tirx.Ramp), constant(loop.extent) is not None
+    gathers = any(lanes_of(dtype_of(each.vectors[0])) == 1 for each in find(loop, tirx.Shuffle))
+    is_guarded = is_scalar and isinstance(loop.body, tirx.IfThenElse)
+    if not is_guarded and (is_fixed or not (is_scalar or gathers)):
+        return loop
+    body = tirx.stmt_seq(tirx.Evaluate(tirx.call_extern("void", "dlhub.stay_rolled")), loop.body)
+    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, step=loop.step)

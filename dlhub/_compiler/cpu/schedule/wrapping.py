@@ -1,0 +1,56 @@
+"""A load whose index wraps around along the vectors, as two loads that each run straight.
+
+Before:  x[(j + shift) % n]
+After:   x[j + s] if j + s < n else x[j + s - n],  where s = shift % n
+"""
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from dlhub._compiler.analysis.linear import slope
+from dlhub._compiler.ir.stages import Axis, Stage
+from dlhub._compiler.tir.aliases import Expr
+from dlhub._compiler.tir.expressions import (
+    INDEX,
+    constant,
+    index,
+    loads_in,
+    replaced,
+    simplified,
+    substituted,
+    uses,
+)
+from dlhub._compiler.tir.nodes import dtype_of, find
+
+
+def unwrapped(stage: Stage) -> Stage:
+    """`stage` with that done wherever an axis goes around at most once along a load's rows."""
+    axes = [*stage.axes[-1:], *stage.reduced[-1:]]
+
+    def straight(load: Expr) -> Expr:
+        for wrap in find(list(load.indices)[-1:], tirx.FloorMod):
+            for axis in axes:
+                if sides := _sides(wrap, axis):
+                    is_before, *places = sides
+                    return tirx.if_then_else(
+                        is_before, *(replaced(load, [(wrap, x)]) for x in places)
+                    )
+        return load
+
+    if not find(stage.expressions, tirx.FloorMod):
+        return stage
+    return stage.with_values(lambda value: tvm_ffi.structural_map(value, (ir.TensorLoad, straight)))
+
+
+def _sides(wrap: Expr, axis: Axis) -> tuple[Expr, Expr, Expr] | None:
+    """Whether the index has yet to wrap around, and what it is before that and after."""
+    length = wrap.b
+    if dtype_of(wrap) != INDEX or loads_in(wrap) or uses(length, axis.var):
+        return None
+    step = slope(wrap.a, axis.var)
+    if step not in (1, -1) or constant(simplified(axis.extent <= length)) != 1:
+        return None
+    start = simplified(substituted(wrap, {axis.var: index(0)}))
+    if step == 1:
+        return axis.var < length - start, start + axis.var, start - length + axis.var
+    return axis.var <= start, start - axis.var, start + length - axis.var
