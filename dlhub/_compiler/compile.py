@@ -134,6 +134,8 @@ def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lower
         if job.is_model and function.attrs.get("tirx.is_host_func"):
             continue  # it only compares sizes
         report(f"scheduling kernel {count} of {len(kernels)}")
+        if job.options.schedule:
+            function = after("factor_spreads", with_spread_sums_factored(function))
         # The first checks are kept aside until the loops are scheduled, as they'd be in the way.
         if job.on_gpu:
             function, first = checks.checked_on_gpu(name, function)
@@ -143,8 +145,6 @@ def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lower
                 function = without_vector_loops(function)
             scheduled = after("cuda.schedule", function)
         else:
-            if job.options.schedule:
-                function = after("factor_spreads", with_spread_sums_factored(function))
             function, first = checks.checked(name, function, sizes=job.kind is not JobKind.CONSTANT)
             after("check", starting_with(first, function))
             # Its schedule is the first of cpu/pipeline.py's passes, since each CPU gets its own.

@@ -20,7 +20,7 @@ class IrregularNest(Nest):
         own = IrregularNest
         return [
             *(own.scatter, own.recurrence, own.coupled_recurrence, own.ragged) * 2,
-            *(own.argmax, own.own_combiner, own.signs, own.wrapped, own.shear),
+            *(own.argmax, own.own_combiner, own.signs, own.wrapped, own.shear, own.mirrored),
             *(own.online_sum, own.spread_convolution, own.depthwise, own.pairs, Nest.window),
             *(Nest.arithmetic, Nest.choice, Nest.transpose, Nest.reduction, Nest.normalization) * 2,
             *(Nest.gather, Nest.flip),
@@ -157,6 +157,13 @@ class IrregularNest(Nest):
             return read((i + shifts[0]) % n) - read((i + shifts[1] + n) % n)
 
         return self._along(x, lambda n: n, element)
+
+    def mirrored(self, x):
+        def element(read, i, n):
+            place = (i - 3) % te.max(2 * n, 1)
+            return te.if_then_else(n > 0, read(te.min(place, 2 * n - 1 - place)), self._number(0))
+
+        return self._along(x, lambda n: n + 7, element)
 
     def shear(self, x):
         """Each row is rolled by its own number, and may wrap around more than once."""

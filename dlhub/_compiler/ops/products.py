@@ -27,6 +27,8 @@ from dlhub._compiler.ops.shapes import (
 )
 from dlhub._compiler.ops.views import reshape
 
+_DEEP = 16  # input channels
+
 
 def matmul(
     ctx: Context,
@@ -121,11 +123,12 @@ def transposed_convolution(
 ) -> Tensor:
     """The transpose of the `convolution` with this weight, whose input had the shape `shape`.
 
-    So `weight` is `[inputs, outputs // groups, *window]`. If it is known to be finite, this is
-    computed as a plain convolution, which is faster.
+    So `weight` is `[inputs, outputs // groups, *window]`. If it is known to be finite, this may be
+    computed as a plain convolution. That is faster, unless most of its many terms would be zeros.
     """
     _require_results(ctx, shape)
-    if weight_is_finite:
+    is_deep = (static(weight.shape[0]) or 0) >= _DEEP * groups
+    if weight_is_finite and not (is_deep and max(stride, default=1) > 1):
         spread, rank = _spread(x, weight, shape, stride, padding, dilation), x.ndim - 2
         mirrored = _mirrored(weight, groups)
         sums = _convolved(ctx, spread, mirrored, groups, [1] * rank, [0] * rank, dilation)

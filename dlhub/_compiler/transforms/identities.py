@@ -86,6 +86,15 @@ def is_search(block: IrNode) -> bool:
     return is_pair and constant(starts[0].value) == -1
 
 
+def keeps_place(kind: type, place: Expr, best: Expr, term: Expr, wins_tie: Expr) -> Expr:
+    """Whether a search for the `Max` or the `Min` stays at `place` when it meets `term`."""
+    beats, ties = (tirx.GT if kind is tirx.Max else tirx.LT)(best, term), tirx.EQ(best, term)
+    if is_float(best):
+        beats = tirx.Or(beats, tirx.And(tirx.NE(best, best), tirx.EQ(term, term)))
+        ties = tirx.Or(ties, tirx.And(tirx.NE(best, best), tirx.NE(term, term)))
+    return tirx.And(place >= 0, tirx.Or(beats, tirx.And(ties, wins_tie)))
+
+
 def _with_numpys_choice(block: IrNode) -> IrNode:
     """topi's `argmax` and `argmin`, taking the first term whatever it is, and then a NaN."""
     statements = tirx.stmt_list(block.body)
@@ -101,11 +110,8 @@ def _with_numpys_choice(block: IrNode) -> IrNode:
         return block
     if not (is_max := same(beats, tirx.GT(best, term))) and not same(beats, tirx.LT(best, term)):
         return block
-    if is_float(best):
-        beats = tirx.Or(beats, tirx.And(tirx.NE(best, best), tirx.EQ(term, term)))
-        ties = tirx.Or(ties, tirx.And(tirx.NE(best, best), tirx.NE(term, term)))
-    stays = tirx.And(place.true_value >= 0, tirx.Or(beats, tirx.And(ties, earlier)))
     kind, starts = tirx.Max if is_max else tirx.Min, tirx.stmt_list(block.init)
+    stays = keeps_place(kind, place.true_value, best, term, earlier)
     choices = [tirx.Select(stays, place.true_value, place.false_value), kind(best, term)]
     names = [tirx.Bind(old.var, new) for old, new in zip(statements, choices, strict=False)]
     start = tirx.BufferStore(starts[1].buffer, _outermost(starts[1].value, kind), starts[1].indices)

@@ -1,4 +1,4 @@
-"""Sparse products, online sums, wrapped indices and transposed convolutions, against torch."""
+"""Sparse products, searches, online sums and other irregular kernels, against torch and NumPy."""
 
 import itertools
 
@@ -9,6 +9,7 @@ from torch.nn import functional
 from tvm import te, topi
 
 import dlhub
+from support.schedules import TARGETS, assert_as_written
 
 
 def random(*shape, seed=0):
@@ -162,3 +163,58 @@ def test_a_transposed_convolution_is_a_product_with_a_gradient():
     w[1, 2, 0, 1] = x[0, 3, 1, 1] = np.inf
     written = dlhub.kernel(te.create_prim_func([*tensors, y]), schedule=False)
     torch.testing.assert_close(kernel(x, w), written(x, w), equal_nan=True)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_search_finds_the_first_nan_or_else_the_first_largest(axis):
+    x = np.random.default_rng(0).integers(3, size=(37, 41)).astype(np.float32)
+    x[[5, 5, 30], [40, 9, 9]], x[7], x[:, 2] = np.nan, -np.inf, -np.inf
+    search = dlhub.kernel(lambda x: topi.argmax(x, axis))
+    np.testing.assert_array_equal(search(x), x.argmax(axis))
+    assert "T.vectorized" in search.script(x)
+    with pytest.raises(dlhub.ArgumentError, match="at least 1"):
+        search(x[:0] if axis == 0 else x[:, :0])
+
+
+def test_a_product_along_rows_keeps_its_order():
+    x = np.ones((19, 40), np.float32)
+    x[:, 0::2], x[:, 1::2] = 2.0**100, 2.0**-100  # any two of the first kind would overflow
+    product = dlhub.jit(lambda x: x.prod(1))
+    np.testing.assert_array_equal(product(x), np.ones(19))
+    assert "T.vectorized" in product.script(x)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_small_integers_are_multiplied_in_pairs(target):
+    def product(a, b):
+        k = te.reduce_axis((0, a.shape[1]))
+
+        def element(i, j):
+            return te.sum(a[i, k].astype("int32") * b[k, j].astype("int32"), k)
+
+        return te.compute((a.shape[0], 40), element)
+
+    kernel = dlhub.kernel(product, "a: u8[m, k], b: i8[k, 40]", target=target)
+    numbers = np.random.default_rng(0)
+    for terms in (0, 1, 64, 515):
+        a = numbers.choice(np.uint8([0, 1, 200, 255]), (7, terms))
+        b = numbers.choice(np.int8([-128, -1, 3, 127]), (terms, 40))
+        assert_as_written(kernel, lambda a, b: np.int32(a) @ np.int32(b), [a, b])
+    assert "pair_dot" in kernel.script(a, b)
+
+
+def test_sampling_computes_its_places_outside_the_channels():
+    def sampled(image, places):
+        def element(c, i):
+            place = te.max(te.min(te.floor(places[i]).astype("int64"), image.shape[1] - 1), 0)
+            return image[c, place] * places[i]
+
+        return te.compute((image.shape[0], places.shape[0]), element)
+
+    kernel = dlhub.kernel(sampled, "image: T[c, w], places: T[n]")
+    image = np.arange(33, dtype=np.float32).reshape(3, 11)
+    for count in (3, 21):
+        places = np.linspace(-2, 13, count, dtype=np.float32)
+        assert_as_written(
+            kernel, lambda x, p: x[:, np.clip(p // 1, 0, 10).astype(int)] * p, [image, places]
+        )

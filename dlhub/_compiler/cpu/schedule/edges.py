@@ -11,6 +11,7 @@ from tvm import ir, tirx
 
 from dlhub._compiler.analysis.linear import at, factor, margin
 from dlhub._compiler.analysis.polynomials import Poly
+from dlhub._compiler.cpu.schedule.wrapping import runs_straight
 from dlhub._compiler.tir.aliases import Expr, Stmt
 from dlhub._compiler.tir.expressions import (
     INDEX,
@@ -108,6 +109,7 @@ class _Interior:
             (tirx.IfThenElse, self._unguarded),
             (ir.Call, self._unpadded),
             ((tirx.Min, tirx.Max), self._unclamped),
+            (tirx.FloorMod, self._unwrapped),
         ]
         self.body = tvm_ffi.structural_map(tile, changes[:1] if keeps_padding else changes)
 
@@ -131,11 +133,17 @@ class _Interior:
     def _unclamped(self, clamp: Expr) -> Expr:
         if dtype_of(clamp) != INDEX:
             return clamp
+        if isinstance(clamp, tirx.Min) and runs_straight(clamp, self._lanes):
+            return clamp.a if self._assumed(clamp.a <= clamp.b) else clamp
         for moving, limit in ((clamp.a, clamp.b), (clamp.b, clamp.a)):
             if uses(moving, *self._lanes) and not uses(limit, *self._lanes):
                 is_free = moving <= limit if isinstance(clamp, tirx.Min) else moving >= limit
                 return moving if self._assumed(is_free) else clamp
         return clamp
+
+    def _unwrapped(self, wrap: Expr) -> Expr:
+        is_inside = tirx.And(wrap.a >= 0, wrap.a < wrap.b)
+        return wrap.a if runs_straight(wrap, self._lanes) and self._assumed(is_inside) else wrap
 
     def _assumed(self, condition: Expr, truth: bool = True) -> bool:
         """Add what makes `condition` be `truth` all over the tile, if that can be said and met."""

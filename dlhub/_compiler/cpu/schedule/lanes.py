@@ -34,8 +34,9 @@ from dlhub._compiler.tir.expressions import (
 from dlhub._compiler.tir.nodes import dtype_of, find
 
 # A strip is the slices that one task takes, where their elements lie side by side.
-_MIN_STRIP, _MAX_STRIP = 64, 512
+_MIN_STRIP, _MAX_STRIP = 64, 1024
 _FEW_TASKS = 8
+_SHARED_STRIP = 128  # a narrower one costs more in memory's speed than another thread gains
 _CACHED = 1 << 16  # the elements of a strip's own buffers that stay in the cache
 
 
@@ -90,7 +91,8 @@ def _in_strips(whole: Slice, cpu: Processor) -> Stmt:
     sizes = [product(node.buffer.ty.shape) for node in find(whole.body, tirx.AllocBuffer)]
     width = _CACHED // tirx.max(sum(sizes, index(0)), 1)
     if cpu.threads:
-        width = tirx.min(width, axis.extent * joint_extent(outer) // _FEW_TASKS)
+        share = axis.extent * joint_extent(outer) // _FEW_TASKS
+        width = tirx.min(width, tirx.max(share, _SHARED_STRIP))
     width = tirx.min(tirx.max(width // _MIN_STRIP, 1) * _MIN_STRIP, _MAX_STRIP)
     width, start = simplified(tirx.min(width, tirx.max(axis.extent, 1))), []
     if constant(width) is None:

@@ -9,6 +9,7 @@ from tvm.target import codegen
 from dlhub._compiler.analysis.linear import step_of
 from dlhub._compiler.arithmetic.sealing import functions_in
 from dlhub._compiler.cpu.math import has_vector_form
+from dlhub._compiler.cpu.schedule.wrapping import between_wraps
 from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.tir.aliases import IrNode, TvmTarget
 from dlhub._compiler.tir.expressions import constant, loads_in
@@ -68,7 +69,8 @@ class Processor:
         lanes = self.lanes(stage)
         if lanes == 1 or axis.is_under(MIN_LANES) or step_of(stage.element, axis.var) not in (0, 1):
             return 1
-        if any(is_scattered(load, axis) for load in loads_in(stage.expressions)):
+        loads = (between_wraps(load, [axis.var]) for load in loads_in(stage.expressions))
+        if any(is_scattered(load, axis) for load in loads):
             return lanes if functions_in(stage.expressions) else 1
         extent = constant(axis.extent)
         return 2 * lanes if extent is None else min(2 * lanes, 1 << (extent - 1).bit_length())

@@ -9,14 +9,17 @@ from dataclasses import replace
 
 from tvm import tirx
 
+from dlhub._compiler.analysis.dependences import is_transparent
+from dlhub._compiler.arithmetic.sealing import functions_in
 from dlhub._compiler.cpu.schedule import lanes, slices
 from dlhub._compiler.cpu.schedule.processor import MIN_LANES, Processor
+from dlhub._compiler.cpu.schedule.searches import as_reductions
 from dlhub._compiler.cpu.schedule.slices import Slice
 from dlhub._compiler.ir.contraction import Contraction
 from dlhub._compiler.ir.nests import Opaque, Step
 from dlhub._compiler.ir.stages import Stage
 from dlhub._compiler.tir.aliases import Buffer, Stmt
-from dlhub._compiler.tir.expressions import loads_in
+from dlhub._compiler.tir.expressions import distinct, index, loads_in, replaced, same, substituted
 from dlhub._compiler.tir.nodes import find
 
 _MAX_DEPTH = 2  # more loops than this hold a product or a window, whose own rules do better
@@ -28,10 +31,15 @@ class Scheduled(Opaque):
 
 def with_strips(steps: Sequence[Step], temporaries: set[Buffer], cpu: Processor) -> list[Step]:
     """`steps`, with each such loop and the neighbours that can join it as one `Scheduled` step."""
-    done, rest = list[Step](), list(steps)
+    done, rest = list[Step](), [part for step in steps for part in as_reductions(step)]
     while rest:
         step = rest.pop(0)
-        if isinstance(step, Stage | Scheduled) or (whole := _seed(step)) is None:
+        if isinstance(step, Stage):
+            done.append(step)
+            continue
+        while done and (fused := _with_operand(step, done[-1], temporaries, [*done[:-1], *rest])):
+            step, _ = fused, done.pop()
+        if (whole := _seed(step)) is None:
             done.append(step)
             continue
         depth = _depth(whole.body)
@@ -42,6 +50,33 @@ def with_strips(steps: Sequence[Step], temporaries: set[Buffer], cpu: Processor)
         private = temporaries.difference(*(each.reads | each.writes for each in (*done, *rest)))
         done.append(Scheduled(lanes.in_lanes(whole.owning(private), cpu)))
     return done
+
+
+def _with_operand(
+    step: Opaque, producer: Step, temporaries: set[Buffer], others: Sequence[Step]
+) -> Opaque | None:
+    """`step`, computing a cheap map for itself, if it alone reads that, and each element once."""
+    if not isinstance(producer, Stage) or producer.reduction or producer.buffer not in temporaries:
+        return None
+    nest, buffer = step.statement, producer.buffer
+    if any(buffer in other.reads | other.writes for other in others) or not is_transparent(nest):
+        return None
+    if step.writes & (producer.reads | producer.writes) or producer.writes & producer.reads:
+        return None
+    if functions_in(producer.value):
+        return None
+    loads, points = distinct(loads_in(nest, buffer)), [axis.var for axis in producer.axes]
+    loops = {loop.loop_var for loop in find(nest, tirx.For)}
+    if (
+        len(loads) != 1
+        or set(loads[0].indices) != loops
+        or not same(list(producer.indices), points)
+    ):
+        return None
+    value = substituted(
+        producer.value, dict(zip(points, map(index, loads[0].indices), strict=True))
+    )
+    return Opaque(replaced(nest, [(loads[0], value)]))
 
 
 def _seed(step: Opaque) -> Slice | None:

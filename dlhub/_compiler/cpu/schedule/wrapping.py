@@ -4,6 +4,8 @@ Before:  x[(j + shift) % n]
 After:   x[j + s] if j + s < n else x[j + s - n],  where s = shift % n
 """
 
+from collections.abc import Sequence
+
 import tvm_ffi
 from tvm import ir, tirx
 
@@ -21,6 +23,8 @@ from dlhub._compiler.tir.expressions import (
     uses,
 )
 from dlhub._compiler.tir.nodes import dtype_of, find
+
+_LONG = 64  # a shorter period would leave few vectors that don't wrap around
 
 
 def unwrapped(stage: Stage) -> Stage:
@@ -40,6 +44,24 @@ def unwrapped(stage: Stage) -> Stage:
     if not find(stage.expressions, tirx.FloorMod):
         return stage
     return stage.with_values(lambda value: tvm_ffi.structural_map(value, (ir.TensorLoad, straight)))
+
+
+def between_wraps(load: Expr, lanes: Sequence[Expr]) -> Expr:
+    """`load` as it is before its index first wraps around or is mirrored, as in a padded array."""
+
+    def straight(node: Expr) -> Expr:
+        return node.a if runs_straight(node, lanes) else node
+
+    return tvm_ffi.structural_map(load, ((tirx.FloorMod, tirx.Min), straight))
+
+
+def runs_straight(node: Expr, lanes: Sequence[Expr]) -> bool:
+    """Whether it is a remainder or a minimum that is its first operand for many lanes on end."""
+    if dtype_of(node) != INDEX or loads_in(node) or not any(slope(node.a, x) == 1 for x in lanes):
+        return False
+    if isinstance(node, tirx.Min):
+        return any(slope(node.b, x) == -1 for x in lanes)
+    return not uses(node.b, *lanes) and (constant(node.b) or _LONG) >= _LONG
 
 
 def _sides(wrap: Expr, axis: Axis) -> tuple[Expr, Expr, Expr] | None:
