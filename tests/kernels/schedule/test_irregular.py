@@ -172,7 +172,7 @@ def test_a_search_finds_the_first_nan_or_else_the_first_largest(axis):
     search = dlhub.kernel(lambda x: topi.argmax(x, axis))
     np.testing.assert_array_equal(search(x), x.argmax(axis))
     assert "T.vectorized" in search.script(x)
-    with pytest.raises(dlhub.ArgumentError, match="at least 1"):
+    with pytest.raises(dlhub.ArgumentError, match="must not be empty"):
         search(x[:0] if axis == 0 else x[:, :0])
 
 

@@ -104,10 +104,11 @@ def _in_strips(whole: Slice, cpu: Processor) -> Stmt:
 
 
 def _lie_side_by_side(whole: Slice) -> bool:
-    """Whether most of what its loops touch does."""
+    """Whether most of what its loops go through does."""
     point, loops = whole.axes[-1].var, find(whole.body, tirx.For)
     stored = [store.buffer[tuple(store.indices)] for store in find(loops, tirx.BufferStore)]
-    steps = [step_of(access, point) for access in (*stored, *loads_in(loops))]
+    variables = [loop.loop_var for loop in loops]
+    steps = [step_of(x, point) for x in (*stored, *loads_in(loops)) if uses(x, *variables)]
     return 2 * steps.count(1) > len(steps) - steps.count(0)
 
 

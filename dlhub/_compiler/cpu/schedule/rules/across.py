@@ -7,6 +7,7 @@ long the rows are, the kernel has these loops beside those of the general rule.
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import tvm_ffi
 from tvm import tirx
@@ -39,45 +40,21 @@ from dlhub._compiler.transforms.rows import RowGroup, is_scattered, may_reorder,
 _SHORT = 16
 _SHORT_WINDOWED = 32  # most of such a row's vectors meet an edge
 _MAX_TOTALS = 9  # that one slice keeps at once
+_ALWAYS = tirx.const(True, "bool")
+
+_Plan: TypeAlias = tuple[Expr, Slice]
+"""Where a stage is to run across its rows, and what it then does for one of them."""
 
 
 def schedule(stage: Stage, cpu: Processor, general: Callable[[], Stmt]) -> Stmt:
     """These loops where they are faster, and `general` elsewhere."""
     if not stage.axes or stage.guards or cpu.lanes(stage) == 1:
         return general()
-    loads, row, last = distinct(loads_in(stage.expressions)), row_of(stage), stage.axes[-1]
-    windows = [load for load in loads if stage.is_window(load)]
-    gathers = [x for x in loads if is_scattered(x, last)] if stage.reduction else []
-    if gathers and not (row and may_reorder(stage) and cpu.lanes_along(stage, row) > 1):
-        for axis in reversed(stage.axes[:-1]):  # its terms may lie along another of its axes
-            if all(step_of(load, axis.var) == 1 for load in gathers):
-                outer = (other for other in stage.axes[:-1] if other is not axis)
-                whole = Slice((*outer, axis), _loops(replace(stage, axes=(last,))))
-                if not axis.is_under(cpu.bits // 32) and lanes.run_in_step(whole):
-                    return lanes.in_lanes(whole, cpu)
-        if not windows and any(_lies_along(load, stage.reduced) for load in gathers):
-            whole = Slice(stage.axes, _loops(replace(stage, axes=())))
-            if not last.is_under(cpu.bits // 32):
-                return _where(tirx.const(True, "bool"), whole, cpu, general)
-    if not stage.reduction and (shared := _sharing_places(stage, loads)):
-        outer = (axis for axis in stage.axes if axis is not shared)
-        whole = Slice(tuple(outer), _loops(replace(stage, axes=(shared,))))
-        return _where(tirx.const(True, "bool"), whole, cpu, general)
-    row = row or last
-    if not windows and not all(_lies_along(x, [row]) for x in loads if uses(x, row.var)):
-        return general()
-    crossed = [axis for axis in stage.axes if axis is not row]
-    while crossed and (crossed[-1].is_under(cpu.bits // 32) or _slides(crossed[-1], windows)):
-        crossed.pop()
-    is_short = _is_short(row, stage, _SHORT_WINDOWED if windows else _SHORT, cpu)
-    if not crossed or constant(is_short) == 0:
-        return general()
-    own = replace(stage, axes=stage.axes[len(crossed) :])
-    if not windows:
-        return _where(is_short, Slice(tuple(crossed), _loops(own)), cpu, general)
-    has_points = (axis.extent > 0 for axis in (*own.axes, *own.reduced))
-    whole = Slice(tuple(crossed), _from_copies(own, crossed[-1]))
-    return _where(simplified(tirx.all(is_short, *has_points)), whole, cpu, general)
+    loads = distinct(loads_in(stage.expressions))
+    for planner in (_gathered_terms if stage.reduction else _sampled, _short_rows):
+        if (plan := planner(stage, loads, cpu)) and (nest := _where(*plan, cpu, general)):
+            return nest
+    return general()
 
 
 def schedule_group(group: RowGroup, cpu: Processor, general: Callable[[], Stmt]) -> Stmt:
@@ -87,27 +64,69 @@ def schedule_group(group: RowGroup, cpu: Processor, general: Callable[[], Stmt])
     if constant(is_short) == 0 or any(stage.guards for stage in group.stages):
         return general()
     body = tirx.stmt_seq(*map(tirx.AllocBuffer, group.buffers), *map(_loops, group.stages))
-    return _where(is_short, Slice(group.axes, body), cpu, general)
+    return _where(is_short, Slice(group.axes, body), cpu, general) or general()
 
 
-def _where(is_short: Expr, whole: Slice, cpu: Processor, general: Callable[[], Stmt]) -> Stmt:
-    if whole.axes[-1].is_under(cpu.bits // 32) or not lanes.run_in_step(whole):
-        return general()
-    if constant(is_short) == 1:
-        return lanes.across_rows(whole, cpu)
+def _gathered_terms(stage: Stage, loads: list[Expr], cpu: Processor) -> _Plan | None:
+    """A reduction whose terms lie neither along its output nor along a row of any order."""
+    gathers, row = [x for x in loads if is_scattered(x, stage.axes[-1])], row_of(stage)
+    if not gathers or (row and may_reorder(stage) and cpu.lanes_along(stage, row) > 1):
+        return None
+    for axis in reversed(stage.axes[:-1]):  # they may lie along another of its axes
+        if all(step_of(load, axis.var) == 1 for load in gathers):
+            others = (other for other in stage.axes[:-1] if other is not axis)
+            return _ALWAYS, _slice(stage, [*others, axis])
+    reads_rows = any(_lies_along(load, stage.reduced) for load in gathers)
+    is_plain = reads_rows and not any(map(stage.is_window, loads))
+    return (_ALWAYS, _slice(stage, stage.axes)) if is_plain else None
+
+
+def _sampled(stage: Stage, loads: list[Expr], _: Processor) -> _Plan | None:
+    """A gather at places that are computed from floats, and are the same all along some axis.
+
+    With that axis innermost, LLVM computes each vector of places once.
+    """
+    places = [i for load in loads for i in load.indices if any(map(is_float, loads_in(i)))]
+    shared = [axis for axis in stage.axes if not uses(places, axis.var)]
+    if not shared or stage.axes[-1] in shared:
+        return None
+    return _ALWAYS, _slice(stage, [axis for axis in stage.axes if axis is not shared[-1]])
+
+
+def _short_rows(stage: Stage, loads: list[Expr], cpu: Processor) -> _Plan | None:
+    row, windows = row_of(stage) or stage.axes[-1], [*filter(stage.is_window, loads)]
+    fills_vectors = row in stage.axes and (constant(row.extent) or 1) % cpu.lanes(stage) == 0
+    is_plain = all(_lies_along(load, [row]) for load in loads if uses(load, row.var))
+    is_short = simplified(row.extent < (_SHORT_WINDOWED if windows else _SHORT))
+    crossed = [axis for axis in stage.axes if axis is not row]
+    while crossed and (crossed[-1].is_under(cpu.bits // 32) or _slides(crossed[-1], windows)):
+        crossed.pop()
+    if not crossed or constant(is_short) == 0:
+        return None
+    if not windows:
+        return (is_short, _slice(stage, crossed)) if is_plain and not fills_vectors else None
+    own = replace(stage, axes=stage.axes[len(crossed) :])
+    has_points = (axis.extent > 0 for axis in (*own.axes, *own.reduced))
+    whole = Slice(tuple(crossed), _from_copies(own, crossed[-1]))
+    return simplified(tirx.all(is_short, *has_points)), whole
+
+
+def _where(test: Expr, whole: Slice, cpu: Processor, general: Callable[[], Stmt]) -> Stmt | None:
+    count = cpu.bits // 32
+    if whole.axes[-1].is_under(count) or not lanes.run_in_step(whole):
+        return None
+    if constant(test) == 1:
+        return lanes.in_lanes(whole, cpu)
     if not cpu.threads:  # it is a part of something larger, which isn't worth a second version
-        return general()
-    has_rows = whole.axes[-1].extent >= cpu.bits // 32
-    return tirx.IfThenElse(
-        tirx.And(is_short, has_rows),
-        lanes.across_enough_rows(_bounded(whole, is_short), cpu),
-        general(),
-    )
+        return None
+    nest = lanes.across_enough_rows(_bounded(whole, test), cpu)
+    return tirx.IfThenElse(tirx.And(test, whole.axes[-1].extent >= count), nest, general())
 
 
-def _bounded(whole: Slice, is_short: Expr) -> Slice:
+def _bounded(whole: Slice, test: Expr) -> Slice:
     """It with a bound in sight on each short loop, so that no sum gets the code for a long one."""
-    short = [test.a for test in conjuncts(is_short) if isinstance(test, tirx.LT)]
+    limits = [part for part in conjuncts(test) if isinstance(part, tirx.LT)]
+    short = [part.a for part in limits if 0 < (constant(part.b) or 0) <= sums.SHORT]
 
     def bounded(loop: Stmt) -> Stmt:
         if not any(same(loop.extent, size) for size in short):
@@ -117,32 +136,19 @@ def _bounded(whole: Slice, is_short: Expr) -> Slice:
     return replace(whole, body=tvm_ffi.structural_map(whole.body, (tirx.For, bounded)))
 
 
-def _sharing_places(stage: Stage, loads: Sequence[Expr]) -> Axis | None:
-    """An axis all along which it samples at the same places, which it computes from floats.
-
-    With that axis innermost, LLVM computes each vector of places once.
-    """
-    computed = [i for load in loads for i in load.indices if any(map(is_float, loads_in(i)))]
-    if not uses(computed, stage.axes[-1].var):
-        return None
-    shared = (axis for axis in reversed(stage.axes) if not uses(computed, axis.var))
-    return next((axis for axis in shared if not axis.is_under(2)), None)
-
-
-def _is_short(row: Axis, stage: Stage, limit: int, cpu: Processor) -> Expr:
-    """Whole vectors along a row of the output are as fast as can be."""
-    is_whole = row in stage.axes and (constant(row.extent) or 1) % cpu.lanes(stage) == 0
-    return simplified(row.extent < (0 if is_whole and limit == _SHORT else limit))
-
-
 def _lies_along(load: Expr, axes: Sequence[Axis]) -> bool:
-    return any(load.indices[-1].same_as(axis.var) for axis in axes) if load.indices else False
+    return any(last.same_as(axis.var) for last in list(load.indices)[-1:] for axis in axes)
 
 
 def _slides(axis: Axis, windows: Sequence[Expr]) -> bool:
     """Whether a window moves with it."""
     positions = (i for load in windows for i in load.indices if not i.same_as(axis.var))
     return any(uses(position, axis.var) for position in positions)
+
+
+def _slice(stage: Stage, crossed: Sequence[Axis]) -> Slice:
+    inner = tuple(axis for axis in stage.axes if axis not in crossed)
+    return Slice(tuple(crossed), _loops(replace(stage, axes=inner)))
 
 
 def _loops(stage: Stage) -> Stmt:
