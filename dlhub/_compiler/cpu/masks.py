@@ -34,7 +34,7 @@ _UNUSED = "dlhub.unused"
 # Each load in a branch repeats the mask, so masks that hold masked loads grow exponentially.
 _MAX_LOADS_IN_MASK = 32
 LLVM_IR = """
-define linkonce_odr i32 @dlhub.hidden(i32 %number) alwaysinline {
+define linkonce_odr i32 @dlhub.hidden(i32 %number) alwaysinline nounwind willreturn memory(none) {
   %same = call i32 asm "", "=r,0"(i32 %number) nounwind willreturn memory(none)
   ret i32 %same
 }

@@ -27,7 +27,8 @@ class Function:
         return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
 
     def definition(self, name: str, parameters: list["Value"], result: "Value") -> str:
-        head = f"define {result.type} @{name}({', '.join(map(str, parameters))}) {{"
+        # Since it is declared pure, LLVM merges equal calls before it inlines each of them.
+        head = f"define {result.type} @{name}({', '.join(map(str, parameters))}) {_PURE} {{"
         return "\n".join([head, *self._lines, f"ret {result}", "}"])
 
     def emit(self, element: str, instruction: str) -> "Value":
@@ -54,7 +55,11 @@ class Function:
             f"%{loop}.next = add i32 {lane}, 1",
             f"%{loop}.more = icmp ult i32 %{loop}.next, {self.lanes}",
         ]
-        self._start(f"{loop}.end", f"br i1 %{loop}.more, label %{loop}, label %{loop}.end")
+        branch = f"br i1 %{loop}.more, label %{loop}, label %{loop}.end"
+        if before.startswith("rare"):  # unrolled, it would be most of what LLVM has to compile
+            self.declarations.add('!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}')
+            branch += ", !llvm.loop !0"
+        self._start(f"{loop}.end", branch)
         return Value(self, element, f"%{loop}.all")
 
     def rarely(self, condition: "Value", slow: Callable[[], "Value"], usual: "Value") -> "Value":
