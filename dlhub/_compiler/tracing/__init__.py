@@ -17,7 +17,7 @@ from dlhub._compiler.targets import refusing_deep_nests
 from dlhub._compiler.tir.aliases import Expr, IrNode
 from dlhub._compiler.tir.dtypes import is_narrow_float
 from dlhub._compiler.tir.rewrites import refusal, with_statements
-from dlhub._compiler.tracing import operators, scans
+from dlhub._compiler.tracing import operators, scans, sharing
 from dlhub._compiler.tracing.authors import explained
 from dlhub._compiler.tracing.calls import TeCalls
 from dlhub._compiler.tracing.context import CheckingContext
@@ -105,7 +105,12 @@ def _traced(template: Template, form: Form) -> tuple[tirx.PrimFunc, list[KernelC
     is_inferred, sizes = template.signature is None, symbols.sizes
     scalars = [each for each in inputs if isinstance(each, ir.Var)]
     decisions = Decisions(sizes, scalars, sizes_differ=is_inferred)
-    hooks = [*operators.hooks(symbols.is_size), *decisions.hooks(), *scans.hooks()]
+    hooks = [
+        *operators.hooks(symbols.is_size),
+        *decisions.hooks(),
+        *scans.hooks(),
+        *sharing.hooks(),
+    ]
     calls = TeCalls(ctx := CheckingContext(name, sizes))
     with _explaining(template, form), as_written(), hooked(hooks), calls.taking():
         result = template.function(*values[:count], **named)
