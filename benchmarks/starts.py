@@ -5,6 +5,7 @@ Each figure is from a process of its own, after its imports. The cache is in a t
 
 import importlib
 import os
+import pickle
 import resource
 import runpy
 import subprocess
@@ -20,6 +21,7 @@ import dlhub
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "pretrained_model.py"
 TOKENS = np.arange(1000, 1016, dtype=np.int32)[None]
+TASKS = 100
 Task = Callable[[], object]
 
 
@@ -44,6 +46,18 @@ def model(_: Path) -> Task:
     program = runpy.run_path(str(EXAMPLE))["load_program"]()
     importlib.import_module("dlhub.adapters._torch._export")
     return lambda: dlhub.model(program)(TOKENS, np.ones_like(TOKENS))
+
+
+def later_tasks(_: Path) -> Task:
+    """What a Dask worker does for each task but the first, with a notebook's generic kernel."""
+    import cloudpickle
+    from tvm import topi
+
+    kernel = dlhub.kernel(lambda x: x * topi.rsqrt(topi.sum(x * x, -1, keepdims=True)))
+    kernel.defvjp(lambda inputs, outputs, grads: kernel(grads[0]))
+    content, x = cloudpickle.dumps(kernel), np.ones((100, 4), np.float32)
+    pickle.loads(content)(x)
+    return lambda: [pickle.loads(content)(x) for _ in range(TASKS)]
 
 
 def saving(folder: Path) -> Task:
@@ -87,10 +101,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for label, prepare in {"Three kernels with gradients": kernels, "MiniLM": model}.items():
             first, second = (in_a_new_process(prepare, folder) for _ in range(2))
+            print(f"| {label}: the first process | {first[0]:.3g} s | {first[1]:.3g} s |")
             row(f"{label}: the second process / the first", second, first)
         in_a_new_process(saving, folder)
         loads = (in_a_new_process(prepare, folder) for prepare in (loading, onnx_runtime))
         row("A saved MiniLM / ONNX Runtime", *loads)
+        each = in_a_new_process(later_tasks, folder) / TASKS * 1e3
+        print(f"| A later task, with a gradient rule | {each[0]:.2g} ms | {each[1]:.2g} ms |")
 
 
 if __name__ == "__main__":
