@@ -19,6 +19,7 @@ from tvm.target import codegen
 from dlhub._base.errors import Error
 from dlhub._base.extension import _native
 from dlhub._base.ffi import ffi
+from dlhub._compiler import patches
 from dlhub._compiler.cuda import device_code
 from dlhub._compiler.cuda.toolkits import find_compiler
 from dlhub._compiler.jobs import Job
@@ -28,6 +29,9 @@ from dlhub._compiler.tir.nodes import find
 from dlhub._cuda import driver
 from dlhub._libraries import cache
 
+# The parts of TVM that lead from TIR to code, and those that only lead to TIR.
+_BACK_END = patches.Namespaces("tvm", "ir", "s_tir", "sym", "te", "tirx")
+_FRONT_END = patches.Namespaces("tvm", "relax", "topi")
 _NVCC_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 _LOWERING_RULES = [
     f"{target}.{rule}"
@@ -51,7 +55,7 @@ def build_key(job: Job, module: tvm.IRModule) -> str | None:
 
 def settings_of(job: Job, module: tvm.IRModule) -> object:
     """What decides `job`'s code besides its program. None if code of the user's takes part."""
-    if _has_users_rule(module) or (job.on_gpu and _has_users_hook()):
+    if _BACK_END.have_patch() or _has_users_rule(module) or (job.on_gpu and _has_users_hook()):
         return None
     try:
         return job, job.on_gpu and _cuda_tools(job)
@@ -71,7 +75,7 @@ def step_key(program: IrNode, *settings: object) -> str | None:
 
     `settings` start with the step's name, and count by their reprs.
     """
-    if not keeps_steps():
+    if not keeps_steps() or _FRONT_END.have_patch() or _BACK_END.have_patch():
         return None
     try:
         return _hash(settings, ir.save_json(program))
@@ -91,6 +95,7 @@ def source_hash(package: Path) -> str:
 
 # Read as the compiler is imported, since an edit that comes later doesn't reach this process.
 _OWN_SOURCE = source_hash(Path(__file__).parents[1])
+_TVM_FILES = patches.installation(tvm), patches.installation(tvm_ffi)
 # Machines may share a home folder, and a target need not name its architecture.
 _HOST = platform.machine(), platform.libc_ver()
 
@@ -99,15 +104,14 @@ def _hash(settings: object, program: object) -> str:
     versions = tvm.__version__, tvm_ffi.__version__, codegen.llvm_version_major()
     context = tvm.transform.PassContext.current()
     passes = context.opt_level, sorted(context.config.items())
-    ingredients = settings, program, passes, _OWN_SOURCE, versions, _tvm_build(), _HOST
+    ingredients = settings, program, passes, _OWN_SOURCE, versions, _TVM_FILES, _tvm_build(), _HOST
     return hashlib.sha256(repr(ingredients).encode()).hexdigest()
 
 
 @functools.cache
 def _tvm_build() -> object:
-    """Tells apart two builds of TVM from source, which may have one version."""
-    status = os.stat(_library_of(tvm_ffi.get_global_func("ir.OpGetAttr")))
-    return status.st_size, status.st_mtime_ns
+    """A build from source keeps its library outside the package."""
+    return patches.file_version(_library_of(tvm_ffi.get_global_func("ir.OpGetAttr")))
 
 
 def _program(module: tvm.IRModule) -> object:
@@ -121,7 +125,7 @@ def _cuda_tools(job: Job) -> object:
     compiler = find_compiler(str(job.target.attrs["arch"]))
     return (
         str(compiler),
-        compiler.path.stat().st_mtime_ns,  # its version omits the patch level
+        patches.file_version(compiler.path),  # its version omits the patch level
         [os.environ.get(name) for name in _NVCC_FLAGS],
         driver.installed_version(),  # it decides between PTX and a cubin
     )

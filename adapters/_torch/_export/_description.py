@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,20 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind
 
-from dlhub._compiler import keys
+from dlhub._compiler import keys, patches
 from dlhub._compiler.models.shortcuts import ImportShortcut
-from dlhub.adapters._torch._export._operation import RULES
+from dlhub.adapters._torch._export._operation import RULES, aten
 from dlhub.adapters._torch._export._sizes import SYMBOLIC, size_environment
 from dlhub.adapters._torch._operators import CALL
 
 _ADAPTER_SOURCE = keys.source_hash(Path(__file__).parents[1])
+_TORCH_FILES = patches.installation(torch)
+# The modules that decompositions are in, or call.
+_DECOMPOSING = patches.Namespaces(
+    "torch", "_decomp", "_prims", "_prims_common", "_refs", "export", "nn.functional"
+)
+# How `torch.library` lists a user's definition of one of torch's operators in terms of others.
+_COMPOSITE = re.compile(r"aten/.*/(CompositeImplicitAutograd)?")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout)
 _OPERATORS = (torch._ops.OpOverload, torch._ops.HigherOrderOperator)
 _NAMESPACES = ("aten", "prims", "higher_order")
@@ -28,17 +36,18 @@ class _OpaqueError(Exception):
 def shortcut_for(program: Any) -> ImportShortcut | None:
     """None if the cache is off, or if the program isn't wholly described by its graph.
 
-    That is so with a custom operator, a dlhub kernel among them, whose definition is elsewhere.
+    That is so with a custom operator, a dlhub kernel among them, whose definition is elsewhere,
+    and with a decomposition of the user's.
     """
     if not keys.keeps_steps():
         return None
     specs, held = program.graph_signature.input_specs, program.state_dict | program.constants
     try:
         tensors = [held[spec.target] for spec in specs if spec.kind is not InputKind.USER_INPUT]
-        if not all(map(_is_plain_tensor, tensors)):
+        if _is_torch_patched() or not all(map(_is_plain_tensor, tensors)):
             return None
         description = [
-            (torch.__version__, torch.version.git_version, _ADAPTER_SOURCE),
+            (torch.__version__, _TORCH_FILES, _ADAPTER_SOURCE),
             (torch.get_default_dtype(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))),
             (specs, program.graph_signature.output_specs, program.range_constraints),
             list(_nodes(program.graph_module)),
@@ -49,6 +58,16 @@ def shortcut_for(program: Any) -> ImportShortcut | None:
         return ImportShortcut(description, [functools.partial(_bytes, each) for each in tensors])
     except (_OpaqueError, AttributeError, KeyError, RuntimeError):  # or torch has changed
         return None
+
+
+def _is_torch_patched() -> bool:
+    """Whether a function from elsewhere may take part in decomposing."""
+    packets = [getattr(aten, name) for name in list(aten)]
+    overloads = [getattr(packet, name) for packet in packets for name in packet]
+    functions = [function for overload in overloads for function in overload.py_kernels.values()]
+    functions += torch._decomp.decomposition_table.values()
+    is_overridden = any(map(_COMPOSITE.fullmatch, torch.library._impls))
+    return is_overridden or patches.has_patch(functions) or _DECOMPOSING.have_patch()
 
 
 def _nodes(module: Any) -> Iterator[object]:

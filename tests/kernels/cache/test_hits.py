@@ -1,8 +1,11 @@
 """What has been compiled once isn't compiled again, and what has changed always is."""
 
+import functools
 import pickle
 import shutil
 import tempfile
+import types
+import warnings
 
 import numpy as np
 import pytest
@@ -14,7 +17,7 @@ from tvm import relax, te, tirx
 
 import dlhub
 from dlhub._compiler import compile as route
-from dlhub._compiler import keys, tir_program
+from dlhub._compiler import keys, patches, tir_program
 from dlhub._compiler.jobs import JobKind
 from dlhub.adapters._torch import _export
 from support.comparison import exported
@@ -274,6 +277,41 @@ def test_a_model_follows_a_rule_that_the_user_registers_for_an_operator():
         assert model()(X)[0] == 1
     finally:
         operator.set_attr("FLegalize", tvms_own, 12)
+
+
+@pytest.mark.parametrize("way", ["table", "library", "function"])
+def test_a_model_follows_a_decomposition_of_the_users(way, monkeypatch):
+    program = exported(lambda _, x: torch.nn.functional.hardswish(x).square(), torch.ones(3))
+    hardswish = torch.ops.aten.hardswish.default
+    assert dlhub.model(program)(X)[2] == 9
+    if way == "table":
+        monkeypatch.setitem(torch._decomp.decomposition_table, hardswish, lambda x: x * 2)
+    elif way == "function":
+        monkeypatch.setattr(torch, "clamp", lambda x, **_: x * 0 + 12)
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch says that a kernel is being replaced
+        if way == "library":
+            library.impl("square", lambda x: x * 12, "CompositeImplicitAutograd")
+        assert dlhub.model(program)(X)[2] == 36
+
+
+def test_code_follows_a_patch_to_one_of_tvms_passes(work, monkeypatch):
+    scaling()(X), work()
+    calls, original = [], tirx.transform.UnrollLoop
+    patch = functools.wraps(original)(lambda: calls.append(None) or original())
+    with monkeypatch.context() as patching:
+        patching.setattr(tirx.transform, "UnrollLoop", patch)
+        assert (scaling()(X)[0], len(calls), work()) == (2, 1, {"lower", "generate"})
+    assert (scaling()(X)[0], work()) == (2, set())
+
+
+def test_an_edited_or_rebuilt_library_is_another_installation(tmp_path):
+    (tmp_path / "lib").mkdir()
+    package, found = types.SimpleNamespace(__path__=[tmp_path]), set()
+    for name, content in [("a.py", "1"), ("a.py", "22"), ("lib/b.so", "1"), ("lib/b.so", "22")]:
+        (tmp_path / name).write_text(content)
+        found.add(patches.installation(package))
+    assert len(found) == 4
 
 
 def test_ir_is_not_serialized_under_a_tvm_ffi_that_would_crash(work, monkeypatch):
