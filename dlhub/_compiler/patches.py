@@ -6,7 +6,7 @@ import itertools
 import operator
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -59,12 +59,12 @@ class Namespaces:
         return [*modules, *own]
 
 
-def has_patch(values: Iterable[object]) -> bool:
+def has_patch(values: Sequence[object]) -> bool:
     """Whether one is a function from elsewhere. That may read anything, so no key can cover it."""
-    return any(_is_foreign(each) for each in values if _may_be_patch(type(each)))
+    kinds = set(filter(_may_be_patch, set(map(type, values))))
+    return any(_is_foreign(each) for each in values if type(each) in kinds)
 
 
-@functools.cache
 def _may_be_patch(kind: type) -> bool:
     is_mock = kind.__module__ == "unittest.mock"
     return is_mock or kind in (FunctionType, MethodType, functools.partial, staticmethod)

@@ -56,6 +56,7 @@ def decomposed_graph(program: Any, added: Table, early: Table) -> Graph | None:
 
 @keeping_interrupts()
 def _decomposed(program: Any, added: Table, early: Table) -> Graph:
+    from torch._dispatch.python import enable_python_dispatcher
     from torch.export._trace import _ignore_backend_decomps
 
     # The public table also lists every composite operator, which is slow and not needed here.
@@ -65,7 +66,7 @@ def _decomposed(program: Any, added: Table, early: Table) -> Graph:
     with (
         torch.inference_mode(),  # so that a composite operator reaches the recorder whole
         _ignore_backend_decomps(),
-        torch._dispatch.python.enable_python_dispatcher(),
+        enable_python_dispatcher(),
         fake_mode,
         fake_mode.shape_env.ignore_fresh_unbacked_symbols(),
     ):
@@ -140,7 +141,7 @@ class _Recorder(TorchDispatchMode):
     """Runs one call on fake tensors, and decomposes it down to operators that have a rule."""
 
     def __init__(self, table: Table) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._table, self._graph = table, Graph()
         self._nodes: dict[int, Node] = {}  # by the id of the tensor that each holds
 

@@ -38,7 +38,7 @@ _FROM_TORCH = (
 
 def decomposed(program: Any) -> tuple[Any, torch.fx.Graph]:
     """The new graph, and the program that describes its inputs, its results and its weights."""
-    added = get_decompositions(_FROM_TORCH) | _OWN
+    added: dict[Any, Any] = get_decompositions(_FROM_TORCH) | _OWN
     if (graph := decomposed_graph(program, added, _EARLY)) is not None:
         return program, graph
     table = torch.export.default_decompositions()
