@@ -12,7 +12,7 @@ from dlhub._compiler.ir.nests import Step
 from dlhub._compiler.ir.stages import Stage, extents_of
 from dlhub._compiler.tir.aliases import Expr
 from dlhub._compiler.tir.blocks import as_plain_loops
-from dlhub._compiler.tir.expressions import DIVISIONS, are_equal, constant, index, loads_in, same
+from dlhub._compiler.tir.expressions import DIVISIONS, are_equal, constant, index, same
 from dlhub._compiler.tir.nodes import find, is_buffer
 from dlhub._compiler.transforms.fusion import steps_of
 
@@ -48,24 +48,13 @@ def with_views_in_products(module: tvm.IRModule) -> tvm.IRModule:
     module = module.clone()
     for variable, function in module.functions_items():
         if isinstance(function, tirx.PrimFunc):
-            kind = _REDUCTION if _is_product(function) else _OPAQUE
-            module[variable] = function.with_attr(
-                _KIND, _ELEMENTWISE if _is_view(function) else kind
-            )
+            module[variable] = function.with_attr(_KIND, _kind_among_products(function))
     return fused(module)
 
 
 def lone_map(kernel: tirx.PrimFunc) -> Stage | None:
     """The one stage of a kernel that fills its last parameter, an element at each point."""
-    match _steps(kernel):
-        case [Stage(reduction=None, guards=()) as stage] if stage.buffer.same_as(kernel.params[-1]):
-            lengths = extents_of(stage.axes)
-            pairs = zip(stage.indices, stage.buffer.ty.shape, strict=True)
-            is_whole = all(
-                are_equal(lengths.pop(i, index(int(constant(i) == 0))), n) for i, n in pairs
-            )
-            return stage if is_whole and not lengths else None
-    return None
+    return _lone_map(kernel, _steps(kernel))
 
 
 def _steps(kernel: tirx.PrimFunc) -> list[Step]:
@@ -73,18 +62,27 @@ def _steps(kernel: tirx.PrimFunc) -> list[Step]:
     return [] if plain is None else steps_of(plain.body, is_math_cheap=True)[0]
 
 
-def _is_product(kernel: tirx.PrimFunc) -> bool:
-    return any(isinstance(step, Stage) and Contraction.of(step) for step in _steps(kernel))
+def _lone_map(kernel: tirx.PrimFunc, steps: list[Step]) -> Stage | None:
+    match steps:
+        case [Stage(reduction=None, guards=()) as stage] if stage.buffer.same_as(kernel.params[-1]):
+            loops = extents_of(stage.axes)
+            lengths = [index(1) if constant(i) == 0 else loops.pop(i, None) for i in stage.indices]
+            pairs = zip(lengths, stage.buffer.ty.shape, strict=True)
+            is_whole = all(length is not None and are_equal(length, n) for length, n in pairs)
+            return stage if is_whole and not loops else None
+    return None
 
 
-def _is_view(kernel: tirx.PrimFunc) -> bool:
-    """Whether it picks elements at equal steps, and at most casts them."""
-    if (stage := lone_map(kernel)) is None:
-        return False
+def _kind_among_products(kernel: tirx.PrimFunc) -> int:
+    """A view picks elements at equal steps, and at most casts them."""
+    steps = _steps(kernel)
+    if any(isinstance(step, Stage) and Contraction.of(step) for step in steps):
+        return _REDUCTION
+    if (stage := _lone_map(kernel, steps)) is None:
+        return _OPAQUE
     load = stage.value.value if isinstance(stage.value, tirx.Cast) else stage.value
-    return isinstance(load, ir.TensorLoad) and not (
-        find(load.indices, *DIVISIONS) or loads_in(load.indices)
-    )
+    is_view = isinstance(load, ir.TensorLoad) and not find(load.indices, *DIVISIONS, ir.TensorLoad)
+    return _ELEMENTWISE if is_view else _OPAQUE
 
 
 def _with_sizes_in_one_shape(module: tvm.IRModule) -> tvm.IRModule:

@@ -38,7 +38,7 @@ def tile(
     thread, dtype, k = places.thread, dtype_of(term), Axis.new("term", count)
     i, j = Axis.new("i", rows.width // SIDE), Axis.new("j", columns.width // SIDE)
     row, column = _offset(rows, i.var, thread // SIDE), _offset(columns, j.var, thread % SIDE)
-    buffers, copies, held = [], [], []
+    buffers, copies, in_shared = [], [], []
     for operands, offset in zip(sides, (row, column), strict=True):
         pitch = operands[0].side.width + PADDING
 
@@ -48,11 +48,12 @@ def tile(
         for operand in operands:
             buffers.append(buffer := shared_buffer("slice", dtype_of(operand.value), DEPTH * pitch))
             copies.append(copy(operand, buffer, position, thread))
-            held.append((operand.value, buffer[position(offset, k.var)]))
+            in_shared.append((operand.value, buffer[position(offset, k.var)]))
     own = rows.at(row) | columns.at(column) | terms.at(k.var - DEPTH)
     totals = local_buffer("totals", dtype, int(i.extent), int(j.extent))
     total, at = totals[i.var, j.var], [i.var, j.var]
-    update = combiner.combine(total, substituted(replaced(term, held), own))
+    update = combiner.combine(total, substituted(replaced(term, in_shared), own))
+    one_term = unrolled([i, j], tirx.BufferStore(totals, update, at))
     start = tirx.BufferStore(totals, combiner.identity(dtype), at)
     pitch = columns.width + PADDING
     results = shared_buffer("results", dtype, SIDE * pitch)
@@ -60,9 +61,7 @@ def tile(
     return Tile(
         [*map(tirx.AllocBuffer, (*buffers, results, totals)), unrolled([i, j], start)],
         copies,
-        (unrolled if isinstance(count, int) else looped)(
-            [k], unrolled([i, j], tirx.BufferStore(totals, update, at))
-        ),
+        unrolled([k], one_term) if isinstance(count, int) else looped([k], one_term),
         SIDE,
         unrolled([i], tirx.IfThenElse(i.var.equal(places.band), spill, None)),
         results,

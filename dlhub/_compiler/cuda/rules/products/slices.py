@@ -180,13 +180,11 @@ def copy(
         place = tirx.BufferStore(buffer, padded, [position(row, term)])
     else:
         fetched, at = local_buffer("fetched", "uint32", count * _RUN_WORDS), slot * _RUN_WORDS
-        before, byte = (
-            (rows | own_terms)[along.axes[-1].var],
-            position(row, term) * (_RUN_BYTES // run),
-        )
+        before = (rows | own_terms)[along.axes[-1].var]
         is_inside = tirx.all(terms.has(term), side.has(row))
         after = tirx.Select(is_inside, along.axes[-1].extent - before, index(0))
         fetch = call("dlhub_fetch_run", _FETCH_RUN, fetched.data, at, value, before, after)
+        byte = position(row, term) * (_RUN_BYTES // run)
         place = call("dlhub_place_run", _PLACE_RUN, buffer.data, byte, fetched.data, at)
     return Copy(
         [tirx.AllocBuffer(fetched), *holding_rows],
