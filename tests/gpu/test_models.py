@@ -59,3 +59,11 @@ def test_chains_of_views_give_torchs_elements():
     x = np.arange(350, dtype=np.float32).reshape(5, 7, 10)
     for found, expected in zip(on_gpu(model, x), forward(None, torch.tensor(x)), strict=True):
         assert_array_equal(found, expected, strict=True)
+
+
+def test_nothing_is_launched_for_a_result_that_is_always_empty():
+    model = dlhub.model(
+        exported(lambda _, x, y: (x, x + 1, y + 1), torch.ones(0, 3), torch.ones(2))
+    )
+    *empty, y = on_gpu(model, np.ones((0, 3), np.float32), np.float32([1, 2]))
+    assert ([each.shape for each in empty], y.tolist()) == ([(0, 3)] * 2, [2, 3])

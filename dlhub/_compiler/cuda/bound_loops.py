@@ -5,6 +5,7 @@ from tvm import ir, tirx
 
 from dlhub._compiler.cuda.rules.launching import only_if
 from dlhub._compiler.tir.aliases import IrNode, Stmt
+from dlhub._compiler.tir.expressions import constant
 from dlhub._compiler.tir.nodes import (
     find,
     operation,
@@ -15,6 +16,11 @@ from dlhub._compiler.tir.rewrites import with_statements
 
 def without_empty_launches(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM launches one block in place of none, and it would run over an empty array."""
+
+    def unless_never(loop: Stmt) -> Stmt:
+        return tirx.Evaluate(0) if is_launched(loop) and constant(loop.extent) == 0 else loop
+
+    function = function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, unless_never)))
     return with_statements(function, lambda nests: [_unless_empty(function, n) for n in nests])
 
 
