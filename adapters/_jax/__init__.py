@@ -14,6 +14,7 @@ from dlhub._base.aliases import Array, Nested, Result
 from dlhub._kernels.arguments import Invocation
 from dlhub._kernels.kernel import Kernel
 from dlhub._transforms.flat_function import FlatFunction
+from dlhub.adapters._jax import _determinism
 from dlhub.adapters._jax._adapter import (
     JaxAdapter,
     JaxReader,
@@ -112,4 +113,5 @@ def jax_framework(quick: QuickDLPack | None, obstacle: str = "") -> Framework:
     )
 
 
+_determinism.connect()
 FRAMEWORK = jax_framework(*attempt(find_quick_dlpack))

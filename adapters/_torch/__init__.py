@@ -13,6 +13,7 @@ from dlhub._kernels.arguments import Invocation
 from dlhub._kernels.kernel import Kernel
 from dlhub._transforms.flat_function import FlatFunction
 from dlhub.adapters._private_apis import attempt
+from dlhub.adapters._torch import _determinism
 from dlhub.adapters._torch._adapter import (
     TorchAdapter,
     TorchReader,
@@ -116,4 +117,5 @@ def torch_framework(probe: Probe | None, obstacle: str = "") -> Framework:
     )
 
 
+_determinism.connect()
 FRAMEWORK = torch_framework(*attempt(find_probe))

@@ -19,7 +19,6 @@ from dlhub._compiler.analysis.effects import Effects
 from dlhub._compiler.cpu import pipeline as cpu
 from dlhub._compiler.cuda import pipeline as cuda
 from dlhub._compiler.cuda import schedule as gpu
-from dlhub._compiler.cuda.scans import without_lockstep
 from dlhub._compiler.jobs import CompileOptions, Job, JobKind
 from dlhub._compiler.keys import build_key, keeps_steps
 from dlhub._compiler.linking import Part
@@ -30,6 +29,7 @@ from dlhub._compiler.models.caller import caller
 from dlhub._compiler.models.folding import folded
 from dlhub._compiler.models.packing import laid_out, with_packed_weights
 from dlhub._compiler.models.progress import Progress
+from dlhub._compiler.models.scanning import with_recurrences
 from dlhub._compiler.models.shortcuts import LoweringShortcut
 from dlhub._compiler.models.sorting import with_merge_sorts
 from dlhub._compiler.models.views import with_views_composed
@@ -119,7 +119,7 @@ def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lower
         report("lowering operators")
         module = after("expand_sorts", with_merge_sorts(module, on_gpu=job.on_gpu))
         if job.on_gpu:
-            module = after("expand_scans", without_lockstep(module))
+            module = after("expand_scans", with_recurrences(module))
             module = after("compose_views", with_views_composed(module))
         module = after("legalize", graphs.legalized(job, module))
         report("folding constants and fusing")

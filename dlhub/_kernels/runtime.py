@@ -12,7 +12,7 @@ from dlhub._base.environment import require_linux
 from dlhub._base.errors import Error
 from dlhub._base.extension import _native
 from dlhub._base.ffi import ffi
-from dlhub._cuda import driver
+from dlhub._cuda import determinism, driver
 
 # The variables through which generated code finds dlhub's functions, and runs a parallel loop.
 TABLE_SYMBOL, LAUNCHER_SYMBOL = "__dlhub_runtime", "__TVMBackendParallelLaunch"
@@ -24,6 +24,7 @@ _CUDART = "libcudart.so.13"
 def connect_generated_code() -> None:
     """Have TVM's loader and its JIT hand dlhub's functions to all code from now on."""
     tables = {TABLE_SYMBOL: _native.runtime_table(), DEVICE_TABLE_SYMBOL: _native.device_table()}
+    tables[determinism.SYMBOL] = determinism.address()
     for symbol, address in tables.items():
         ffi().LIB.TVMFFIEnvModRegisterContextSymbol(symbol.encode(), ctypes.c_void_p(address))
 

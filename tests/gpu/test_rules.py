@@ -61,6 +61,12 @@ def test_a_softmax_runs_a_row_at_a_time():
         (lambda x: x / topi.sqrt(topi.sum(x * x, 1, keepdims=True)), (64, 512), 1),
         (lambda x: topi.sum(x) / 3000.0, (3000,), 1),
         (lambda x: topi.sum((x - 1.0) * (x - 1.0)), (1000, 1000), 2),
+        (lambda x: topi.nn.softmax(x), (64, 5), 1),
+        (lambda x: topi.nn.softmax(x, 1), (8, 64, 100), 1),
+        (lambda x: x - topi.sum(x, 0, keepdims=True) / 64.0, (64, 512), 1),
+        (lambda x: topi.argmax(x, 1), (64, 512), 1),
+        (lambda x: topi.argmax(x), (1000, 1000), 3),
+        (lambda x: topi.cumsum(x, 1), (1, 1000000), 2),
     ],
 )
 def test_few_launches(function, shape, count):
@@ -113,3 +119,61 @@ def test_strided_arrays_keep_their_axes_apart():
     assert_array_equal(
         dlhub.convert(kernel(part, to="tvm", copy=False), "numpy"), x[:, ::2] * 2 - x[:, ::2].sum()
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+def test_a_map_takes_wide_accesses_at_any_alignment_with_no_copy(dtype):
+    kernel = dlhub.jit(lambda x, b: (x[:, ::-1] + b, x > b), copy=False)
+    for rows, length, offset in [(3, 40, 0), (3, 40, 1), (5, 13, 0), (2, 2, 3)]:
+        memory, b = whole_numbers(dtype, rows * length + offset), whole_numbers(dtype, length)
+        whole, on_device = dlhub.convert([memory, b], "tvm", device="cuda")
+        part = whole._create_view((rows, length), relative_byte_offset=offset * memory.itemsize)
+        x = memory[offset:].reshape(rows, length)
+        sums, greater = kernel(part, on_device, to="numpy")
+        assert_array_equal(sums, x[:, ::-1] + b, strict=True)
+        assert_array_equal(greater, x > b, strict=True)
+    assert kernel.script(part, on_device).count("load_run") >= 4
+
+
+def test_a_gather_of_rows_loads_only_those_that_exist():
+    kernel = dlhub.jit(lambda table, ids: table[ids])
+    table, ids = whole_numbers(np.float32, 5, 10), np.array([4, -1, 0, 2])
+    assert_array_equal(on_gpu(kernel, table, ids), table[ids])
+    assert "load_run" in for_cuda(kernel, table, ids)
+    with pytest.raises(dlhub.ArgumentError, match="got 5"):
+        on_gpu(kernel, table, ids + 1)
+
+
+def test_a_transpose_goes_through_shared_memory():
+    kernel = dlhub.jit(lambda x, y: x.swapaxes(0, 2) * 2 + y)
+    for shape in [(33, 2, 70), (3, 2, 40), (9, 0, 9)]:
+        x, y = whole_numbers(np.int16, *shape), whole_numbers(np.int16, *shape[::-1])
+        assert_array_equal(on_gpu(kernel, x, y), x.swapaxes(0, 2) * 2 + y)
+    assert "shared" in for_cuda(kernel, x, y)
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+@pytest.mark.parametrize("maker", [dlhub.jit, dlhub.kernel])
+def test_an_argmax_is_the_first_of_the_largest_or_the_first_nan(maker, axis):
+    kernel = maker(lambda x: (np if maker is dlhub.jit else topi).argmax(x, axis))
+    for shape in [(70, 3), (4, 2100), (4, 8300)]:
+        x = whole_numbers(np.float32, *shape)
+        x[0], x[1, 1::2] = -np.inf, np.nan if axis is not None else 3
+        x = x.T.copy() if axis == 0 else x
+        assert_array_equal(on_gpu(kernel, x), x.argmax(axis))
+    assert "shared" in for_cuda(kernel, x)
+
+
+def test_what_only_resembles_an_argmax_keeps_its_meaning():
+    def function(x):
+        return np.where(x == x.max(1, keepdims=True), dlhub.xp.arange(x.shape[1]), 2).min(1)
+
+    x = np.int64([[0, 1, 2, 3, 9], [9, 0, 0, 0, 0]])
+    assert on_gpu(dlhub.jit(function), x).tolist() == [2, 0]
+
+
+def test_a_softmax_runs_a_column_at_a_time():
+    kernel = dlhub.kernel(lambda x: topi.nn.softmax(x, 1), "x: T[s, n, m]")
+    for shape in [(2, 3, 70), (1, 300, 5), (2, 0, 3)]:
+        powers = np.exp(x := whole_numbers(np.float32, *shape))
+        assert_allclose(on_gpu(kernel, x), powers / powers.sum(1, keepdims=True), rtol=1e-5)

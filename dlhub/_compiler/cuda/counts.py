@@ -13,7 +13,14 @@ from tvm import ir, tirx
 from dlhub._compiler.arithmetic.sealing import opaque
 from dlhub._compiler.tir.aliases import Expr, Stmt
 from dlhub._compiler.tir.expressions import DIVISIONS, INDEX, constant, may_trap
-from dlhub._compiler.tir.nodes import dtype_of, find, is_choice, structural_key, variables_in
+from dlhub._compiler.tir.nodes import (
+    dtype_of,
+    find,
+    is_choice,
+    operation,
+    structural_key,
+    variables_in,
+)
 
 _COSTLY = (tirx.Min, tirx.Max, tirx.FloorDiv, tirx.LShift, tirx.RShift, ir.Call)
 ir.register_op_attr(_NAME := "dlhub.count", "TCallEffectKind", tirx.CallEffectKind.Opaque.value)
@@ -27,17 +34,16 @@ def with_named_counts(body: Stmt, sizes: set[Expr]) -> Stmt:
     seen: dict[Expr, Expr] = {}
     positive: set[Expr] = set()  # the host may divide by these, whether or not a thread would
 
-    def named(node: Expr) -> Expr:
+    def counted(node: Expr) -> Expr:
         variables = variables_in(node)
         is_count = dtype_of(node) == INDEX and variables and variables <= sizes
-        if not is_count or not all(map(is_choice, find(node, ir.Call))):
+        if not is_count or not all(
+            is_choice(x) or operation(x) == "clz" for x in find(node, ir.Call)
+        ):
             return node
         if any(may_trap(each) and each.b not in positive for each in find(node, *DIVISIONS)):
             return node
-        name = names.setdefault(
-            structural_key(node),
-            tirx.Bind(ir.Var("count", INDEX), ir.Call(_HELD, [node], ret_ty=INDEX)),
-        )
+        name = names.setdefault(structural_key(node), named("count", node))
         sizes.add(name.var)
         if isinstance(node, tirx.Max) and (constant(node.b) or 0) > 0:
             positive.add(name.var)
@@ -45,13 +51,18 @@ def with_named_counts(body: Stmt, sizes: set[Expr]) -> Stmt:
 
     def visit(node: Expr, mutator: tvm_ffi.StructuralMutator) -> Expr:
         if node not in seen:
-            seen[node] = named(mutator.default_mutate(node))
+            seen[node] = counted(mutator.default_mutate(node))
         return seen[node]
 
     # TVM moves each allocation to the top, so its size must need no name.
     kept = ((ir.Var, tirx.AllocBuffer), lambda node, _: node)
     body = tvm_ffi.structural_mutate(body, [(_COSTLY, visit), kept])
     return tirx.stmt_seq(*names.values(), body)
+
+
+def named(name: str, value: Expr) -> tirx.Bind:
+    """A name for an index, which TVM neither writes out again nor reasons about."""
+    return tirx.Bind(ir.Var(name, INDEX), ir.Call(_HELD, [value], ret_ty=INDEX))
 
 
 def released(function: tirx.PrimFunc) -> tirx.PrimFunc:

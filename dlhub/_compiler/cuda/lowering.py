@@ -13,6 +13,7 @@ from tvm.tirx.build import split_host_device_mods
 from dlhub._compiler.arithmetic import sums
 from dlhub._compiler.arithmetic.expansion import expanded
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
+from dlhub._compiler.cuda.accesses import IS_COMPACT
 from dlhub._compiler.cuda.counts import released
 from dlhub._compiler.cuda.instructions import CudaInstructions
 from dlhub._compiler.cuda.thread_locals import with_locals_in_launches
@@ -46,13 +47,10 @@ def lowered(
     def on_device(function: tirx.PrimFunc) -> tirx.PrimFunc:
         passes = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
         # TVM's passes have made arithmetic of their own, as between the threads of a reduction.
-        return sums.with_cascaded_sums(sealed(through(function, passes), is_float_sum))
+        return sums.with_cascaded_sums(sealed(released(through(function, passes)), is_float_sum))
 
-    lower, _, _ = tirx.get_tir_pipeline("s_tir" if of_blocks else "tirx")
-    outer = tvm.transform.PassContext.current()
-    with tvm.transform.PassContext(outer.opt_level, config=outer.config, disabled_pass=_LEFT_OUT):
-        module = after("cuda.seal", on_each(before)(tirx.transform.BindTarget(target)(module)))
-        module = after("cuda.lower", lower(module))
+    module = after("cuda.seal", on_each(before)(tirx.transform.BindTarget(target)(module)))
+    module = after("cuda.lower", _through_pipeline(module, "s_tir" if of_blocks else "tirx"))
     host, devices = split_host_device_mods(module)
     host = on_each(released)(host)
     device = next(iter(devices.values()), tvm.IRModule({}))
@@ -60,6 +58,23 @@ def lowered(
     device = after("cuda.expand", expanded(device, gpu))
     device = on_each(_with_typed_extremes)(tirx.transform.LowerIntrin()(device))
     return host, after("cuda.lower_intrinsics", device)
+
+
+def _through_pipeline(module: tvm.IRModule, name: str) -> tvm.IRModule:
+    """TVM could take minutes to find that the buffers of dlhub's own schedules can't shrink."""
+    lower, _, _ = tirx.get_tir_pipeline(name)
+    outer, result = tvm.transform.PassContext.current(), tvm.IRModule({}, attrs=module.attrs)
+    module = tirx.transform.AnnotateEntryFunc()(module)
+    for is_compact, left_out in ((False, []), (True, ["s_tir.CompactBufferAllocation"])):
+        chosen = {
+            v: f for v, f in module.functions_items() if (IS_COMPACT in f.attrs) == is_compact
+        }
+        disabled = [*_LEFT_OUT, "tirx.AnnotateEntryFunc", *left_out]
+        with tvm.transform.PassContext(
+            outer.opt_level, config=outer.config, disabled_pass=disabled
+        ):
+            result.update(lower(tvm.IRModule(chosen, attrs=module.attrs)))
+    return result
 
 
 def with_safe_names(kernel: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -13,7 +13,15 @@ from tvm.tirx.compilation_pipeline import finalize_host_passes
 from dlhub._base.aliases import RuntimeModule
 from dlhub._compiler.arithmetic.expansion import expanded
 from dlhub._compiler.cpu.math.instructions import CpuInstructions
-from dlhub._compiler.cuda import constants, device_code, faults, launches, runtime
+from dlhub._compiler.cuda import (
+    accesses,
+    constants,
+    determinism,
+    device_code,
+    faults,
+    launches,
+    runtime,
+)
 from dlhub._compiler.cuda.compilers import DeviceCode
 from dlhub._compiler.cuda.lowering import lowered, with_safe_names
 from dlhub._compiler.host import callers, heap
@@ -44,7 +52,8 @@ def generate(
     device = after("cuda.rename", on_each(with_safe_names)(device))
     device = after("cuda.define_guards", on_each(faults.with_guards_defined)(device))
     device = after("cuda.define_constants", on_each(constants.with_constants_defined)(device))
-    texts = {runtime.LLVM_IR, faults.LLVM_IR}
+    device = after("cuda.define_accesses", on_each(accesses.with_accesses_defined)(device))
+    texts = {runtime.LLVM_IR, faults.LLVM_IR, determinism.LLVM_IR}
     host = after("cuda.add_caller", callers.with_caller(host, caller, target))
     host = after("cuda.expand_host", expanded(host, CpuInstructions(texts)))
     host = after("cuda.type_arrays", callers.with_typed_arrays(host))

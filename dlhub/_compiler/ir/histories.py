@@ -24,7 +24,15 @@ from dlhub._compiler.ir.combiners import combination
 from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.ir.stores import Groups, Resolver, UnreadableError, places_of
 from dlhub._compiler.tir.aliases import Buffer, Expr
-from dlhub._compiler.tir.expressions import index, loads_in, replaced, uses, with_accesses
+from dlhub._compiler.tir.expressions import (
+    constant,
+    distinct,
+    index,
+    loads_in,
+    replaced,
+    uses,
+    with_accesses,
+)
 from dlhub._compiler.tir.nodes import dtype_of, is_float
 from dlhub._compiler.tir.scopes import Scope
 
@@ -68,7 +76,11 @@ def _carried(loop: Axis, stores: list[Stage], ranges: Ranges) -> set[Buffer]:
     for buffer in {store.buffer for store in inside}:
         places = [place for store in inside for place in places_of(store, buffer)]
         first, *others = (store for store in inside if buffer in store.reads | store.writes)
-        if loop.var not in separating_loops(places, ranges) and (others or not _accumulates(first)):
+        # A loop of one iteration separates anything, even if it reads where no step writes.
+        positions = distinct(i for indices, _ in places for i in indices if uses(i, loop.var))
+        looks_back = constant(loop.extent) == 1 and len(positions) > 1
+        is_apart = loop.var in separating_loops(places, ranges) and not looks_back
+        if not is_apart and (others or not _accumulates(first)):
             found.add(buffer)
     return found
 

@@ -223,6 +223,14 @@ def joint_extent(axes: Iterable[Axis]) -> Expr:
     return product(tirx.max(axis.extent, index(0)) for axis in axes)
 
 
+def point_of(axes: Iterable[Axis]) -> Expr:
+    """The number of the point at the variables of `axes`, counting along the last first."""
+    point = index(0)
+    for axis in axes:
+        point = point * axis.extent + axis.var
+    return point
+
+
 def buffer_over(axes: Iterable[Axis], dtype: str, name: str, sizes: Iterable[Expr] = ()) -> Buffer:
     """A new buffer with an element for each point of `axes`. Arrays' `sizes` aren't negative."""
     known = {size for size in sizes if isinstance(size, ir.Var)}

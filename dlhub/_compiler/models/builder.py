@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import ir, relax, s_tir, te, tirx
 
-from dlhub._compiler.arithmetic.building import as_written
+from dlhub._compiler.arithmetic.building import as_written, steps_of
 from dlhub._compiler.ops.scalars import Scalar, dtype_of
 from dlhub._compiler.ops.shapes import Shape, Tensor, size
 from dlhub._compiler.ops.sizes import Sizes
@@ -97,7 +97,7 @@ class Builder:
         params = list(kernel.params)
         params[len(inputs) : len(inputs)] = passed
         kernel = tirx.PrimFunc(params, kernel.body, kernel.ret_type, kernel.attrs)
-        if any(isinstance(output.op, te.ExternOp) for output in outputs):
+        if any(isinstance(step, te.ExternOp) for step in steps_of(outputs)):
             kernel = kernel.with_attr("op_pattern", _OPAQUE)
         types = [(list(output.shape), dtype_of(output)) for output in outputs]
         results = self.call(self._add(name, kernel), inputs, passed, types)

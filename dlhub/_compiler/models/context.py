@@ -10,7 +10,7 @@ from dlhub._compiler.models.builder import Builder
 from dlhub._compiler.ops import primitives
 from dlhub._compiler.ops.context import Context
 from dlhub._compiler.ops.scalars import Scalar
-from dlhub._compiler.ops.shapes import Tensor
+from dlhub._compiler.ops.shapes import Tensor, static
 from dlhub._compiler.ops.sizes import condition_text
 
 
@@ -19,14 +19,19 @@ def _convolution(x: Any, weight: Any, *, stride: Any, dtype: str, **named: Any) 
     return by_rank[x.ty.ndim](x, weight, strides=stride, out_dtype=dtype, **named)
 
 
+def _argsort(keys: Any, *, axis: int, count: Scalar) -> Any:
+    """It gives all the indices unless the count is a constant."""
+    if not (few := static(count)):
+        return relax.op.argsort(keys, axis, dtype="int64")
+    return relax.op.topk(keys, few, axis, "indices", largest=False, dtype="int64")
+
+
 _IN_RELAX: dict[Callable[..., Tensor], Callable[..., Any]] = {
     primitives.reshape: lambda x, shape: relax.op.reshape(x, relax.ShapeExpr(shape)),
     primitives.transpose: relax.op.permute_dims,
     primitives.add: relax.op.add,
     primitives.multiply: relax.op.multiply,
-    primitives.cumsum: relax.op.cumsum,
-    primitives.cumprod: relax.op.cumprod,
-    primitives.argsort: lambda keys, axis: relax.op.argsort(keys, axis, dtype="int64"),
+    primitives.argsort: _argsort,
     primitives.matmul: lambda a, b, dtype: relax.op.matmul(a, b, out_dtype=dtype),
     primitives.convolution: _convolution,
 }

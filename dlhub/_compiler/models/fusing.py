@@ -19,6 +19,7 @@ from dlhub._compiler.transforms.fusion import steps_of
 _KIND = "op_pattern"
 _ELEMENTWISE, _BROADCAST, _INJECTIVE, _REDUCTION, _OPAQUE = 0, 1, 2, 3, 8
 AS_VIEW = {_KIND: _INJECTIVE}  # TVM would take a kernel with symbolic strides for opaque
+ALONE = {_KIND: _OPAQUE}  # the attributes of a kernel that is not to be fused
 
 
 def with_kinds(module: tvm.IRModule) -> tvm.IRModule:

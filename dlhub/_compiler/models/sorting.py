@@ -1,6 +1,7 @@
 """A stable argsort as TIR. TVM's own needs its runtime on the CPU, and a last axis on a GPU.
 
-On both devices, sorted runs of doubling width merge from one copy of the keys into another.
+On the CPU, sorted runs of doubling width merge from one copy of the keys into another. A GPU gets
+the operator set's argsort, for which it has a rule.
 """
 
 import math
@@ -9,8 +10,8 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import ir, relax, tirx
 
-from dlhub._compiler.cuda.rules.fallback import ON_HOST
-from dlhub._compiler.models.fusing import kept_alone
+from dlhub._compiler.models.fusing import ALONE, kept_alone
+from dlhub._compiler.ops import primitives
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.expressions import index
 from dlhub._compiler.tir.nodes import dtype_of, operation
@@ -20,26 +21,34 @@ _SERIAL, _PARALLEL = tirx.ForKind.SERIAL, tirx.ForKind.PARALLEL
 
 
 def sorts_integers(call: Expr) -> bool:
-    """Whether it is an ascending argsort of integers, which is all that torch's sorts need."""
-    is_argsort = operation(call) == "argsort" and not call.attrs.descending
-    return is_argsort and "int" in str(call.args[0].ty.dtype)
+    """Whether it gives indices in the ascending order of integers, as torch's sorts need."""
+    if operation(call) == "topk":
+        is_ascending = not call.attrs.largest and call.attrs.ret_type == "indices"
+    else:
+        is_ascending = operation(call) == "argsort" and not call.attrs.descending
+    return is_ascending and "int" in str(call.args[0].ty.dtype)
 
 
 def with_merge_sorts(module: tvm.IRModule, *, on_gpu: bool) -> tvm.IRModule:
     def merge_sort(builder: relax.BlockBuilder, call: ir.Call) -> Expr:
         if not sorts_integers(call) or not isinstance(call.ty.shape, relax.ShapeExpr):
             return call
-        shape, axis = list(call.ty.shape.values), int(call.attrs.axis) % call.ty.ndim
+        shape, axis = list(call.args[0].ty.shape.values), int(call.attrs.axis) % call.ty.ndim
+        count, dtype = call.ty.shape.values[axis], str(call.ty.dtype)
+        if on_gpu:
+            named = {"axis": axis, "count": count, "primfunc_attrs": ALONE}
+            found = builder.call_te(primitives.argsort, call.args[0], **named)
+            return found if dtype == "int64" else relax.op.astype(builder.emit(found), dtype)
         parts = (shape[:axis], [shape[axis]], shape[axis + 1 :])
-        rows = relax.op.reshape(call.args[0], [math.prod(part, start=index(1)) for part in parts])
-        rows, dtype = builder.emit(rows), str(call.ty.dtype)
-        sizes = [ir.Var(name, "int64") for name in ("outer", "length", "inner")]
-        given = tirx.decl_buffer(sizes, str(rows.ty.dtype), "x")
-        order = tirx.decl_buffer(sizes, dtype, "order")
-        body = in_root_block((_by_element if on_gpu else _by_row)(given, order))
-        kernel = builder.add_func(kept_alone(tirx.PrimFunc([given, order], body)), "argsort")
-        result = relax.call_tir(kernel, [rows], relax.TensorType(rows.ty.shape, dtype))
-        return relax.op.reshape(builder.emit(result), shape)
+        outer, length, inner = (math.prod(part, start=index(1)) for part in parts)
+        rows = builder.emit(relax.op.reshape(call.args[0], [outer, length, inner]))
+        sizes = [ir.Var(name, "int64") for name in ("outer", "length", "inner", "count")]
+        given = tirx.decl_buffer(sizes[:3], str(rows.ty.dtype), "x")
+        order = tirx.decl_buffer([sizes[0], sizes[3], sizes[2]], dtype, "order")
+        function = tirx.PrimFunc([given, order], in_root_block(_by_row(given, order)))
+        kernel = builder.add_func(kept_alone(function), "argsort")
+        result = relax.call_tir(kernel, [rows], relax.TensorType([outer, count, inner], dtype))
+        return relax.op.reshape(builder.emit(result), list(call.ty.shape.values))
 
     return with_operators(module, merge_sort)
 
@@ -62,7 +71,7 @@ def _by_row(given: Buffer, order: Buffer) -> Stmt:
             *map(tirx.AllocBuffer, (keys, places)),
             _loops([length], start),
             _loops([count], level),
-            _loops([length], lambda k: _put([order], [i, k, j], [places[count % 2, k]])),
+            _loops([order.ty.shape[1]], lambda k: _put([order], [i, k, j], [places[count % 2, k]])),
         )
 
     return _loops([outer, inner], row, _PARALLEL)
@@ -95,44 +104,6 @@ def _merge(keys: Buffer, places: Buffer, level: Expr, pair: Expr) -> Stmt:
         tirx.Bind(end, tirx.min(middle + (index(1) << level), length)),
         _put((left, right), [0], [start, middle]),
         _loops([end - start], move),
-    )
-
-
-def _by_element(given: Buffer, order: Buffer) -> Stmt:
-    """The same with a launch for each level, in which each element finds its own new place."""
-    shape = list(given.ty.shape)
-    copies = keys, places = _copies(given, order, shape)
-    count = _level_count(shape[1])
-
-    def level(number: Expr) -> Stmt:
-        return _loops(shape, lambda *at: _moved(keys, places, number, *at), _PARALLEL)
-
-    levels = _loops([count], level)
-    return tirx.stmt_seq(
-        *map(tirx.AllocBuffer, copies),
-        _loops(shape, lambda *at: _put(copies, [index(0), *at], [given[at], at[1]]), _PARALLEL),
-        tirx.For(levels.loop_var, index(0), count, _SERIAL, levels.body, annotations={ON_HOST: 1}),
-        _loops(shape, lambda *at: _put([order], at, [places[(count % 2, *at)]]), _PARALLEL),
-    )
-
-
-def _moved(keys: Buffer, places: Buffer, level: Expr, i: Expr, k: Expr, j: Expr) -> Stmt:
-    """An element moves past those of the neighbouring run that sort before it. It bisects that."""
-    length, side, low, high = keys.ty.shape[2], level % 2, _variable("low"), _variable("high")
-    run, middle = k >> level, ir.Var("middle", "int64")
-    neighbour = (run ^ index(1)) << level
-    key, other = keys[side, i, k, j], keys[side, i, middle, j]
-    is_before = tirx.any(other < key, tirx.all(tirx.EQ(other, key), middle < k))
-    narrowed = tirx.IfThenElse(
-        is_before, _put([low], [0], [middle + 1]), _put([high], [0], [middle])
-    )
-    step = tirx.stmt_seq(tirx.Bind(middle, (low[0] + high[0]) >> 1), narrowed)
-    place = k - ((run & index(1)) << level) + low[0] - neighbour
-    return tirx.stmt_seq(
-        *map(tirx.AllocBuffer, (low, high)),
-        _put((low, high), [0], [neighbour, tirx.min(neighbour + (index(1) << level), length)]),
-        tirx.While(low[0] < high[0], step),
-        _put((keys, places), [1 - side, i, place, j], [key, places[side, i, k, j]]),
     )
 
 

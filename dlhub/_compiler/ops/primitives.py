@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tvm import te, tirx, topi
 
-from dlhub._compiler.ops.loops import assign, for_each, recurrence, written_by
+from dlhub._compiler.ops.loops import all_written_by, assign, for_each
 from dlhub._compiler.ops.scalars import Scalar, cast
 from dlhub._compiler.ops.shapes import (
     Shape,
@@ -25,6 +25,8 @@ from dlhub._compiler.ops.shapes import (
     unflattened,
 )
 from dlhub._compiler.tir.aliases import Buffer, Stmt
+
+SORTED_AXIS = "dlhub.sorted_axis"  # marks the loops of `argsort`
 
 
 def reshape(x: Tensor, *, shape: Shape) -> Tensor:
@@ -54,21 +56,18 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return topi.multiply(a, b)
 
 
-def cumsum(x: Tensor, *, axis: int) -> Tensor:
-    return recurrence(x, axis, x, lambda total, *i: total + x(*i), "cumsum")
+def argsort(keys: Tensor, *, axis: int, count: Scalar) -> Tensor:
+    """The first `count` indices in the stable, ascending order of integer keys.
 
-
-def cumprod(x: Tensor, *, axis: int) -> Tensor:
-    return recurrence(x, axis, x, lambda total, *i: total * x(*i), "cumprod")
-
-
-def argsort(keys: Tensor, *, axis: int) -> Tensor:
-    """Stable and ascending, for integer keys. Sorted runs of doubling width are merged."""
+    Sorted runs of doubling width are merged. A GPU has a sort of its own for these loops.
+    """
     length, rows = keys.shape[axis], replaced(keys.shape, axis)
     levels = size(64) - tirx.clz(tirx.max(length - 1, size(1))).astype("int64")
 
     # A row of `work` holds two copies of the order, and then how far each run has been read.
-    def statements(work: Buffer) -> list[Stmt]:
+    def statements(buffers: list[Buffer]) -> list[Stmt]:
+        work, order = buffers
+
         def sort_row(*row: Scalar) -> Stmt:
             lefts, rights = (*row, 2 * length), (*row, 2 * length + 1)
             left, right = work[lefts], work[rights]
@@ -93,15 +92,20 @@ def argsort(keys: Tensor, *, axis: int) -> Tensor:
                     tirx.IfThenElse(is_left, take(lefts), take(rights)),
                 )
 
+            def finish(k: Scalar) -> Stmt:
+                place = (*row[:axis], k, *row[axis:])
+                return assign(order, place, work[(*row, levels % 2 * length + k)])
+
             unsorted = for_each([length], lambda k: assign(work, (*row, k), k))
-            return tirx.stmt_seq(unsorted, for_each([levels, length], move))
+            loop = for_each([levels, length], move)
+            bounds = loop.loop_var, loop.min, loop.extent, loop.kind
+            marked = tirx.For(*bounds, loop.body, annotations={SORTED_AXIS: axis})
+            return tirx.stmt_seq(unsorted, marked, for_each([count], finish))
 
         return [for_each(rows, sort_row)]
 
-    work = written_by([*rows, 2 * length + 2], "int64", [keys], statements, "merged")
-    return compute(
-        keys.shape, lambda *i: work(*replaced(i, axis), levels % 2 * length + i[axis]), "argsort"
-    )
+    shapes = [*rows, 2 * length + 2], replaced(keys.shape, axis, count)
+    return all_written_by([(each, "int64") for each in shapes], [keys], statements, "argsort")[1]
 
 
 def matmul_shape(a: Tensor, b: Tensor) -> list[Scalar]:

@@ -1,10 +1,10 @@
 """Running sums, products and extremes along an axis."""
 
+import operator
 from collections.abc import Callable
 
 from tvm import tirx
 
-from dlhub._compiler.ops import primitives
 from dlhub._compiler.ops.arithmetic import isnan
 from dlhub._compiler.ops.context import Context, result
 from dlhub._compiler.ops.elementwise import astype
@@ -16,22 +16,22 @@ from dlhub._compiler.ops.shapes import Tensor, axis_of, compute, replaced, size
 
 def cumsum(ctx: Context, x: Tensor, axis: int, *, dtype: str) -> Tensor:
     """The running sum of the elements, each cast to `dtype`. The total has 64 bits."""
-    return _cumulative(ctx, primitives.cumsum, x, axis_of(x, axis), dtype)
+    return _cumulative(ctx, operator.add, x, axis_of(x, axis), dtype)
 
 
 def cumprod(ctx: Context, x: Tensor, axis: int, *, dtype: str) -> Tensor:
     """As `cumsum`, for the product."""
-    return _cumulative(ctx, primitives.cumprod, x, axis_of(x, axis), dtype)
+    return _cumulative(ctx, operator.mul, x, axis_of(x, axis), dtype)
 
 
 def cummax(ctx: Context, x: Tensor, axis: int) -> list[Tensor]:
     """The running maximum, which keeps a NaN, and the index of its latest occurrence."""
-    return _running_extreme(ctx, x, axis_of(x, axis), tirx.LE)
+    return _running_extreme(ctx, x, axis_of(x, axis), tirx.Max)
 
 
 def cummin(ctx: Context, x: Tensor, axis: int) -> list[Tensor]:
     """As `cummax`, for the minimum."""
-    return _running_extreme(ctx, x, axis_of(x, axis), lambda old, new: tirx.LE(new, old))
+    return _running_extreme(ctx, x, axis_of(x, axis), tirx.Min)
 
 
 def logcumsumexp(ctx: Context, x: Tensor, axis: int, *, dtype: str) -> Tensor:
@@ -50,28 +50,31 @@ def logcumsumexp(ctx: Context, x: Tensor, axis: int, *, dtype: str) -> Tensor:
 
 
 def _cumulative(
-    ctx: Context, scan: Callable[..., Tensor], x: Tensor, axis: int, dtype: str
+    ctx: Context, combine: Callable[[Scalar, Scalar], Scalar], x: Tensor, axis: int, dtype: str
 ) -> Tensor:
-    length, wide = x.shape[axis], accumulator_dtype(dtype)
-
     def term(*i: Scalar) -> Scalar:
-        value = cast(ctx.cast(x(*i), dtype), wide)
-        return tirx.if_then_else(length > 0, value, tirx.const(0, wide))
+        return cast(ctx.cast(x(*i), dtype), accumulator_dtype(dtype))
 
-    # TVM's scan touches the first element even of an empty axis.
-    padded = replaced(x.shape, axis, ctx.sizes.simplified(tirx.max(length, size(1))))
-    return result(
-        ctx, x.shape, dtype, ctx.primitive(scan, compute(padded, term, "terms"), axis=axis)
-    )
+    totals = recurrence(x, axis, term, lambda total, *i: combine(total, term(*i)), ctx.name)
+    return ctx.store(result(ctx, x.shape, dtype, totals))
 
 
 def _running_extreme(
-    ctx: Context, x: Tensor, axis: int, gives_way: Callable[[Scalar, Scalar], Scalar]
+    ctx: Context, x: Tensor, axis: int, combine: Callable[[Scalar, Scalar], Scalar]
 ) -> list[Tensor]:
-    def step(place: Scalar, *i: Scalar) -> Scalar:
-        old, new = widened(x(*replaced(i, axis, place))), widened(x(*i))
-        return tirx.Select(tirx.any(isnan(new), gives_way(old, new)), i[axis], place)
+    """Its index is a running maximum too: of the places whose element is the extreme so far."""
 
-    places = ctx.store(recurrence(x, axis, lambda *_: size(0), step, ctx.name))
+    def value(*i: Scalar) -> Scalar:
+        return widened(x(*i))
+
+    best = recurrence(x, axis, value, lambda best, *i: combine(best, value(*i)), ctx.name)
+
+    def place(*i: Scalar) -> Scalar:
+        is_best = tirx.any(isnan(value(*i)), tirx.EQ(value(*i), best(*i)))
+        return tirx.Select(is_best, i[axis], size(0))
+
+    marks = compute(x.shape, place, "marks")
+    places = recurrence(marks, axis, marks, lambda last, *i: tirx.Max(last, marks(*i)), ctx.name)
+    places = ctx.store(places)
     values = result(ctx, x.shape, dtype_of(x), lambda *i: x(*replaced(i, axis, places(*i))))
     return [values, places]

@@ -47,7 +47,7 @@ def top_k(ctx: Context, x: Tensor, k: Scalar, axis: int, *, largest: bool = True
     """The `k` largest elements from the largest down, or the smallest from the smallest up."""
     axis = axis_of(x, axis)
     ctx.require(size(k) <= x.shape[axis], "an axis of at least k elements")
-    return _picked(ctx, x, axis, k, _order(ctx, x, axis, largest))
+    return _picked(ctx, x, axis, k, _order(ctx, x, axis, largest, k))
 
 
 def kth_smallest(ctx: Context, x: Tensor, k: Scalar, axis: int) -> list[Tensor]:
@@ -127,14 +127,17 @@ def _key(value: Scalar) -> Scalar:
     return tirx.Select(isnan(value), extreme(dtype_of(magnitude), highest=True), number)
 
 
-def _order(ctx: Context, x: Tensor, axis: int, descending: bool = False) -> Tensor:
-    """The indices that sort an axis."""
+def _order(
+    ctx: Context, x: Tensor, axis: int, descending: bool = False, count: Scalar | None = None
+) -> Tensor:
+    """The indices that sort an axis: all of them, or at least the first `count`."""
 
     def key(*i: Scalar) -> Scalar:
         ascending = _key(widened(x(*i)))
         return tirx.bitwise_not(ascending) if descending else ascending
 
-    return ctx.primitive(primitives.argsort, compute(x.shape, key, "key"), axis=axis)
+    keys, count = compute(x.shape, key, "key"), x.shape[axis] if count is None else size(count)
+    return ctx.primitive(primitives.argsort, keys, axis=axis, count=count)
 
 
 def _picked(ctx: Context, x: Tensor, axis: int, length: Scalar, place: Element) -> list[Tensor]:

@@ -5,4 +5,8 @@ from gpu.test_kernels import *  # noqa: F403
 from gpu.test_launches import *  # noqa: F403
 from gpu.test_models import *  # noqa: F403
 from gpu.test_products import *  # noqa: F403
+from gpu.test_random_programs import *  # noqa: F403
 from gpu.test_rules import *  # noqa: F403
+from gpu.test_scans import *  # noqa: F403
+from gpu.test_scatters import *  # noqa: F403
+from gpu.test_sorts import *  # noqa: F403

@@ -8,10 +8,11 @@ import pytest
 from numpy.testing import assert_array_equal as equal
 from stand_in import gpu, kernels
 from stand_in.frameworks import cupys, jaxlike, plain, torchlike
-from tvm import te, topi
+from tvm import te
 
 import dlhub
 from dlhub import _native
+from dlhub._compiler.ops.loops import recurrence
 from dlhub._kernels.kernel import core_of
 from support.kernels import named, size
 from support.training import check_training
@@ -97,7 +98,7 @@ def test_buffers_take_turns_by_lifetime():
     n = size("n")
     x = y = te.placeholder((n,), name="x")
     for _ in range(6):
-        y = topi.cumsum(y)
+        y = recurrence(y, 0, y, lambda before, i, terms=y: terms[i] - before, "steps")
     build = core_of(dlhub.kernel(named("sums", [x, y]))).build_for(dlhub.Device("cuda"))
     for count in (64, 6400):
         view = dlhub.view(torchlike.array(np.zeros(count, np.float32)))

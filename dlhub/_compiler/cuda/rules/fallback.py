@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.dependences import independent_loops, is_transparent
+from dlhub._compiler.cuda.forms.loops import nested, outer_loops
 from dlhub._compiler.cuda.rules.launching import THREADS, coordinates, launch, rounded_up
 from dlhub._compiler.ir.reading import without_named_sizes
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
@@ -29,7 +30,6 @@ from dlhub._compiler.tir.expressions import (
 from dlhub._compiler.tir.nodes import buffers_in, find
 from dlhub._compiler.tir.scopes import Loop
 
-ON_HOST = "dlhub.on_host"  # a loop with this annotation has its launches inside it
 _MAX_LOCAL = 1024  # elements of a buffer that a thread has to itself
 
 
@@ -51,8 +51,6 @@ def _on_host(body: Stmt, *, has_views: bool) -> Stmt:
             cases = (part.then_case, part.else_case)
             branches = (case and _on_host(case, has_views=has_views) for case in cases)
             statements.append(tirx.IfThenElse(part.condition, *branches))
-        elif isinstance(part, tirx.For) and ON_HOST in part.annotations:
-            statements.append(_nested([part], _on_host(part.body, has_views=has_views)))
         elif _touches_memory(part):
             statements += _launch(*_shared_out(part, has_views=has_views))
         else:
@@ -92,31 +90,17 @@ def _needs_a_thread(declaration: Stmt) -> bool:
 
 def _shared_out(nest: Stmt, *, has_views: bool) -> tuple[list[Loop], Stmt]:
     """The loops to share out among threads, and the rest of `nest`, which each thread runs."""
-    loops: list[Stmt] = []
-    while isinstance(nest, tirx.For) and _is_rectangular(nest, loops):
-        loops.append(nest)
-        nest = nest.body
+    loops = outer_loops(nest)
+    nest = loops[-1].body if loops else nest
     is_provable = not has_views and is_transparent(nest)
-    independent = independent_loops(_nested(loops, nest)) if is_provable else set()
+    independent = independent_loops(nested(loops, nest)) if is_provable else set()
     shared: list[Stmt] = []
     kept: list[Stmt] = []
     for loop in loops:
         is_declared = loop.kind == tirx.ForKind.PARALLEL and not kept
         (shared if is_declared or loop.loop_var in independent else kept).append(loop)
     threaded = [Loop(loop.loop_var, loop.extent, loop.min) for loop in shared]
-    return threaded, tvm_ffi.structural_map(_nested(kept, nest), (tirx.For, _serial))
-
-
-def _is_rectangular(loop: Stmt, outer: Sequence[Stmt]) -> bool:
-    bounds = [loop.min, loop.extent]
-    is_fixed = not loads_in(bounds) and not uses(bounds, *(each.loop_var for each in outer))
-    return is_fixed and (loop.step is None or constant(loop.step) == 1)
-
-
-def _nested(loops: Sequence[Stmt], body: Stmt) -> Stmt:
-    for loop in reversed(loops):
-        body = tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, body)
-    return body
+    return threaded, tvm_ffi.structural_map(nested(kept, nest), (tirx.For, _serial))
 
 
 def _serial(loop: Stmt) -> Stmt:

@@ -1,19 +1,37 @@
 """The default schedule for a GPU: read the loops as stages, fuse them, and give each its rule."""
 
+from dataclasses import replace
+
 import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from dlhub._compiler.analysis.dependences import is_transparent
+from dlhub._compiler.cuda.accesses import IS_COMPACT
 from dlhub._compiler.cuda.counts import with_named_counts
-from dlhub._compiler.cuda.rules import contraction, fallback, points, reduction
+from dlhub._compiler.cuda.forms.absorbing import absorbed
+from dlhub._compiler.cuda.forms.groups import Group, grouped
+from dlhub._compiler.cuda.forms.reading import Form, forms_of
+from dlhub._compiler.cuda.forms.scans import Scan
+from dlhub._compiler.cuda.forms.sorts import Sort
+from dlhub._compiler.cuda.rules import (
+    contraction,
+    fallback,
+    points,
+    reduction,
+    scan,
+    scatter,
+    sort,
+    transpose,
+)
 from dlhub._compiler.cuda.rules.launching import either
 from dlhub._compiler.ir.coalescing import coalesced, in_groups
-from dlhub._compiler.ir.nests import Opaque, Step
-from dlhub._compiler.ir.stages import joint_extent
+from dlhub._compiler.ir.nests import Opaque
+from dlhub._compiler.ir.stages import StageKind
 from dlhub._compiler.ir.writing import with_temporaries
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.blocks import as_plain_loops
 from dlhub._compiler.tir.expressions import (
+    by_offsets,
     offset_of,
     product,
     wide,
@@ -29,7 +47,6 @@ from dlhub._compiler.tir.nodes import (
 from dlhub._compiler.tir.rewrites import through
 from dlhub._compiler.transforms.fusion import steps_of
 from dlhub._compiler.transforms.narrowing import with_narrow_temporaries
-from dlhub._compiler.transforms.rows import RowGroup, grouped
 
 
 def scheduled(function: tirx.PrimFunc, capability: int, *, is_packed: bool) -> tirx.PrimFunc | None:
@@ -38,15 +55,28 @@ def scheduled(function: tirx.PrimFunc, capability: int, *, is_packed: bool) -> t
     `capability` is the GPU's, such as 90. `is_packed` is whether its parameters will keep the
     strides that they have now.
     """
-    if (plain := as_plain_loops(function)) is None:
+    if (plain := as_plain_loops(_in_root(function))) is None:
         return None
     steps, temporaries = with_narrow_temporaries(*steps_of(plain.body, is_math_cheap=True))
     if not all(_stands_alone(step) for step in steps if isinstance(step, Opaque)):
         return None
-    launches = [_step(step, capability, is_packed) for step in grouped(steps, set())]
+    forms: list[Form] = []
+    for step in steps:
+        forms += forms_of(step, temporaries, is_packed=is_packed)
+    groups = grouped(absorbed(forms, temporaries), reduction.may_lead_group)
+    launches = [_launches(each, capability, is_packed) for each in groups]
     body = _with_flat_arrays(with_temporaries(launches, temporaries))
     body = with_named_counts(body, variables_in(plain.params) - set(buffers_in(plain.params)))
-    return through(plain.with_body(body).with_attr("s_tir", True), [tirx.transform.ConvertSSA()])
+    function = plain.with_body(body).with_attr({"s_tir": True, IS_COMPACT: True})
+    return through(function, [tirx.transform.ConvertSSA()])
+
+
+def _in_root(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A lone extern operator has no root block, and its loops would be taken for a schedule."""
+    body = function.body
+    if not isinstance(body, s_tir.SBlockRealize) or body.block.name_hint == "root":
+        return function
+    return function.with_body(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body)))
 
 
 def _stands_alone(step: Opaque) -> bool:
@@ -54,27 +84,35 @@ def _stands_alone(step: Opaque) -> bool:
     return not is_name and (is_transparent(step.statement) or not step.reads)
 
 
-def _step(step: Step | RowGroup, capability: int, is_packed: bool) -> Stmt:
-    if isinstance(step, Opaque):
-        return fallback.launches_of(step.statement)
-    if isinstance(step, RowGroup):
-        seed = step.seed
+def _launches(form: Form | Group, capability: int, is_packed: bool) -> Stmt:
+    """Each form's rule. One that may decline comes before a more general one."""
+    merged = coalesced if is_packed else in_groups
+    if isinstance(form, Opaque):
+        return fallback.launches_of(form.statement)
+    if isinstance(form, Scan):
+        return scan.schedule(form.mapped(by_offsets) if is_packed else form)
+    if isinstance(form, Sort):
+        return sort.schedule(form)
+    if isinstance(form, Group):
+        seed, stages = merged(form.seed), list(map(merged, form.stages))
+        teams = replace(reduction.teams_for(seed), axes=form.seed.axes)
         return either(
             reduction.has_few_long_rows(seed),
-            lambda: tirx.stmt_seq(*(_step(each, capability, is_packed) for each in step.whole)),
-            lambda: reduction.by_rows(step.axes, step.stages, joint_extent(seed.reduced)),
+            lambda: tirx.stmt_seq(*(_launches(each, capability, is_packed) for each in form.whole)),
+            lambda: teams.launch(lambda team: reduction.in_turn(team, stages)),
         )
-    stage = coalesced(step) if is_packed else in_groups(step)
+    if form.kind is StageKind.SCATTER:
+        return scatter.schedule(form)
+    stage = merged(form)
     if not stage.reduction:
-        return points.schedule(stage)
+        return transpose.schedule(stage) or points.schedule(stage)
+    if stage.reduction.companions:
+        return reduction.schedule(stage)
     return contraction.schedule(stage, capability, is_packed=is_packed) or reduction.schedule(stage)
 
 
 def _with_flat_arrays(body: Stmt) -> Stmt:
-    """The arrays between launches, in global memory and with one axis each.
-
-    A merged index runs on into the next row, and TVM would shrink an array to the rows it sees.
-    """
+    """The arrays between launches with one axis each, since a merged index runs on past a row."""
     launches = [loop for loop in find(body, tirx.For) if thread_of(loop)]
     own = {node.buffer for node in find(launches, tirx.AllocBuffer)}
     arrays = [node.buffer for node in find(body, tirx.AllocBuffer) if node.buffer not in own]

@@ -1,164 +1,160 @@
-"""Reductions whose terms may be reordered: rows by teams of threads, and long ones in parts.
+"""Reductions whose terms may be reordered: a team for each row or column, and long ones in parts.
 
-A team is 4, 32 or 256 threads of a block, as the row is short or long. Each thread totals every
-so-manyth term, and the team then halves its totals in shared memory, with a barrier after each
-round. That needs nothing of a warp, so it is right for any dtype and any combiner.
-
-The teams and the parts depend on the sizes alone, so a result is the same on every run and GPU.
+Each member totals every so-manyth run of terms, and the team then totals its members. Where that
+would leave most of the GPU idle, one launch totals parts of the rows, and another those totals.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
+from dlhub._compiler.cuda.forms import searches
 from dlhub._compiler.cuda.rules import points
-from dlhub._compiler.cuda.rules.launching import (
-    THREADS,
-    barrier,
-    coordinates,
-    either,
-    launch,
-    rounded_up,
-    shared_buffer,
-)
-from dlhub._compiler.ir.stages import Axis, Reduction, Stage, joint_extent
-from dlhub._compiler.ir.writing import local_buffer, looped
+from dlhub._compiler.cuda.rules.launching import ALL_THREADS, barrier, either, rounded_up, when
+from dlhub._compiler.cuda.rules.monoids import Monoid, State, States
+from dlhub._compiler.cuda.rules.runs import Runs
+from dlhub._compiler.cuda.rules.teams import Team, Teams
+from dlhub._compiler.ir.stages import Axis, Stage, joint_extent, point_of
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.expressions import (
-    constant,
-    index,
-    loads_in,
-    substituted,
-)
+from dlhub._compiler.tir.expressions import constant, index, loads_in, substituted
 from dlhub._compiler.tir.nodes import dtype_of
 from dlhub._compiler.transforms.rows import may_reorder, parts_of, row_of
 
-_TEAMS = {32: 2, 2048: 5}  # the longest row for a team of 2**n threads. Longer ones get a block
-_ALL_THREADS = 2**18  # about as many as a large GPU runs at once
-_TERMS_PER_THREAD = 32  # fewer don't repay a second launch
+_FEW_TERMS = 32  # of a column or a window: one thread takes so many
+_SWEEPS_IN_ONE_LAUNCH = 8  # a member's waits for so many loads cost as much as a launch
+_SWEEPS_IN_A_PART = 2
 
 
 def schedule(stage: Stage) -> Stmt:
     """Any stage with a reduction."""
-    if not may_reorder(stage):
+    if not _takes_teams(stage):
         return points.schedule(stage)
-    rule, threads = (_along_row, THREADS) if _has_row(stage) else (points.schedule, 1)
+    fold, teams = _Fold.of(stage), teams_for(stage)
+    sweeps = teams.sweeps(fold.runs.count)
+    parts = tirx.min(teams.room, sweeps // _SWEEPS_IN_A_PART)
     return either(
-        _parts(stage, threads) > 1, lambda: _in_parts(stage, threads, rule), lambda: rule(stage)
+        tirx.all(sweeps >= _SWEEPS_IN_ONE_LAUNCH, parts > 1),
+        lambda: _in_parts(fold, teams, parts),
+        lambda: teams.launch(fold.run),
     )
+
+
+def may_lead_group(stage: Stage) -> bool:
+    return _may_share(stage) and not any(map(stage.is_window, stage.loads))
+
+
+def _may_share(stage: Stage) -> bool:
+    return may_reorder(stage) or bool(stage.reduction and searches.is_search(stage.reduction))
+
+
+def _takes_teams(stage: Stage) -> bool:
+    """Whether its terms are better shared among threads."""
+    if not may_reorder(stage):
+        return _may_share(stage)
+    is_short = (constant(joint_extent(stage.reduced)) or _FEW_TERMS + 1) <= _FEW_TERMS
+    return not is_short or (may_lead_group(stage) and row_of(stage) is not None)
+
+
+def teams_for(stage: Stage) -> Teams:
+    are_interleaved = bool(stage.axes) and row_of(stage) is None
+    return Teams.sharing(stage.axes, _Fold.of(stage).runs.count, are_interleaved=are_interleaved)
 
 
 def has_few_long_rows(stage: Stage) -> Expr:
-    """Whether a team for each of its rows would leave most of the GPU idle."""
-    return _parts(stage, THREADS) > 1
+    """Whether its own teams would take longer over a group than launches for parts do."""
+    teams = teams_for(stage)
+    sweeps = teams.sweeps(_Fold.of(stage).runs.count)
+    return tirx.all(sweeps >= 4 * _SWEEPS_IN_ONE_LAUNCH, teams.room >= 8)
 
 
-def by_rows(axes: Sequence[Axis], stages: Sequence[Stage], length: Expr) -> Stmt:
-    """One launch, in which a team runs all `stages` for one point of `axes`."""
-    log = index(THREADS.bit_length() - 1)
-    for longest, own in reversed(_TEAMS.items()):
-        log = tirx.if_then_else(length <= longest, index(own), log)
-    size, count = index(1) << log, joint_extent(axes)
-
-    def body(block: Expr, thread: Expr) -> Stmt:
-        row = (block * THREADS + thread) >> log
-        team = _Team(thread, log, row < count)
-        steps = [team.run(stage.substituted(coordinates(axes, row))) for stage in stages]
-        return tirx.stmt_seq(*[each for step in steps for each in (barrier(), step)][1:])
-
-    return launch(rounded_up(count * size, THREADS), body)
+def in_turn(team: Team, stages: Sequence[Stage]) -> Stmt:
+    """A team runs each of some stages of its row, when all its members have done the last."""
+    steps = [_shared(team, stage) for stage in stages]
+    return tirx.stmt_seq(*[each for step in steps for each in (barrier(), step)][1:])
 
 
-class _Team:
-    """The 2**`log` threads that share a row. One with no row only keeps to the barriers."""
+def _shared(team: Team, stage: Stage) -> Stmt:
+    if not stage.reduction:
+        runs = points.runs_of(stage)
+        return team.sharing(runs.count, lambda number: points.at_run(stage, runs, number))
+    if stage.axes or not _may_share(stage):
+        return team.sharing(joint_extent(stage.axes), lambda point: points.at(stage, point))
+    return _Fold.of(stage).run(team)
 
-    def __init__(self, thread: Expr, log: Expr, has_row: Expr) -> None:
-        self._thread, self._log, self._has_row = thread, log, has_row
-        self._size = index(1) << log
-        self._member = thread & (self._size - 1)
 
-    def run(self, stage: Stage) -> Stmt:
-        if stage.axes or not may_reorder(stage):
-            return self._sharing(joint_extent(stage.axes), lambda point: points.at(stage, point))
-        reduction, combiner, term, start = parts_of(stage)
-        own = local_buffer("total", dtype_of(term), 1)
-        totals, thread = shared_buffer("totals", dtype_of(term), THREADS), self._thread
-        if loads_in(start):
-            start = tirx.if_then_else(self._has_row, start, tirx.const(0, dtype_of(start)))
-        count, first = joint_extent(reduction.axes), [index(0)]
+@dataclass(frozen=True)
+class _Fold:
+    """One row's reduction: a `term` at each point of `runs`, and what to do with their total."""
 
-        def taking(point: Expr) -> Stmt:
-            value = combiner.combine(own[0], substituted(term, coordinates(reduction.axes, point)))
-            return tirx.IfThenElse(point < count, tirx.BufferStore(own, value, first), None)
+    runs: Runs
+    monoid: Monoid
+    term: State
+    finish: Callable[[State], Stmt]
 
-        rounds = Axis.new("round", self._log)
-        half = self._size >> (rounds.var + 1)
-        halved = tirx.BufferStore(
-            totals, combiner.combine(totals[thread], totals[thread + half]), [thread]
-        )
-        total = combiner.combine(reduction.initial, totals[thread])
-        value = substituted(stage.value, {reduction.accumulator: total})
-        result = tirx.BufferStore(stage.buffer, value, list(stage.indices))
+    @staticmethod
+    def of(stage: Stage) -> "_Fold":
+        assert stage.reduction
+        reduction, row = stage.reduction, row_of(stage)
+        if search := searches.parts_of(reduction):
+            monoid, term = Monoid(search.identity, search.combine), search.term
+        else:
+            _, combiner, value, start = parts_of(stage)
+            monoid, term = Monoid.of(combiner, start), [value]
+
+        def finish(state: State) -> Stmt:
+            total = state[0] if search else monoid.combine([reduction.initial], state)[0]
+            value = substituted(stage.value, {reduction.accumulator: total})
+            return tirx.BufferStore(stage.buffer, value, list(stage.indices))
+
+        axes = sorted(reduction.axes, key=lambda axis: axis is row)
+        return _Fold(Runs.widest(axes, loads_in(term)), monoid, term, finish)
+
+    def run(self, team: Team, first: Expr | int = 0, count: Expr | None = None) -> Stmt:
+        """For all its runs, or for `count` from the `first`, which is a whole number of sweeps."""
+        monoid, own = self.monoid, self.monoid.buffers()
+        start = [
+            tirx.if_then_else(team.has_row, x, tirx.const(0, dtype_of(x))) if loads_in(x) else x
+            for x in monoid.identity
+        ]
+
+        def taking(number: Expr) -> Stmt:
+            run = self.runs.at(first + number)
+            run.load(self.term)
+            update = when(run.exists, own.set(monoid.combine(own.at(), self.term)))
+            return when(first + number < self.runs.count, run.statements(update))
+
         return tirx.stmt_seq(
-            *map(tirx.AllocBuffer, (own, totals)),
-            tirx.BufferStore(own, start, first),
-            self._sharing(count, taking),
-            tirx.BufferStore(totals, own[0], [thread]),
-            barrier(),
-            looped(
-                [rounds],
-                tirx.stmt_seq(tirx.IfThenElse(self._member < half, halved, None), barrier()),
-            ),
-            tirx.IfThenElse(tirx.And(self._has_row, self._member.equal(0)), result, None),
+            *own.allocations,
+            own.set(start),
+            team.sharing(self.runs.count if count is None else count, taking),
+            team.total(monoid, own),
+            when(team.is_first, self.finish(own.at())),
         )
 
-    def _sharing(self, count: Expr, at: Callable[[Expr], Stmt]) -> Stmt:
-        """Each member takes every so-manyth of `count` points, and perhaps one past the last."""
-        sweep = Axis.new("sweep", (count + self._size - 1) >> self._log)
-        nest = looped([sweep], at(sweep.var * self._size + self._member))
-        return tirx.IfThenElse(self._has_row, nest, None)
 
-
-def _has_row(stage: Stage) -> bool:
-    return row_of(stage) is not None or not stage.axes
-
-
-def _along_row(stage: Stage) -> Stmt:
-    return by_rows(stage.axes, [replace(stage, axes=())], joint_extent(stage.reduced))
-
-
-def _parts(stage: Stage, threads: int) -> Expr:
-    """How many parts to take its first reduced axis in, if each part gets so many threads."""
-    terms = joint_extent(stage.reduced)
-    if constant(terms) is not None and int(terms) < 2 * threads * _TERMS_PER_THREAD:
-        return index(1)
-    room = (_ALL_THREADS // threads) // tirx.max(joint_extent(stage.axes), 1)
-    work = terms // (threads * _TERMS_PER_THREAD)
-    return tirx.min(tirx.min(room, work), stage.reduced[0].extent)
-
-
-def _in_parts(stage: Stage, threads: int, rule: Callable[[Stage], Stmt]) -> Stmt:
-    """One launch totals each part by `rule`, and another totals the parts."""
-    reduction, combiner, term, start = parts_of(stage)
-    (first, *others), total = reduction.axes, reduction.accumulator
-    length = tirx.max(rounded_up(first.extent, tirx.max(_parts(stage, threads), 1)), 1)
-    part = Axis.new("part", rounded_up(first.extent, length))
-    within = Axis.new(first.var.name, length)
-    position = part.var * length + within.var
-    term = tirx.if_then_else(
-        position < first.extent, substituted(term, {first.var: position}), start
-    )
-    update = combiner.combine(total, term)
-    axes, place = (part, *stage.axes), index(0)
-    for axis in axes:
-        place = place * axis.extent + axis.var
-    buffer = tirx.decl_buffer([index(_ALL_THREADS // threads)], dtype_of(total), "parts")
-    parts = Stage(buffer, (place,), total, axes)
-    each = replace(parts, reduction=Reduction((within, *others), total, start, update))
-    whole = replace(reduction, axes=(part,), update=combiner.combine(total, parts.element))
+def _in_parts(fold: _Fold, teams: Teams, parts: Expr) -> Stmt:
+    sweeps = teams.sweeps(fold.runs.count)
+    each = tirx.max(rounded_up(sweeps, tirx.max(parts, 1)), 1)
+    part, length = Axis.new("part", rounded_up(sweeps, each)), each << teams.log
+    totals, place = totals_of_parts(fold.monoid, teams, part, fold.runs)
+    first = replace(fold, finish=lambda state: totals.set(state, place))
+    second = replace(fold, runs=Runs([part], 4), term=totals.at(place))
+    last = Teams.sharing(teams.axes, second.runs.count, are_interleaved=teams.are_interleaved)
     return tirx.stmt_seq(
-        tirx.AllocBuffer(parts.buffer),
-        rule(each),
-        _along_row(replace(stage, reduction=whole)),
+        *totals.allocations,
+        teams.in_parts(part).launch(lambda team: first.run(team, part.var * length, length)),
+        last.launch(second.run),
     )
+
+
+def totals_of_parts(monoid: Monoid, teams: Teams, part: Axis, runs: Runs) -> tuple[States, Expr]:
+    """Room for a state from each part of each row, and the place of one.
+
+    The host works out a buffer's size with no names, so a symbolic one gets a simple bound.
+    """
+    most = tirx.min(joint_extent(teams.axes) * runs.count, ALL_THREADS)
+    axes = teams.in_parts(part).axes
+    shape = [most if (count := constant(joint_extent(axes))) is None else index(count)]
+    totals = monoid.buffers(lambda dtype: tirx.decl_buffer(shape, dtype, "parts"))
+    return totals, point_of(axes)
