@@ -62,6 +62,11 @@ def compile_kernels(folder: Path, architectures: list[str]) -> None:
             gpu_libraries.save(folder, name, architecture)
 
 
+def compress(folder: Path) -> None:
+    shutil.make_archive(str(folder), "gztar", folder.parent, folder.name)
+    shutil.rmtree(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", nargs="*", help=f"by default {' '.join(ARCHITECTURES)}")
@@ -75,6 +80,7 @@ def main() -> None:
     shutil.copy(ROOT / "scripts" / "gpu_bundle_run.sh", BUNDLE / "run.sh")
     download_wheels(BUNDLE / "wheels")
     compile_kernels(BUNDLE / "kernels", architectures)
+    compress(BUNDLE / "kernels")
     size = sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())
     if size > MAX_BYTES:
         sys.exit(f"{BUNDLE} takes {size / 2**20:.0f} MiB, past the limit of {MAX_BYTES >> 20}")

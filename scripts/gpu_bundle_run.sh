@@ -10,6 +10,7 @@ export XLA_PYTHON_CLIENT_PREALLOCATE=false
 
 install() { "$python" -m pip install --quiet --no-index --no-deps --target site "$@"; }
 if [ ! -d site/dlhub ]; then
+  tar -xzf kernels.tar.gz
   install --find-links wheels --requirement wheels/requirements.txt
   install --no-build-isolation ./source
 fi
