@@ -6,6 +6,7 @@ The kernels run on the tests' stand-in driver, which counts what they ask of a G
 import argparse
 import collections
 import functools
+import math
 import os
 import runpy
 import statistics
@@ -84,31 +85,39 @@ def _binding(launches: Sequence[gpu_card.Launch]) -> str:
 
 
 def _explain(launch: gpu_card.Launch) -> None:
-    def megabytes(sectors: float) -> str:
-        return f"{sectors * gpu_card.SECTOR_BYTES / 1e6:,.1f}"
+    def listed(amounts: dict[str, float], scale: float, digits: int = 0) -> str:
+        return ", ".join(f"{name} {n * scale:,.{digits}f}" for name, n in amounts.items())
 
-    terms = sorted(gpu_card.terms(launch).items(), key=lambda term: -term[1])
-    dram_read, dram_written = map(megabytes, gpu_card.dram_sectors(launch))
-    by_kind = collections.Counter(launch["instructions"])
-    warps = launch["blocks"] * -(-launch["block_threads"] // 32)
-    commonest = ", ".join(f"{text} {n / warps:,.0f}" for text, n in by_kind.most_common(8))
-    print(f"""
-    {launch["kernel"]}: {_microseconds(gpu_card.seconds(launch))} µs
-      µs         {", ".join(f"{name} {_microseconds(time)}" for name, time in terms if time)}
-      blocks     {launch["blocks"]:,} of {launch["block_threads"]} threads, \
-{launch["resident_blocks"]} at once on a processor; {launch["blocks_run"]:,} were run
-      each has   {launch["registers"]} registers and {launch["stack_bytes"]} bytes of stack a \
-thread, and {launch["shared_bytes"]:,} bytes of shared memory
-      MB read    {megabytes(launch["sectors_read"])} by warps, \
-{megabytes(launch["l2_sectors_read"])} from L2, {dram_read} from DRAM
-      MB written {megabytes(launch["sectors_written"])} by warps, {dram_written} to DRAM; \
-{launch["atomics"]:,.0f} atomics
-      per warp   {gpu_card.issue_slots(launch) / warps:,.0f} issue slots, \
-{launch["global_wavefronts"] / warps:,.0f} global, {launch["shared_wavefronts"] / warps:,.0f} \
-shared and {launch["local_wavefronts"] / warps:,.0f} local wavefronts, \
-{sum(gpu_card.tensor_instructions(launch).values()) / warps:,.0f} tensor-core instructions, \
-a chain of {launch["longest_chain_loads"]:,} loads
-      commonest  {commonest}""")
+    def largest(amounts: dict[str, float]) -> dict[str, float]:
+        return dict(collections.Counter(amounts).most_common(8))
+
+    dram_read, dram_written = gpu_card.dram_sectors(launch)
+    sectors = {
+        "read by warps": launch["sectors_read"],
+        "from L2": launch["l2_sectors_read"],
+        "from DRAM": dram_read,
+        "written by warps": launch["sectors_written"],
+        "to DRAM": dram_written,
+    }
+    work = {
+        "issue slots": gpu_card.issue_slots(launch),
+        **{name: launch[name] for name in launch if name.endswith("wavefronts")},
+        "tensor instructions": sum(gpu_card.tensor_instructions(launch).values()),
+        "atomics": launch["atomics"],
+    }
+    grid = ("blocks", "block_threads", "resident_blocks", "blocks_run")
+    block = ("registers", "stack_bytes", "shared_bytes", "longest_chain_loads")
+    warps = launch["blocks"] * math.ceil(launch["block_threads"] / 32)
+    print(f"\n    {launch['kernel']}: {_microseconds(gpu_card.seconds(launch))} µs")
+    for title, text in [
+        ("µs", listed(largest(gpu_card.terms(launch)), 1e6, 1)),
+        ("grid", listed({name: launch[name] for name in grid}, 1)),
+        ("block", listed({name: launch[name] for name in block}, 1)),
+        ("MB", listed(sectors, gpu_card.SECTOR_BYTES / 1e6, 1)),
+        ("per warp", listed(work, 1 / warps)),
+        ("mostly", listed(largest(launch["instructions"]), 1 / warps)),
+    ]:
+        print(f"      {title:9} {text.replace('_', ' ')}")
 
 
 def run(chosen: Sequence[Case], sample: int, *, explains: bool) -> bool:

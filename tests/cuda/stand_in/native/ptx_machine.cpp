@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kTile = 16, kPerLane = kTile * kTile / kWarp;
 constexpr char kUnwritten = '\xCD';
+constexpr int kSmallestSample = 3;                      // in blocks
 constexpr uint64_t kLongestCountedBlock = 100'000'000;  // in steps, which take about ten seconds
 
 enum State { kRunning, kAtWarpInstruction, kAtBarrier, kDone };
@@ -447,8 +448,11 @@ std::string count(const Kernel& kernel, const Launch& launch, const Reach& reach
     uint64_t stride = others * 0.618, at = 0;
     while (std::gcd(stride, others) != 1) ++stride;
     run_block(0, false), run_block(blocks - 1, false);
-    do run_block(1 + (at = (at + stride) % others), true);
-    while (at && machine.steps() < counting.sample);
+    for (int taken = 1;; ++taken) {
+      run_block(1 + (at = (at + stride) % others), true);
+      const bool is_enough = taken >= kSmallestSample && machine.steps() >= counting.sample;
+      if (!at || is_enough || is_cut_short) break;
+    }
   }
   return counter.report() + ", \"is_cut_short\": " + (is_cut_short ? "true" : "false");
 }
