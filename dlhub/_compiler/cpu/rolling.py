@@ -1,8 +1,8 @@
-"""Keeps LLVM from unrolling and vectorizing the edges of a nest that has its vectors already.
+"""Keeps LLVM from unrolling and vectorizing the remainders of a nest that has its vectors already.
 
-It would make up to sixteen copies of each, and spend much of a compilation on them. The same goes
-for a loop that gathers its vectors. TVM passes no hint on to LLVM, but a loop can't be copied if it
-holds an instruction that mustn't be, even an empty one.
+It would make up to sixteen copies of each, and spend much of a compilation on them. TVM passes no
+hint on to LLVM, but a loop can't be copied if it holds an instruction that mustn't be, even an
+empty one.
 """
 
 import tvm_ffi
@@ -10,9 +10,8 @@ from tvm import ir, tirx
 
 from dlhub._compiler.cpu.schedule.program import SCHEDULED
 from dlhub._compiler.tir.aliases import Stmt
-from dlhub._compiler.tir.dtypes import lanes_of
 from dlhub._compiler.tir.expressions import constant
-from dlhub._compiler.tir.nodes import dtype_of, find
+from dlhub._compiler.tir.nodes import find
 
 LLVM_IR = """
 define linkonce_odr void @dlhub.stay_rolled() alwaysinline {
@@ -36,12 +35,8 @@ def with_rolled_loops(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _rolled(loop: Stmt) -> Stmt:
-    if loop.kind != tirx.ForKind.SERIAL or find(loop.body, tirx.For):
-        return loop
-    is_scalar, is_fixed = not find(loop, tirx.Ramp), constant(loop.extent) is not None
-    gathers = any(lanes_of(dtype_of(each.vectors[0])) == 1 for each in find(loop, tirx.Shuffle))
-    is_guarded = is_scalar and isinstance(loop.body, tirx.IfThenElse)
-    if not is_guarded and (is_fixed or not (is_scalar or gathers)):
+    is_fixed = constant(loop.extent) is not None
+    if is_fixed or loop.kind != tirx.ForKind.SERIAL or find(loop.body, tirx.For, tirx.Ramp):
         return loop
     body = tirx.stmt_seq(tirx.Evaluate(tirx.call_extern("void", "dlhub.stay_rolled")), loop.body)
     return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, step=loop.step)

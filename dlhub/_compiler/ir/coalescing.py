@@ -35,9 +35,9 @@ def coalesced(stage: Stage) -> Stage:
     simplify = simplifier(extents_of((*stage.axes, *stage.reduced)))
     stage = in_groups(stage.mapped(lambda node: by_offsets(node, simplify)))
     everything = [stage.element, *stage.expressions, *stage.conditions]
-    axes, dropped = _merged(stage.axes, everything)
+    axes, dropped = merged_axes(stage.axes, everything)
     if reduction := stage.reduction:
-        reduced, also_dropped = _merged(reduction.axes, everything)
+        reduced, also_dropped = merged_axes(reduction.axes, everything)
         reduction, dropped = replace(reduction, axes=reduced), dropped + also_dropped
     stage = replace(stage, axes=axes, reduction=reduction)
     return stage.substituted(dict.fromkeys(dropped, index(0)))
@@ -86,7 +86,9 @@ def _divisions_into_groups(update: IrNode) -> Iterator[Expr]:
                 yield division
 
 
-def _merged(axes: Sequence[Axis], nodes: Sequence[IrNode]) -> tuple[tuple[Axis, ...], list[Expr]]:
+def merged_axes(
+    axes: Sequence[Axis], nodes: Sequence[IrNode]
+) -> tuple[tuple[Axis, ...], list[Expr]]:
     """The axes that remain, and the variables of those that their inner neighbours took over."""
     runs = [[axis] for axis in axes[:1]]
     for outer, inner in itertools.pairwise(axes):

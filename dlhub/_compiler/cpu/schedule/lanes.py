@@ -140,7 +140,7 @@ class _Lanes:
         self.body = self._spread(body)
 
     def _spread(self, node: Stmt) -> Stmt:
-        parts = []
+        parts = list[Stmt]()
         for is_store, group in itertools.groupby(tirx.stmt_list(node), _is_store):
             run = list(group)
             parts += [self._stores(run)] if is_store else map(self._around, run)

@@ -17,6 +17,7 @@ import tvm_ffi
 from tvm import tirx
 
 from dlhub._compiler.analysis.dependences import is_transparent
+from dlhub._compiler.ir.coalescing import merged_axes
 from dlhub._compiler.ir.nests import Step
 from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.ir.stores import Resolver
@@ -61,6 +62,11 @@ class Slice:
             if -1 in own or found.setdefault(buffer, own) != own:
                 return None
         return found
+
+    def coalesced(self) -> "Slice":
+        """It with neighbouring axes merged where they can be. An index may then pass its size."""
+        axes, dropped = merged_axes(self.axes, _evaluated(self.body))
+        return Slice(axes, substituted(self.body, dict.fromkeys(dropped, index(0))))
 
     def owning(self, private: Collection[Buffer]) -> "Slice":
         """It with its own part of each of the `private` buffers, which nothing else uses."""
@@ -162,6 +168,17 @@ def _shared_accesses(body: Stmt) -> Iterable[tuple[Buffer, list[Expr]]]:
         (x.source, x.indices) for x in loads_in(body)
     ]
     return [(buffer, list(indices)) for buffer, indices in found if buffer in written]
+
+
+def _evaluated(body: Stmt) -> list[Expr]:
+    """Every expression in `body`, and the element that each store writes."""
+    stores = find(body, tirx.BufferStore)
+    return [
+        *(store.buffer[tuple(store.indices)] for store in stores),
+        *(node.value for node in (*stores, *find(body, tirx.Bind))),
+        *(loop.extent for loop in find(body, tirx.For)),
+        *(branch.condition for branch in find(body, tirx.IfThenElse)),
+    ]
 
 
 def _allocated(body: Stmt) -> set[Buffer]:

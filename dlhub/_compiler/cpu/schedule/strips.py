@@ -4,14 +4,14 @@ The steps around such a loop join it, a strip at a time. What passes between the
 strip's memory, stays in the cache, and is laid out along the lanes.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tvm import tirx
 
-from dlhub._compiler.analysis.dependences import is_transparent
-from dlhub._compiler.arithmetic.sealing import functions_in
 from dlhub._compiler.cpu.schedule import lanes, slices
+from dlhub._compiler.cpu.schedule.inlining import with_operands_inlined
 from dlhub._compiler.cpu.schedule.processor import MIN_LANES, Processor
 from dlhub._compiler.cpu.schedule.searches import as_reductions
 from dlhub._compiler.cpu.schedule.slices import Slice
@@ -19,7 +19,7 @@ from dlhub._compiler.ir.contraction import Contraction
 from dlhub._compiler.ir.nests import Opaque, Step
 from dlhub._compiler.ir.stages import Stage
 from dlhub._compiler.tir.aliases import Buffer, Stmt
-from dlhub._compiler.tir.expressions import distinct, index, loads_in, replaced, same, substituted
+from dlhub._compiler.tir.expressions import loads_in
 from dlhub._compiler.tir.nodes import find
 
 _MAX_DEPTH = 2  # more loops than this hold a product or a window, whose own rules do better
@@ -29,70 +29,62 @@ class Scheduled(Opaque):
     """A statement that has its schedule already."""
 
 
-def with_strips(steps: Sequence[Step], temporaries: set[Buffer], cpu: Processor) -> list[Step]:
-    """`steps`, with each such loop and the neighbours that can join it as one `Scheduled` step."""
-    done, rest = list[Step](), [part for step in steps for part in as_reductions(step)]
-    while rest:
-        step = rest.pop(0)
-        if isinstance(step, Stage):
-            done.append(step)
-            continue
-        while done and (fused := _with_operand(step, done[-1], temporaries, [*done[:-1], *rest])):
-            step, _ = fused, done.pop()
-        if (whole := _seed(step)) is None:
-            done.append(step)
-            continue
-        depth = _depth(whole.body)
-        while rest and (both := _joined(whole, rest[0], depth, is_first=False)):
-            whole, _ = both, rest.pop(0)
-        while done and (both := _joined(whole, done[-1], depth, is_first=True)):
-            whole, _ = both, done.pop()
-        private = temporaries.difference(*(each.reads | each.writes for each in (*done, *rest)))
-        done.append(Scheduled(lanes.in_lanes(whole.owning(private), cpu)))
-    return done
+class _Group(NamedTuple):
+    """The steps from `first` to before `end`, as a slice, and the buffers that only they use."""
+
+    whole: Slice
+    first: int
+    end: int
+    private: set[Buffer]
 
 
-def _with_operand(
-    step: Opaque, producer: Step, temporaries: set[Buffer], others: Sequence[Step]
-) -> Opaque | None:
-    """`step`, computing a cheap map for itself, if it alone reads that, and each element once."""
-    if not isinstance(producer, Stage) or producer.reduction or producer.buffer not in temporaries:
-        return None
-    nest, buffer = step.statement, producer.buffer
-    if any(buffer in other.reads | other.writes for other in others) or not is_transparent(nest):
-        return None
-    if step.writes & (producer.reads | producer.writes) or producer.writes & producer.reads:
-        return None
-    if functions_in(producer.value):
-        return None
-    loads, points = distinct(loads_in(nest, buffer)), [axis.var for axis in producer.axes]
-    loops = {loop.loop_var for loop in find(nest, tirx.For)}
-    if (
-        len(loads) != 1
-        or set(loads[0].indices) != loops
-        or not same(list(producer.indices), points)
-    ):
-        return None
-    value = substituted(
-        producer.value, dict(zip(points, map(index, loads[0].indices), strict=True))
-    )
-    return Opaque(replaced(nest, [(loads[0], value)]))
+def with_strips(given: Sequence[Step], temporaries: set[Buffer], cpu: Processor) -> list[Step]:
+    """The steps, with each such loop and the neighbours that can join it as one `Scheduled`."""
+    if all(isinstance(step, Stage) for step in given):
+        return list(given)
+    steps = with_operands_inlined([x for step in given for x in as_reductions(step)], temporaries)
+    at = 0
+    while at < len(steps):
+        best = None
+        for seed in _seeds(steps[at]):
+            group = _grown(seed, steps, at, temporaries)
+            # With an axis fewer, a step that reduces along it may join, and take the results.
+            is_closed = steps[at].writes & temporaries <= group.private
+            best = group if best is None or is_closed else best
+            if is_closed:
+                break
+        if best:
+            nest = lanes.in_lanes(best.whole.owning(best.private).coalesced(), cpu)
+            steps[best.first : best.end], at = [Scheduled(nest)], best.first
+        at += 1
+    return steps
 
 
-def _seed(step: Opaque) -> Slice | None:
-    if (nest := slices.as_loops(step)) is None:
-        return None
+def _seeds(step: Step) -> Iterator[Slice]:
+    """A loop that runs in order, sliced along all its independent axes, and along all but one."""
+    if isinstance(step, Stage) or (nest := slices.as_loops(step)) is None:
+        return
     whole = slices.shared_axes(nest)
-    axes, body = list(whole.axes), whole.body
-    if axes[1:] and axes[-1].is_under(MIN_LANES):  # such as an image's channels
-        axes[-2:] = axes[-1], axes[-2]
-    if not axes or axes[-1].is_under(MIN_LANES) or not (depth := _depth(body)):
-        return None
-    whole = replace(whole, axes=tuple(axes))
-    if loads_in([loop.extent for loop in find(body, tirx.For)]) and axes[1:]:
-        return None  # for each row it is a plain reduction: see ragged.py
-    scatters = loads_in([store.indices for store in find(body, tirx.BufferStore)])
-    return whole if (depth <= _MAX_DEPTH or scatters) and lanes.run_in_step(whole) else None
+    is_ragged = loads_in([loop.extent for loop in find(nest, tirx.For)])
+    if not whole.axes or not _depth(whole.body) or (is_ragged and whole.axes[1:]):
+        return  # ragged.py makes plain reductions of the last kind
+    scatters = loads_in([store.indices for store in find(nest, tirx.BufferStore)])
+    fewer = slices.along(nest, whole.axes[:-1]) if whole.axes[1:] else ()
+    for each in itertools.chain([whole], itertools.islice(fewer, 1)):
+        is_shallow = scatters or _depth(each.body) <= _MAX_DEPTH
+        is_long = not each.coalesced().axes[-1].is_under(MIN_LANES)
+        if is_shallow and is_long and lanes.run_in_step(each):
+            yield each
+
+
+def _grown(whole: Slice, steps: Sequence[Step], at: int, temporaries: set[Buffer]) -> _Group:
+    first, end, depth = at, at + 1, _depth(whole.body)
+    while end < len(steps) and (both := _joined(whole, steps[end], depth, is_first=False)):
+        whole, end = both, end + 1
+    while first and (both := _joined(whole, steps[first - 1], depth, is_first=True)):
+        whole, first = both, first - 1
+    elsewhere = (each.reads | each.writes for each in (*steps[:first], *steps[end:]))
+    return _Group(whole, first, end, temporaries.difference(*elsewhere))
 
 
 def _joined(whole: Slice, step: Step, depth: int, *, is_first: bool) -> Slice | None:
