@@ -61,7 +61,10 @@ def _decomposed(program: Any, added: Table, early: Table) -> Graph:
 
     # The public table also lists every composite operator, which is slow and not needed here.
     copier = _Copier({**torch._decomp._core_aten_decompositions_post_autograd(), **added}, early)
-    inputs = list(map(copier.graph.node_copy, program.graph.find_nodes(op="placeholder")))
+    inputs = []
+    for node in program.graph.find_nodes(op="placeholder"):
+        inputs.append(copier.graph.node_copy(node))
+        inputs[-1].name = node.name  # messages quote it, and a new graph renames `input`
     fake_mode: Any = torch._guards.detect_fake_mode(_examples(inputs))
     with (
         torch.inference_mode(),  # so that a composite operator reaches the recorder whole
