@@ -29,6 +29,10 @@ _METHODS = {
 }
 
 
+class ValuesNeeded(Unsupported):
+    """Python or NumPy asks for an array's values."""
+
+
 @dataclass(frozen=True)
 class Link:
     """How a view's tensor follows from its parent's, and the way back."""
@@ -142,17 +146,21 @@ class Array(Dispatching, NDArrayOperatorsMixin):
         return self.swapaxes(-1, -2)
 
     @property
+    def flat(self) -> "Flat":
+        return Flat(self)
+
+    @property
     def real(self) -> "Array":
         return self
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
-        return IMPLEMENTATIONS[np.astype](self, dtype, copy=copy)
+    def astype(self, dtype: Any, **named: Any) -> Any:
+        return _called(np.astype, self, dtype, **named)
 
     def clip(self, min: Any = None, max: Any = None, **named: Any) -> Any:
         return _called(np.clip, self, min, max, **named)
 
-    def copy(self) -> "Array":
-        return Array(self.tensor, self.dtype, is_row_major=True)
+    def copy(self, order: str = "C") -> "Array":
+        return Array(self.tensor, self.dtype, is_row_major=order == "C" or self.ndim < 2)
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -168,6 +176,12 @@ class Array(Dispatching, NDArrayOperatorsMixin):
 
     def transpose(self, *axes: Any) -> Any:
         return _called(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
+
+    def view(self, dtype: Any) -> Any:
+        return IMPLEMENTATIONS[np.ndarray.view](self, dtype)
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return self.round().astype(int) if ndigits is None else self.round(ndigits)
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
@@ -200,7 +214,7 @@ class Array(Dispatching, NDArrayOperatorsMixin):
 
     def _needs_values(self, *_: Any, **__: Any) -> NoReturn:
         context().make_static_if_free_of_data(self.tensor)
-        raise Unsupported(
+        raise ValuesNeeded(
             "Python needs the values of an array, which are known only in a call",
             "Use np.where for a branch, and dlhub.xp.scan for a loop",
         )
@@ -209,7 +223,7 @@ class Array(Dispatching, NDArrayOperatorsMixin):
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         context().make_static_if_free_of_data(self.tensor)
-        raise Unsupported(
+        raise ValuesNeeded(
             "NumPy needs the values of an array, which are known only in a call",
             "Cast with .astype. Use dlhub.xp.asarray on a list of arrays, or on a NumPy array to "
             "index or assign to",
@@ -228,6 +242,23 @@ class Array(Dispatching, NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{self.described()}>"
+
+
+@dataclass(frozen=True)
+class Flat:
+    """`x.flat`, which reads copies and writes through in any layout."""
+
+    whole: Array
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.whole.flatten()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        (elements := self.whole.flatten())[key] = value
+        self.whole[...] = elements.reshape(self.whole.shape)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.whole.flatten())
 
 
 def _called(function: Any, x: Array, *args: Any, **named: Any) -> Any:

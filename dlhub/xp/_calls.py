@@ -2,17 +2,15 @@
 
 from typing import Any
 
-from dlhub._compiler.ops import elementwise
 from dlhub._compiler.ops.scalars import Scalar
 from dlhub._compiler.ops.shapes import Tensor, static
 from dlhub._compiler.tracing.calls import Calls
 from dlhub._kernels.arguments import OMITTED
-from dlhub.xp import _dtypes
 from dlhub.xp._array import Array
 from dlhub.xp._current import context
 from dlhub.xp._dispatch import Dispatching
 from dlhub.xp._numbers import Number
-from dlhub.xp._operands import as_array, writable
+from dlhub.xp._operands import as_array, loaded, stored, writable
 
 
 class NumpyCalls(Calls):
@@ -33,15 +31,3 @@ class NumpyCalls(Calls):
     def make_static(self, *values: Scalar) -> None:
         if symbolic := [each for each in values if static(each) is None]:
             context().make_static(*symbolic)
-
-
-def loaded(tensor: Tensor) -> Array:
-    """An array for a tensor of any dtype that lies in memory."""
-    dtype = _dtypes.checked(str(tensor.dtype))
-    widened = elementwise.astype(context(), tensor, _dtypes.held(dtype))
-    return Array(widened, dtype, is_row_major=True)
-
-
-def stored(x: Array, dtype: str | None = None) -> Tensor:
-    """The tensor of `x` as memory holds it: in its own dtype, unless another is given."""
-    return elementwise.astype(context(), x.tensor, dtype or x.dtype.name)

@@ -1,17 +1,22 @@
 """What `xp` adds to NumPy for loops and gradients."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from dlhub._compiler.ops import elementwise, functions
 from dlhub._compiler.tracing.authors import Unsupported
 from dlhub._compiler.tracing.recurrences import Carry, Slice, scanned, stand_in
 from dlhub.xp._array import Array
 from dlhub.xp._current import context, in_a_step
+from dlhub.xp._dispatch import implements
 from dlhub.xp._dtypes import held, is_float
 from dlhub.xp._numbers import expression, is_number
 from dlhub.xp._operands import as_array, lengths, mismatch
-from dlhub.xp._shapes import broadcast_to
+from dlhub.xp._shapes import broadcast_to, moveaxis
 
 
 def stop_gradient(x: Any) -> Any:
@@ -79,6 +84,18 @@ def scan(
     last = (Array(tensor, x.dtype) for tensor, x in zip(lasts, firsts, strict=True))
     ys = (Array(tensor, x.dtype)[order] for tensor, x in zip(stacks, results, strict=True))
     return _like(init, last), _like(y, ys)
+
+
+@implements(np.apply_along_axis)
+def _apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any, **named: Any) -> Any:
+    """A scan with no carry has no loop: its step is computed for all rows at once."""
+    axis = normalize_axis_index(axis, arr.ndim)
+    *outer, length = (rows := moveaxis(arr, axis, -1)).shape
+    flat = rows.copy().reshape(math.prod(outer), length)
+    _, results = scan(lambda _, row: (None, as_array(func1d(row, *args, **named))), None, flat)
+    own = range(len(outer), len(outer) + results.ndim - 1)
+    results = results.copy().reshape(*outer, *results.shape[1:]) if arr.ndim > 1 else results[0]
+    return moveaxis(results, own, range(axis, axis + len(own)))
 
 
 def _leaves(tree: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from dlhub.xp._dtypes import BOOL, FLOAT64, INT64, held
 from dlhub.xp._indexing import positions
 from dlhub.xp._numbers import Size, as_size, at_least, require
 from dlhub.xp._operands import as_array, as_shape, converted, lengths, stretched
+from dlhub.xp._shapes import with_rank
 from dlhub.xp._ufuncs import where
 
 
@@ -34,8 +35,8 @@ def from_dlpack(x: Any, /, *, device: None = None, copy: bool | None = None) -> 
     return asarray(x, copy=copy) if isinstance(x, Array) else asarray(np.from_dlpack(x))
 
 
-def array(object: Any, dtype: Any = None, *, copy: bool | None = True) -> Any:
-    return asarray(object, dtype, copy=copy)
+def array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Any:
+    return with_rank(asarray(object, dtype, copy=copy), ndmin)
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: None = None) -> Any:
@@ -173,3 +174,9 @@ def _diag(v: Array, k: int = 0) -> Any:
         raise ValueError("np.diag takes a vector or a matrix")
     padded: Any = np.pad(v, (max(k, 0), max(-k, 0)))
     return where(eye(padded.shape[0], k=k, dtype=BOOL), padded, zeros((), v.dtype))
+
+
+implements(np.diagflat)(lambda v, k=0: _diag(v.ravel(), k))
+implements(np.diag_indices_from)(lambda arr: (positions(arr.shape[0]),) * arr.ndim)
+implements(np.triu_indices_from)(lambda arr, k=0: np.triu_indices(len(arr), k, len(arr.T)))
+implements(np.tril_indices_from)(lambda arr, k=0: np.tril_indices(len(arr), k, len(arr.T)))

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -38,6 +38,11 @@ def lacking(name: str) -> Unsupported:
     )
 
 
+def without_layout(named: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's keywords without `order="C"`, which is how any array is traced."""
+    return {name: value for name, value in named.items() if name != "order" or value != "C"}
+
+
 def is_authors(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in LIBRARIES
 
@@ -63,7 +68,7 @@ class Dispatching:
         name = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
         if (found := IMPLEMENTATIONS.get(function)) is None:
             raise lacking(name)
-        named = dict(kwargs)
+        named = without_layout(kwargs)
         out, python = named.pop("out", None), inspect.signature(found)
         try:
             python.bind(*args, **named)

@@ -300,6 +300,16 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     writable(arr)[_along(arr, indices, axis)] = values
 
 
+implements(np.put)(lambda a, ind, v: operator.setitem(writable(a).flat, ind, v))
+
+
+@implements(np.putmask)
+def _putmask(a: Any, mask: Any, values: Any) -> None:
+    if np.ndim(values) and as_array(values).shape != a.shape:
+        raise lacking("np.putmask with values that are repeated")
+    copyto(a, values, "unsafe", as_array(mask).reshape(a.shape))
+
+
 @implements(np.fill_diagonal)
 def _fill_diagonal(a: Any, val: Any) -> None:
     x, value = writable(a), as_array(val, writable(a).dtype)
@@ -326,6 +336,15 @@ def _unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
     message = "an index of np.unravel_index must lie inside the shape. Pass indices that fit"
     ids = provided((ids >= 0) & (ids < math.prod(sizes)), as_array(ids, INT64), message)
     return tuple(ids // math.prod(sizes[axis + 1 :]) % n for axis, n in enumerate(sizes))
+
+
+@implements(np.ravel_multi_index)
+def _ravel_multi_index(multi_index: Any, dims: Any) -> Any:
+    message = "an index of np.ravel_multi_index must lie inside dims. Pass indices that fit"
+    flat = as_array(0)
+    for ids, n in zip(map(as_array, multi_index), as_shape(dims), strict=True):
+        flat = np.add(flat * n, provided((ids >= 0) & (ids < n), ids, message), dtype=INT64)
+    return flat
 
 
 def segment_sum(data: Any, ids: Any, count: Size) -> Any:

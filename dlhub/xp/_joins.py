@@ -24,7 +24,7 @@ from dlhub.xp._operands import (
     lengths,
     mismatch,
 )
-from dlhub.xp._shapes import along, broadcast_to, expand_dims, with_rank
+from dlhub.xp._shapes import along, atleast_3d, broadcast_to, expand_dims, with_rank
 from dlhub.xp._ufuncs import where
 
 
@@ -67,7 +67,7 @@ def _column_stack(tup: Any) -> Any:
 
 @implements(np.dstack)
 def _dstack(tup: Any) -> Any:
-    return concat([x if x.ndim > 2 else with_rank(x, 2)[..., None] for x in map(as_array, tup)], 2)
+    return concat(list(map(atleast_3d, tup)), 2)
 
 
 @implements(np.block)

@@ -59,6 +59,18 @@ def converted(x: Array, dtype: DType) -> Array:
     return Array(elementwise.astype(context(), rounded, held(dtype)), dtype)
 
 
+def loaded(tensor: Tensor) -> Array:
+    """An array for a tensor of any dtype that lies in memory."""
+    dtype = _dtypes.checked(str(tensor.dtype))
+    widened = elementwise.astype(context(), tensor, _dtypes.held(dtype))
+    return Array(widened, dtype, is_row_major=True)
+
+
+def stored(x: Array, dtype: str | None = None) -> Tensor:
+    """The tensor of `x` as memory holds it: in its own dtype, unless another is given."""
+    return elementwise.astype(context(), x.tensor, dtype or x.dtype.name)
+
+
 def as_operand(value: Any) -> Any:
     """An array, or a weak number."""
     return value if is_number(value) else as_array(value)

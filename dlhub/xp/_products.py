@@ -152,6 +152,9 @@ def _kron(a: Any, b: Any) -> Any:
     return blocks.copy().reshape([m * n for m, n in zip(x.shape, y.shape, strict=True)])
 
 
+# NumPy 2.1 has neither of the first two.
+implements(getattr(np, "matvec", None))(lambda a, v: vecdot(a, as_array(v)[..., None, :]))
+implements(getattr(np, "vecmat", None))(lambda v, a: vecdot(as_array(v)[..., None], a, axis=-2))
 implements(np.linalg.multi_dot)(lambda arrays: functools.reduce(matmul, arrays))
 
 

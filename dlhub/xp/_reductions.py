@@ -253,7 +253,8 @@ implements(np.nanargmax)(_nan_place(argmax, -math.inf))
 implements(np.nanargmin)(_nan_place(argmin, math.inf))
 
 
-def _log_of_sum(a: Any, axis: Any, *, keepdims: bool = False) -> Any:
+def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """`log(sum(exp(a)))`, without overflow."""
     x = _as_floats(a, np.exp(as_array(a)).dtype)
     peak = stop_gradient(max_(x, axis, keepdims=True, initial=-math.inf))
     shift = choose(np.isfinite(peak), peak, 0)
@@ -328,7 +329,10 @@ for _key, _function in {
     (np.minimum, "reduce"): min_,
     (np.logical_or, "reduce"): any_,
     (np.logical_and, "reduce"): all_,
-    (np.logaddexp, "reduce"): _log_of_sum,
+    (np.logaddexp, "reduce"): logsumexp,
+    (np.logaddexp, "accumulate"): lambda a, axis: _running(
+        scans.logcumsumexp, a, axis, np.exp(a).dtype
+    ),
     (np.add, "accumulate"): cumsum,
     (np.multiply, "accumulate"): cumprod,
     (np.maximum, "accumulate"): functools.partial(_running_extreme, scans.cummax),

@@ -9,14 +9,23 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from dlhub._compiler.ops import views
-from dlhub._compiler.ops.shapes import matching_runs
+from dlhub._compiler.ops import elementwise, views
+from dlhub._compiler.ops.shapes import Tensor, matching_runs
 from dlhub.xp import _dtypes
 from dlhub.xp._array import Array, Link
 from dlhub.xp._current import context
 from dlhub.xp._dispatch import implements, lacking
 from dlhub.xp._numbers import Size, as_size, is_surely, require
-from dlhub.xp._operands import as_array, as_shape, axes_of, common_shape, lengths, make_static
+from dlhub.xp._operands import (
+    as_array,
+    as_shape,
+    axes_of,
+    common_shape,
+    lengths,
+    loaded,
+    make_static,
+    stored,
+)
 
 _ALL = slice(None)
 
@@ -82,6 +91,18 @@ def _ravel(a: Any, order: str = "C") -> Any:
         return reshape(x, -1)
     read = functools.partial(views.reshape, context(), shape=lengths([x.size]))
     return x.view_by(Link(x, read, lambda _, new: new, may_be_copy=True))
+
+
+@implements(np.ndarray.view)
+def _view(x: Array, dtype: Any) -> Array:
+    """A read-only view of the same bits as another number of that width."""
+    new = _dtypes.checked(dtype)
+
+    def read(tensor: Tensor) -> Tensor:
+        bits = stored(Array(tensor, x.dtype))
+        return loaded(elementwise.bitcast(context(), bits, new.name)).tensor
+
+    return Array(read(x.tensor), new, Link(x, read, None))
 
 
 def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
@@ -169,6 +190,12 @@ def with_rank(a: Any, rank: int) -> Any:
 
 implements(np.atleast_1d)(lambda a: with_rank(a, 1))
 implements(np.atleast_2d)(lambda a: with_rank(a, 2))
+
+
+@implements(np.atleast_3d)
+def atleast_3d(a: Any) -> Any:
+    x = as_array(a)
+    return x if x.ndim > 2 else with_rank(x, 2)[..., None]
 
 
 @implements(np.flip)

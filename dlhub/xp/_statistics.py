@@ -10,7 +10,7 @@ from dlhub.xp._array import Array
 from dlhub.xp._creation import linspace, ones_like
 from dlhub.xp._dispatch import implements, lacking
 from dlhub.xp._dtypes import FLOAT64, INT64, is_float
-from dlhub.xp._indexing import segment_sum, take
+from dlhub.xp._indexing import segment_sum, take, take_along_axis
 from dlhub.xp._joins import concat, diff
 from dlhub.xp._numbers import Size, as_size, at_least, is_number, is_surely, require
 from dlhub.xp._operands import as_array, as_operand, axes_of, common_dtype, converted
@@ -61,6 +61,15 @@ def _median(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
     middle = where(n % 2 == 1, low, (low + high) / 2)
     middle = where(any_(rows != rows, -1), math.nan, middle)
     return expand_dims(middle, axes_of(a, axis)) if keepdims else middle
+
+
+@implements(np.nanmedian)
+def _nanmedian(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
+    rows = _sorted_rows(a if is_float(a.dtype) else converted(a, FLOAT64), axis)
+    n = (rows == rows).sum(-1, keepdims=True)  # NaN comes last
+    low, high = (take_along_axis(rows, place, -1) for place in ((n - 1) // 2, n // 2))
+    middle = where(n % 2 == 1, low, (low + high) / 2)[..., 0]
+    return expand_dims(middle, axes_of(a, axis)) if keepdims else middle[()]
 
 
 @implements(np.quantile)

@@ -20,18 +20,19 @@ from dlhub._kernels.generic.template import Template
 from dlhub._kernels.kernel import Kernel, core_of
 from dlhub._kernels.models.structure import Node, Placeholder, describe
 from dlhub._signatures.signature import Kind, Parameter
-from dlhub.xp._array import Array
-from dlhub.xp._calls import NumpyCalls, loaded, stored
+from dlhub.xp._array import Array, ValuesNeeded
+from dlhub.xp._calls import NumpyCalls
 from dlhub.xp._current import tracing
 from dlhub.xp._dispatch import Dispatching
-from dlhub.xp._hooks import BUFFERS, PATTERNS, hooks, rebound
+from dlhub.xp._hooks import BUFFERS, LITERALS, PATTERNS, hooks, rebound
 from dlhub.xp._numbers import number
-from dlhub.xp._operands import as_array
+from dlhub.xp._operands import as_array, loaded, stored
 
 # The functions that give traced arrays, and whether NumPy's own arrays take traced indices.
 # If Python needs the values of what the first make, the next attempt leaves more of them to NumPy.
 _ATTEMPTS: tuple[tuple[dict[str, Any], bool], ...] = (
     (BUFFERS | PATTERNS, False),
+    (BUFFERS | PATTERNS | LITERALS, True),
     (BUFFERS | PATTERNS, True),
     (BUFFERS, True),
     ({}, True),
@@ -57,8 +58,10 @@ def trace(template: Template, form: Form, *, options: CompileOptions, copy: bool
             kernel = kernel_of(function, callees, form, options, copy)
             core_of(kernel).restructure = _restructuring(structure)
             return kernel
-    # Of the two that trace as much as they can, the second has come at least as far.
-    raise failures[:2][-1]
+    # An attempt may have come past where the first needed values, to a fault of the user's.
+    raise next(
+        (each for each in failures[:3] if not isinstance(each.__cause__, ValuesNeeded)), failures[0]
+    )
 
 
 def _traced(
@@ -67,6 +70,7 @@ def _traced(
     """The PrimFunc, the kernels that it calls, and the structure of its results."""
     ctx = KernelContext(template.name, form.inputs, python_floats=template.signature is None)
     calls = NumpyCalls(ctx)
+    originals = {(owner, name): getattr(owner, name) for owner, name, _ in replaced}
     try:
         with tracing(ctx), as_written(), keeping_interrupts(), refusing_deep_nests(template.name):
             inputs = list(map(_stand_in, form.inputs, ctx.inputs))
@@ -78,7 +82,7 @@ def _traced(
             count = len(values) - len(form.keywords)
             named = dict(zip(form.keywords, values[count:], strict=True))
             with hooked(replaced), calls.taking():
-                own = rebound(template.function) if lookups else template.function
+                own = rebound(template.function, originals) if lookups else template.function
                 result = own(*values[:count], **named)
             results: list[Array] = []
             structure = describe(template.name, _with_placeholders(result, results))

@@ -310,13 +310,16 @@ def round_(a: Any, decimals: int = 0) -> Any:
 
 
 @implements(np.nan_to_num)
-def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
     if not is_float(x.dtype):
-        return x.copy()
+        return x.copy() if copy else x
     largest = _dtypes.finfo(x.dtype).max
     y = where(x == math.inf, largest if posinf is None else posinf, x)
     y = where(x == -math.inf, -largest if neginf is None else neginf, y)
-    return converted(where(x != x, nan, y), x.dtype)
+    (target := x.copy() if copy else x)[...] = where(x != x, nan, y)
+    return target
 
 
 @implements(np.isclose)

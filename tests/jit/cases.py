@@ -171,6 +171,9 @@ FAMILIES = {
         lambda odd: (np.nanargmax(odd), np.isposinf(odd), np.cbrt(odd), np.allclose(odd, odd)),
     ],
     "blocks": [
+        lambda odd, x: (np.nanmedian(odd), np.logaddexp.accumulate(x), np.diagflat(x[:1])),
+        lambda x, ids: (np.put(x, ids[:2], 7), np.putmask(x, x < 0, 1), x)[2],
+        lambda ids: np.ravel_multi_index((ids % 4, ids % 2), (4, 2)),
         lambda x, v: (np.kron(x, v[:2]), np.block([[x, x], [v, v]]), np.dstack([x, x])),
         lambda x, v: (np.r_[0, v], np.c_[x, x[:, 0]], np.insert(x, 0, 1, 1), np.delete(v, -1)),
         lambda x, ids: (np.rot90(x), np.rot90(x, -1), x.ravel("F"), x[np.ix_(ids, [0, 2])]),

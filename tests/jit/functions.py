@@ -5,6 +5,8 @@ import numbers
 import numpy as np
 from numpy import zeros
 from numpy.lib.stride_tricks import as_strided
+from scipy import special
+from scipy.special import logsumexp
 
 TABLE = np.sin(np.arange(3000, dtype="float32")).reshape(500, 6)
 WEIGHTS = {"out": np.cos(np.arange(12.0)).reshape(6, 2), "keep": np.arange(6) % 3 > 0}
@@ -86,6 +88,26 @@ def safe_quotients(i, x):
     return quotients, i, x
 
 
+class Embedding:
+    def __init__(self):
+        self.table = TABLE[:4]
+
+    def __call__(self, ids):
+        return self.table[ids]
+
+
+EMBED = Embedding()
+
+
+def regularized(cube, ids):
+    gram = cube[0] @ cube[0].T
+    gram.flat[:: len(gram) + 1] += logsumexp(cube[1], axis=1)
+    offset = np.array([1.0, 2, 3, 4])
+    offset[0] = round(gram.sum(), 1)
+    shares = np.apply_along_axis(lambda row: row / abs(row).sum(), 0, special.softmax(cube, -1))
+    return gram + offset, shares, EMBED(ids).view("int32") >> 23
+
+
 def by_type(x):
     kinds = np.ndarray, np.floating, int, numbers.Real
     values = x, x.sum(), x.shape[0], x.shape[0] / 2
@@ -103,5 +125,6 @@ FUNCTIONS = [
     life,
     pivoted,
     safe_quotients,
+    regularized,
     by_type,
 ]

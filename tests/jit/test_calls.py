@@ -80,6 +80,16 @@ def test_an_argument_that_is_written_is_inout():
     assert old.tolist() == [7, 7, 7]
 
 
+def test_a_broadcast_that_two_reductions_read_is_not_stored():
+    def smoothed(x, y):
+        weights = np.exp(-((x[:, None] - y) ** 2))
+        return (weights * y).sum(1) / weights.sum(1)
+
+    kernel, y = dlhub.jit(smoothed), X.ravel() / 3
+    np.testing.assert_allclose(kernel(X[0], y), smoothed(X[0], y), rtol=1e-6)
+    assert "alloc_buffer((n, m)" not in kernel.script(X[0], y)
+
+
 def test_a_kernel_that_is_called_is_inlined_and_its_globals_are_watched(monkeypatch):
     inner = dlhub.jit(lambda x: x * SCALE)
     outer = dlhub.jit(lambda x: inner(x) + 1)
@@ -166,7 +176,7 @@ def in_a_step(x):
         (lambda x, y: np.fft.fft(x), "dlhub.jit has no np.fft.fft"),
         (lambda x, y: np.spacing(x), "dlhub.jit has no np.spacing"),
         (lambda x, y: np.sort(x, order="a"), "dlhub.jit has no np.sort with these arguments"),
-        (lambda x, y: x.view("int32"), "dlhub.jit has no ndarray.view"),
+        (lambda x, y: x.byteswap(), "dlhub.jit has no ndarray.byteswap"),
         (lambda x, y: x * 1j, "can't compute in complex128"),
         (lambda x, y: x.astype("uint8") + 300, "300 out of bounds for uint8"),
         (lambda x, y: np.add(x, 1, out=x.astype(int)), "can't write float32 to an array of int64"),

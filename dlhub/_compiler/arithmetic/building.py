@@ -134,7 +134,7 @@ def _create_prim_func(
         return rebuilt[tensor.op].output(tensor.value_index)
 
     for step in steps_of([each for each in arguments if isinstance(each, te.Tensor)]):
-        rebuilt[step] = _sealed_step(step, new)
+        rebuilt[step] = reading_others(step, new, sealed)
     arguments = [new(each) if isinstance(each, te.Tensor) else each for each in arguments]
     return unsealed(original(arguments, *rest))
 
@@ -151,7 +151,10 @@ def steps_of(tensors: Sequence[IrNode]) -> list[IrNode]:
     return list(order)
 
 
-def _sealed_step(step: IrNode, new: Callable[[IrNode], IrNode]) -> IrNode:
+def reading_others(
+    step: IrNode, new: Callable[[IrNode], IrNode], change: Callable[[IrNode], IrNode] = lambda x: x
+) -> IrNode:
+    """A te operation that reads `new(x)` for each tensor `x`, with `change` made to its values."""
     if isinstance(step, te.ExternOp):  # its body isn't simplified
         buffers = (step.input_placeholders, step.output_placeholders)
         inputs = list(map(new, step.inputs))
@@ -163,12 +166,12 @@ def _sealed_step(step: IrNode, new: Callable[[IrNode], IrNode]) -> IrNode:
         return tvm_ffi.structural_map(root, (te.Tensor, new))
 
     if isinstance(first := step.body[0], te.Reduce):
-        terms, condition, init = sealed(moved(first.source)), moved(first.condition), first.init
+        terms, condition, init = change(moved(first.source)), moved(first.condition), first.init
         axes = [tirx.IterVar(moved(axis.dom), axis.var, axis.iter_type) for axis in first.axis]
         body = [
             te.Reduce(first.combiner, terms, axes, condition, each.value_index, moved(init))
             for each in step.body
         ]
     else:
-        body = sealed(moved(step.body))
+        body = change(moved(step.body))
     return te_api.ComputeOp(step.name, step.tag, step.attrs, step.axis, body)

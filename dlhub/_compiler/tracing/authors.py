@@ -99,4 +99,9 @@ def _passes_on(frame: FrameType) -> bool:
 
 def _is_authors(frame: FrameType, line: int) -> bool:
     is_python = frame.f_code.co_filename.endswith((".py", ">")) and bool(line)
-    return is_python and _module(frame).partition(".")[0] not in (*_LIBRARIES, "dlhub", "numpy")
+    return is_python and _module(frame).partition(".")[0] not in (
+        *_LIBRARIES,
+        "dlhub",
+        "numpy",
+        "scipy",
+    )

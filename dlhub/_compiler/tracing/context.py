@@ -19,6 +19,7 @@ from dlhub._compiler.tir.expressions import same, substituted
 from dlhub._compiler.tir.nodes import find
 from dlhub._compiler.tir.rewrites import refusal, starting_with, with_block_parts
 from dlhub._compiler.tracing.authors import Unsupported, running_line
+from dlhub._compiler.tracing.broadcasts import unshared
 from dlhub._compiler.tracing.symbols import Symbols
 from dlhub._kernels.generic.forms import NeedsValues
 from dlhub._signatures.signature import ANY_SIZE, Kind, Parameter, Signature
@@ -111,7 +112,7 @@ class KernelContext(CheckingContext):
             if static(length) is None and Names().size(length) == ANY_SIZE:
                 self.make_static(length)  # no signature could say how much to allocate
         results = [compute(x.shape, x, "result") for x in (*outputs, *updates.values())]
-        function = te.create_prim_func([*self.inputs, *results])
+        function = te.create_prim_func([*self.inputs, *unshared(results)])
         if updates:
             function = _written_back(function, list(updates))
         return self.with_checks(function)
