@@ -218,6 +218,13 @@ class Call:
                 f"{self._core.name}: {operands[i].name} and {operands[j].name} are both written, "
                 "and overlap in memory. Give each its own"
             )
+        places = {operand.position: i for i, operand in enumerate(operands)}
+        for i, j in (map(places.__getitem__, pair) for pair in self._core.late_reads):
+            if find_overlaps(views, [i], [j]):
+                raise ExchangeError(
+                    f"{self._core.name}: {operands[i].name} is read after {operands[j].name} is "
+                    f"written, and they overlap in memory. Pass a copy of {operands[i].name}"
+                )
         # A staged output is written only after the kernel has read its inputs.
         in_place = [i for i in written if not operands[i].plan.copies]
         inputs = [i for i, o in enumerate(operands) if o.use is Use.READ and not o.plan.copies]

@@ -33,6 +33,8 @@ class KernelCore:
         self.origin: list[Any] | None = None  # as JSON, how another kernel made it
         # For a variant of `jit`, what makes the function's own structure of its flat results.
         self.restructure: Callable[[Result], Result] | None = None
+        # And each argument that it reads after writing another, with that one: they must be apart.
+        self.late_reads: list[tuple[int, int]] = []
         self._builds: dict[Device, Build] = {}
         self._lock = RenewedLock()
         self.set_rule(None)
@@ -88,7 +90,7 @@ class KernelCore:
             self.contract,
             build,
             device,
-            stages=self.copy is not False,
+            stages=self.copy is not False and not self.late_reads,
             is_default=device == self.default_device,
         )
         self.launchers.append(launcher)

@@ -4,7 +4,7 @@ The program is cut at those calls. Going backwards, a derived kernel takes the g
 cut to the one before, and each callee's rule takes them across its call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,35 +34,47 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ComposedRule:
-    """`at_cuts` takes the kernel's inputs, and gives the calls' results and their arguments."""
+class AcrossCuts:
+    """The rule of a kernel that gives the calls' results, the outputs and the calls' arguments."""
 
-    at_cuts: Kernel
     cuts: tuple[Cut, ...]
     backward: Relative  # to the kernel's inputs
 
     def __call__(
         self, inputs: Sequence[Argument], outputs: Sequence[Array], grads: Sequence[Gradient]
     ) -> list[Gradient]:
-        found = _as_tuple(self.at_cuts(*inputs))
-        count = sum(len(cut.results) for cut in self.cuts)
-        values = [*inputs, *found[:count], *outputs, *found[count:]]
-        seeds = dict(enumerate(grads, len(inputs) + count))
+        values, seeds = [*inputs, *outputs], dict(enumerate(grads, len(inputs)))
         for cut in reversed(self.cuts):
-            reached = _pulled_back(cut.backward, values, seeds)
+            _add_to(seeds, _pulled_back(cut.backward, values, seeds).items())
             arguments = tuple(values[i] if isinstance(i, int) else i[0] for i in cut.arguments)
-            results = tuple(values[i] for i in cut.results)
             incoming = tuple(
-                _or_zeros(reached.get(i), values[i]) if "float" in str(values[i].dtype) else None
+                _or_zeros(seeds[i], values[i]) if "float" in str(values[i].dtype) else None
                 for i in cut.results
             )
-            given = cut.rule(arguments, results, incoming)
+            given = cut.rule(arguments, tuple(values[i] for i in cut.results), incoming)
             pairs = zip(
                 cut.arguments, checked_gradients(cut.name, cut.signature, given), strict=True
             )
-            seeds |= {i: gradient for i, gradient in pairs if isinstance(i, int)}
+            _add_to(seeds, ((i, gradient) for i, gradient in pairs if isinstance(i, int)))
         reached = _pulled_back(self.backward, values, seeds)
         return [reached.get(position) for position in range(len(inputs))]
+
+
+@dataclass(frozen=True)
+class ComposedRule:
+    """`at_cuts` has an `AcrossCuts`, so higher derivatives keep the callees' rules too."""
+
+    at_cuts: Kernel
+    cuts: tuple[Cut, ...]
+    backward: Relative
+
+    def __call__(
+        self, inputs: Sequence[Argument], outputs: Sequence[Array], grads: Sequence[Gradient]
+    ) -> list[Gradient]:
+        values = self.at_cuts(*inputs)
+        seeds = [*(None for cut in self.cuts for _ in cut.results), *grads]
+        across = AcrossCuts(self.cuts, self.backward)
+        return across(inputs, values, [*seeds, *[None] * (len(values) - len(seeds))])
 
 
 @dataclass(frozen=True)
@@ -89,8 +101,15 @@ def _pulled_back(
         else _or_zeros(seeds.get(i), values[i])
         for kind, i, axis in wiring.sources
     ]
-    found = dict(zip(wiring.results, _as_tuple(kernel(*arguments)), strict=True))
+    results = kernel(*arguments)
+    found = dict(zip(wiring.results, results if wiring.results[1:] else [results], strict=True))
     return found | {i: found[i] + _or_zeros(None, values[i]) for i in wiring.broadcast}
+
+
+def _add_to(seeds: dict[int, Gradient], more: Iterable[tuple[int, Gradient]]) -> None:
+    for i, gradient in more:
+        if gradient is not None:
+            seeds[i] = gradient if seeds[i] is None else seeds[i] + gradient
 
 
 def _or_zeros(gradient: Gradient, like: Array) -> Array:
@@ -99,7 +118,3 @@ def _or_zeros(gradient: Gradient, like: Array) -> Array:
     tracing = checked_framework("a gradient", like).tracing
     assert tracing is not None
     return tracing.zeros_like(like)
-
-
-def _as_tuple(results: Array | tuple[Array, ...]) -> tuple[Array, ...]:
-    return results if isinstance(results, tuple) else (results,)

@@ -76,6 +76,7 @@ class Array(Dispatching, NDArrayOperatorsMixin):
             raise Unsupported("it uses an array that another trace made", "Pass it as an argument")
         if self._is_in_doubt:
             raise _doubt()
+        self._context.note_read(self)
         if self._link and (source := self._link.parent.tensor) is not self._source:
             if self._link.may_be_copy:
                 raise _doubt()
@@ -90,6 +91,7 @@ class Array(Dispatching, NDArrayOperatorsMixin):
             )
         if (link := self._link) is None:
             self._tensor = tensor
+            self._context.note_write(self)
         elif link.write is None:
             raise Unsupported("it assigns to a read-only view", "Assign to a .copy() of it")
         elif link.may_be_copy:  # which is no matter unless the parent is read again
@@ -216,7 +218,8 @@ class Array(Dispatching, NDArrayOperatorsMixin):
         context().make_static_if_free_of_data(self.tensor)
         raise ValuesNeeded(
             "Python needs the values of an array, which are known only in a call",
-            "Use np.where for a branch, and dlhub.xp.scan for a loop",
+            "Use np.where for a branch or a length that varies, dlhub.xp.scan for a loop, and "
+            "NumPy's functions in place of math's",
         )
 
     __bool__ = __int__ = __float__ = __index__ = __contains__ = item = tolist = _needs_values
@@ -258,7 +261,7 @@ class Flat:
         self.whole[...] = elements.reshape(self.whole.shape)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.whole.flatten())
+        yield from self.whole.flatten()
 
 
 def _called(function: Any, x: Array, *args: Any, **named: Any) -> Any:

@@ -44,7 +44,10 @@ def hooks(creating: Mapping[str, Any], used: set[str], *, lookups: bool) -> list
     special = sys.modules.get("scipy.special")
     conversions = _CONVERSIONS | {(special, n): f for n, f in _scipy.FUNCTIONS.items() if special}
     return [
-        *((*at, functools.partial(_converting, own, lookups)) for at, own in conversions.items()),
+        *(
+            (owner, name, functools.partial(_converting, own, lookups))
+            for (owner, name), own in conversions.items()
+        ),
         *((np, name, functools.partial(_creating, used, own)) for name, own in creating.items()),
         *((*place, _of_a_list) for place in _OF_LISTS),
         (type(np.r_), "__getitem__", functools.partial(_joining, _joins.by_rows)),

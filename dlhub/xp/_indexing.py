@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from dlhub._compiler.ops import creation, gathers, joins, scatters, views
 from dlhub._compiler.ops.indexing import Pick
 from dlhub._compiler.ops.shapes import Tensor
-from dlhub._compiler.tracing.authors import Unsupported
+from dlhub._compiler.tracing.authors import Unsupported, running_line
 from dlhub.xp import _dtypes
 from dlhub.xp._array import Array, Link
 from dlhub.xp._current import context
@@ -159,6 +159,7 @@ class Masked(Dispatching, NDArrayOperatorsMixin):
 
     def __init__(self, whole: Array, mask: Array, key: Tensor, trailing: int) -> None:
         self.whole, self.mask, self.key, self.trailing = whole, mask, key, trailing
+        self.line = running_line()
 
     def spread(self, value: Any) -> Any:
         """An operand beside it, as something that broadcasts to `whole`."""
@@ -300,7 +301,9 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     writable(arr)[_along(arr, indices, axis)] = values
 
 
-implements(np.put)(lambda a, ind, v: operator.setitem(writable(a).flat, ind, v))
+@implements(np.put)
+def _put(a: Any, ind: Any, v: Any) -> None:
+    writable(a).flat[ind] = v
 
 
 @implements(np.putmask)

@@ -152,9 +152,6 @@ def _kron(a: Any, b: Any) -> Any:
     return blocks.copy().reshape([m * n for m, n in zip(x.shape, y.shape, strict=True)])
 
 
-# NumPy 2.1 has neither of the first two.
-implements(getattr(np, "matvec", None))(lambda a, v: vecdot(a, as_array(v)[..., None, :]))
-implements(getattr(np, "vecmat", None))(lambda v, a: vecdot(as_array(v)[..., None], a, axis=-2))
 implements(np.linalg.multi_dot)(lambda arrays: functools.reduce(matmul, arrays))
 
 
@@ -164,6 +161,11 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
     a, b = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     _check_summed(a, -1, b, -1)
     return einsum("...i,...i->...", a, b)
+
+
+# NumPy 2.1 has neither.
+implements(getattr(np, "matvec", None))(lambda a, v: vecdot(a, as_array(v)[..., None, :]))
+implements(getattr(np, "vecmat", None))(lambda v, a: vecdot(as_array(v)[..., None], a, axis=-2))
 
 
 @implements(np.trace)

@@ -10,7 +10,7 @@ from dlhub.xp._creation import ones_like, zeros_like
 from dlhub.xp._dispatch import implements, lacking
 from dlhub.xp._dtypes import FLOAT64, INT64, is_float, promoted
 from dlhub.xp._joins import concat, diff, stack
-from dlhub.xp._numbers import require
+from dlhub.xp._numbers import at_least, require
 from dlhub.xp._operands import as_array, as_operand, axes_of, converted, mismatch
 from dlhub.xp._shapes import moveaxis
 from dlhub.xp._sorting import searchsorted
@@ -23,7 +23,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     if knots.ndim != 1 or knots.shape != values.shape:
         raise mismatch("np.interp's xp and fp must be equally long vectors", knots, values)
     require((n := knots.shape[0]) > 0, "at least one point to interpolate between")
-    before = np.maximum(searchsorted(knots, at, "right") - 1, 0)
+    before = (searchsorted(knots, at, "right") - 1).clip(0, at_least(n - 2, 0))
     after = np.minimum(before + 1, n - 1)
     x0, x1, y0, y1 = knots[before], knots[after], values[before], values[after]
     slope = (y1 - y0) / where(before == after, 1, x1 - x0)
@@ -31,7 +31,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     # An infinite value gives NaN from one end, and may not from the other.
     y = where(y != y, slope * (at - x1) + y1, y)
     y = where((y != y) & (y0 == y1) & ((at == at) | (n == 1)), y0, y)
-    y = where((at == x0) & (y != y0), y0, y)
+    y = where((at == x0) & (y != y0), y0, where((at == x1) & (y != y1), y1, y))
     y = where(at < knots[0], values[0] if left is None else left, y)
     return where(at > knots[-1], values[-1] if right is None else right, y)
 

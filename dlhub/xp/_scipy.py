@@ -1,5 +1,6 @@
 """The few functions of `scipy.special` that NumPy code leans on, and that aren't ufuncs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,4 +24,8 @@ def _below_peak(x: Any, axis: Any) -> Any:
     return as_array(x) - stop_gradient(as_array(x).max(axis, keepdims=True))
 
 
-FUNCTIONS = {"softmax": softmax, "log_softmax": log_softmax, "logsumexp": logsumexp}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "softmax": softmax,
+    "log_softmax": log_softmax,
+    "logsumexp": logsumexp,
+}

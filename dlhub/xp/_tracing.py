@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,9 @@ from dlhub._signatures.signature import Kind, Parameter
 from dlhub.xp._array import Array, ValuesNeeded
 from dlhub.xp._calls import NumpyCalls
 from dlhub.xp._current import tracing
-from dlhub.xp._dispatch import Dispatching
+from dlhub.xp._dispatch import KEEP_THE_SHAPE, Dispatching
 from dlhub.xp._hooks import BUFFERS, LITERALS, PATTERNS, hooks, rebound
+from dlhub.xp._indexing import Masked
 from dlhub.xp._numbers import number
 from dlhub.xp._operands import as_array, loaded, stored
 
@@ -41,6 +42,13 @@ _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 _AS_NUMPY = "It must be a function that NumPy could run on arrays of these types"
 
 
+class _Traced(NamedTuple):
+    function: Any  # a PrimFunc
+    callees: list[KernelCore]
+    structure: Node  # that of the results
+    late_reads: list[tuple[int, int]]
+
+
 def trace(template: Template, form: Form, *, options: CompileOptions, copy: bool | None) -> Kernel:
     """Run the template's function on traced arrays for one form of call, and read the result."""
     check_dtypes(template.name, form)
@@ -49,14 +57,15 @@ def trace(template: Template, form: Form, *, options: CompileOptions, copy: bool
         used: set[str] = set()
         try:
             replaced = hooks(creating, used, lookups=lookups)
-            function, callees, structure = _traced(template, form, replaced, lookups=lookups)
+            traced = _traced(template, form, replaced, lookups=lookups)
         except ArgumentError as error:
             failures.append(error)
             if lookups and not used:
                 break
         else:
-            kernel = kernel_of(function, callees, form, options, copy)
-            core_of(kernel).restructure = _restructuring(structure)
+            kernel = kernel_of(traced.function, traced.callees, form, options, copy)
+            core = core_of(kernel)
+            core.restructure, core.late_reads = _restructuring(traced.structure), traced.late_reads
             return kernel
     # An attempt may have come past where the first needed values, to a fault of the user's.
     raise next(
@@ -64,10 +73,7 @@ def trace(template: Template, form: Form, *, options: CompileOptions, copy: bool
     )
 
 
-def _traced(
-    template: Template, form: Form, replaced: list[Hook], *, lookups: bool
-) -> tuple[Any, list[KernelCore], Node]:
-    """The PrimFunc, the kernels that it calls, and the structure of its results."""
+def _traced(template: Template, form: Form, replaced: list[Hook], *, lookups: bool) -> _Traced:
     ctx = KernelContext(template.name, form.inputs, python_floats=template.signature is None)
     calls = NumpyCalls(ctx)
     originals = {(owner, name): getattr(owner, name) for owner, name, _ in replaced}
@@ -75,6 +81,7 @@ def _traced(
         with tracing(ctx), as_written(), keeping_interrupts(), refusing_deep_nests(template.name):
             inputs = list(map(_stand_in, form.inputs, ctx.inputs))
             before = {i: x.tensor for i, x in enumerate(inputs) if isinstance(x, Array)}
+            ctx.arguments = {id(inputs[i]): i for i in before}
             given = iter(inputs)
             values = [
                 ast.literal_eval(i) if isinstance(i, str) else next(given) for i in form.items
@@ -86,12 +93,13 @@ def _traced(
                 result = own(*values[:count], **named)
             results: list[Array] = []
             structure = describe(template.name, _with_placeholders(result, results))
-            written = {i: inputs[i] for i, old in before.items() if inputs[i].tensor is not old}
-            if not (results or written):
-                raise Unsupported("it returns no array, and writes none", "Return its result")
             outputs = [
                 stored(x, _NARROWED.get(x.dtype.name) if form.narrows else None) for x in results
             ]
+            ctx.arguments = {}  # the function has read all that it will
+            written = {i: inputs[i] for i, old in before.items() if inputs[i].tensor is not old}
+            if not (results or written):
+                raise Unsupported("it returns no array, and writes none", "Return its result")
             function = ctx.function(outputs, {i: stored(x) for i, x in written.items()})
     except Exception as error:
         if not ctx.needed:
@@ -99,7 +107,7 @@ def _traced(
             raise explained(template.name, call, error, _AS_NUMPY) from error
     if ctx.needed:
         raise NeedsValues(ctx.needed)
-    return function, calls.callees, structure
+    return _Traced(function, calls.callees, structure, sorted(ctx.late_reads))
 
 
 def _stand_in(parameter: Parameter, value: Any) -> Any:
@@ -108,6 +116,9 @@ def _stand_in(parameter: Parameter, value: Any) -> Any:
 
 def _with_placeholders(result: Any, arrays: list[Array]) -> Any:
     """The result with its arrays and numbers taken out, and added to `arrays`."""
+    if isinstance(result, Masked):
+        problem = f"it returns x[mask]{result.line}, whose shape depends on the mask's values"
+        raise Unsupported(problem, KEEP_THE_SHAPE)
     if isinstance(result, Dispatching | np.ndarray | np.generic | int | float):
         arrays.append(as_array(result))
         return Placeholder(len(arrays) - 1)

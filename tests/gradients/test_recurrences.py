@@ -183,3 +183,12 @@ def test_topis_running_totals_have_both_modes():
         return x.cumsum(-1) - x + x.cumprod(0) * x.ravel().cumsum(0).reshape(x.shape)
 
     assert_same_derivatives(dlhub.kernel(in_te), in_torch, (random(4, 3).requires_grad_(),))
+
+
+def test_topis_running_totals_have_both_modes_in_a_primfunc():
+    x = te.placeholder((te.var("n"), te.var("m")), "float64")
+    kernel = dlhub.kernel(
+        te.create_prim_func([x, topi.cumprod(topi.cumsum(x, 1, None, True) + 1, 0)])
+    )
+    inputs = (random(4, 3).requires_grad_(),)
+    assert_same_derivatives(kernel, lambda x: (x.cumsum(1) - x + 1).cumprod(0), inputs)

@@ -128,3 +128,4 @@ FUNCTIONS = [
     regularized,
     by_type,
 ]
+SAMPLE = [k_means_step, embedded, pivoted, safe_quotients, by_type]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from tvm import topi
+from tvm import te, topi
 
 import dlhub
 from support.kernels import script
@@ -64,8 +64,12 @@ def test_a_jit_function_calls_te_and_a_primfunc_for_every_size():
         x = np.ascontiguousarray(x)
         assert_allclose(outer(x, 0.5), reference(x, 0.5), rtol=1e-5)
         assert outer.specialize(x, 0.5) is outer.specialize(X, 0.1)
-    x = torch.tensor(X, requires_grad=True)
-    found, wanted = (torch.autograd.grad(f(x, 0.5).sum(), x) for f in (outer, reference))
+
+
+def test_a_gradient_is_derived_through_a_callee():
+    row_sums, x = dlhub.kernel(script(ROW_SUMS)), torch.tensor(X, requires_grad=True)
+    kernel = dlhub.jit(lambda x: row_sums(np.sin(x[1:]), 2.0))
+    found, wanted = (torch.autograd.grad(y.sum(), x) for y in (kernel(x), 2 * x[1:].sin() ** 2))
     torch.testing.assert_close(found, wanted)
 
 
@@ -73,6 +77,16 @@ def test_a_te_function_calls_jit_and_a_primfunc():
     row_sums = dlhub.kernel(script(ROW_SUMS))
     outer = dlhub.kernel(lambda x, a: row_sums(centered(x * 2, axis=0)["x"], a) + 1)
     assert_allclose(outer(X, 0.5), ((2 * (X - X.mean(0))) ** 2).sum(1) / 2 + 1, rtol=1e-5)
+
+
+def test_a_primfunc_of_blocks_with_int32_sizes_is_a_callee():
+    x = te.placeholder((te.var("n"), 2 * te.var("m")))
+    function = te.create_prim_func(
+        [x, topi.nn.softmax(te.compute(x.shape, lambda i, j: x[i, j] * j))]
+    )
+    softmax, terms = dlhub.kernel(function), np.exp(X[1:] * np.arange(4))
+    found = dlhub.jit(lambda x: softmax(x[1:]))(X)
+    assert_allclose(found, terms / terms.sum(1, keepdims=True), rtol=1e-5)
 
 
 def test_a_callee_is_fused_with_its_caller():
@@ -102,23 +116,14 @@ def test_a_size_that_the_callee_needs_is_static_in_its_caller():
         assert_allclose(kernel(x), np.arange(len(x) - 1) @ x[1:], rtol=1e-6)
 
 
-def rounding(make):
-    """A kernel whose rule passes `scale` times the gradient, where the derived one is 0."""
-    kernel = make()
+def rounding(kernel):
+    """The kernel, with a rule that passes `scale` times the gradient. The derived one is 0."""
     kernel.defvjp(lambda inputs, outputs, grads: (grads[0] * inputs[1], None))
     return kernel
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: dlhub.jit(lambda x, scale: np.floor(x * scale)),
-        lambda: dlhub.kernel(lambda x, scale: topi.floor(x * scale)),
-    ],
-    ids=["jit", "te"],
-)
-def test_a_callee_keeps_its_rule_in_torch_and_jax(make):
-    rounded = rounding(make)
+def test_a_callee_keeps_its_rule_in_torch_and_jax():
+    rounded = rounding(dlhub.kernel(lambda x, scale: topi.floor(x * scale)))
 
     def function(np, rounded, x, w):
         return (rounded(np.sin(rounded(x * w, 4.0)) + x, 3.0) * w).sum() + x.sum()
@@ -146,8 +151,16 @@ def test_a_rule_may_be_torchs_own_and_may_come_later():
     assert by_example(torch.stack([x, -x])).tolist() == [[3, -3], [-3, 3]]
 
 
+def test_a_second_derivative_keeps_the_rule_too():
+    rounded = rounding(dlhub.jit(lambda x, scale: np.floor(x * scale)))
+    x = torch.tensor([1.5, 2], requires_grad=True)
+    y = dlhub.jit(lambda x: (rounded(x * x, 2.0) * x).sum())(x)
+    (gradient,) = torch.autograd.grad(y, x, create_graph=True)
+    assert torch.autograd.grad(gradient.sum(), x)[0].tolist() == (12 * x).tolist()
+
+
 def test_a_rule_is_never_passed_over(tmp_path):
-    rounded = rounding(lambda: dlhub.jit(lambda x, scale: np.floor(x * scale)))
+    rounded = rounding(dlhub.jit(lambda x, scale: np.floor(x * scale)))
     x = torch.tensor(X, requires_grad=True)
     kernel = dlhub.jit(lambda x: rounded(x, 2.0) + x)
     with pytest.raises(dlhub.ArgumentError, match="rule"):

@@ -80,6 +80,18 @@ def test_an_argument_that_is_written_is_inout():
     assert old.tolist() == [7, 7, 7]
 
 
+def test_an_argument_that_would_see_a_write_through_another_is_refused():
+    def add(a, b, again):
+        a += b
+        return a + b if again else a
+
+    kernel, x = dlhub.jit(add), np.ones(3)
+    assert kernel(x, x, False).tolist() == x.tolist() == [2, 2, 2]
+    assert kernel(x, x.copy(), True).tolist() == [6, 6, 6]
+    with pytest.raises(dlhub.Error, match="b is read after a is written"):
+        kernel(x, x, True)
+
+
 def test_a_broadcast_that_two_reductions_read_is_not_stored():
     def smoothed(x, y):
         weights = np.exp(-((x[:, None] - y) ** 2))
@@ -172,6 +184,7 @@ def in_a_step(x):
         (lambda x, y: np.concatenate([x, y]), "may differ only along axis 0"),
         (lambda x, y: x if x.sum() > 0 else y, "Use np.where for a branch"),
         (lambda x, y: x[x > 0].sum(), "depends on the mask's values. Keep the shape with np.where"),
+        (lambda x, y: x[x > 0], "whose shape depends on the mask's values"),
         (lambda x, y: np.nonzero(x), "np.nonzero depends on an array's values"),
         (lambda x, y: np.fft.fft(x), "dlhub.jit has no np.fft.fft"),
         (lambda x, y: np.spacing(x), "dlhub.jit has no np.spacing"),

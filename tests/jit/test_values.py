@@ -1,6 +1,7 @@
 """`jit` gives NumPy's values, shapes and dtypes."""
 
 import functools
+import os
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +11,11 @@ import dlhub
 from dlhub import xp
 from jit.against_numpy import assert_like_numpy, in_numpy, in_one_kernel, picked
 from jit.cases import ARRAYS, FAMILIES
-from jit.functions import FUNCTIONS
+from jit.functions import FUNCTIONS, SAMPLE
+
+# `make test-values` runs them all.
+IS_WHOLE = "DLHUB_TEST_FUNCTIONS" in os.environ
+SLOW = () if IS_WHOLE else ("samples", "statistics", "blocks")
 
 
 @functools.cache
@@ -19,13 +24,14 @@ def results_of(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "position"), [(name, i) for name, own in FAMILIES.items() for i in range(len(own))]
+    ("family", "position"),
+    [(name, i) for name, own in FAMILIES.items() if name not in SLOW for i in range(len(own))],
 )
 def test_an_expression_is_numpys(family, position):
     assert_like_numpy(results_of(family)[position], in_numpy(FAMILIES[family][position], ARRAYS))
 
 
-@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize("function", FUNCTIONS if IS_WHOLE else SAMPLE)
 def test_a_whole_function_is_numpys(function):
     assert_like_numpy(dlhub.jit(function)(*picked(function, ARRAYS)), in_numpy(function, ARRAYS))
 

@@ -44,7 +44,8 @@ def all_written_by(
     """As `written_by`, for several tensors at once. `kinds` has the shape and the dtype of each."""
     inputs = {(x.op, x.value_index): x for x in operands if is_tensor(x)}
     buffers = {
-        key: tirx.decl_buffer(list(x.shape), x.dtype, "x", layout=None) for key, x in inputs.items()
+        key: tirx.decl_buffer(list(x.shape), x.dtype, x.op.name, layout=None)
+        for key, x in inputs.items()
     }
 
     def from_buffer(call: Scalar) -> Scalar:

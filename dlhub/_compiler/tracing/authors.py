@@ -10,6 +10,7 @@ from types import FrameType
 from dlhub._base.errors import ArgumentError, type_name
 
 _LIBRARIES = ("tvm", "tvm_ffi")
+_NOT_THE_AUTHORS = (*_LIBRARIES, "contextlib", "dlhub", "numpy", "scipy")
 # The modules that only pass an operator on. So does `topi.cast`.
 _ON_THE_WAY = (
     *("dlhub._compiler.tracing.", "dlhub._compiler.arithmetic.building"),
@@ -99,9 +100,4 @@ def _passes_on(frame: FrameType) -> bool:
 
 def _is_authors(frame: FrameType, line: int) -> bool:
     is_python = frame.f_code.co_filename.endswith((".py", ">")) and bool(line)
-    return is_python and _module(frame).partition(".")[0] not in (
-        *_LIBRARIES,
-        "dlhub",
-        "numpy",
-        "scipy",
-    )
+    return is_python and _module(frame).partition(".")[0] not in _NOT_THE_AUTHORS

@@ -65,9 +65,21 @@ class KernelContext(CheckingContext):
         self._symbols = Symbols(parameters)
         self.inputs = [self._symbols.of(parameter) for parameter in parameters]
         super().__init__(kernel, self._symbols.sizes)
+        self.arguments: dict[int, int] = {}  # the position of each traced argument, by its id
+        self.late_reads: set[tuple[int, int]] = set()  # see `KernelCore`
+        self._written: set[int] = set()
         self.needed: set[str] = set()  # kept too, as C code may swallow the exception
         scalars = [each for each in self.inputs if isinstance(each, ir.Var)]
         self._variables = {*self._symbols.sizes, *scalars}
+
+    def note_write(self, array: object) -> None:
+        self._written |= self.arguments.keys() & {id(array)}
+
+    def note_read(self, array: object) -> None:
+        """Of any array. Only the `arguments` count."""
+        if id(array) in self.arguments:
+            earlier = (self.arguments[each] for each in self._written if each != id(array))
+            self.late_reads.update((self.arguments[id(array)], each) for each in earlier)
 
     def decide(self, condition: Scalar) -> bool:
         """A condition's truth in every call. If it varies, its variables are made static."""

@@ -1,7 +1,8 @@
 """Cuts a traced function at its calls of kernels that have a `defvjp` rule, to keep those rules.
 
-y = f(x) + 1, where f has a rule    ->    at the cuts:  (x)     gives (f(x), x)
-                                          the rest:     (x, r)  gives (r + 1, x)
+Before:       y = f(2 * x) + 1
+At the cuts:  from x, it gives f(2 * x), f(2 * x) + 1 and 2 * x
+The rest:     from x and r, it gives r + 1 and 2 * x
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ from dlhub._kernels.core import GradientRule, KernelCore
 from dlhub._kernels.derivations import Mode, NotDerivableError, Request
 from dlhub._kernels.kernel import Kernel, core_of
 from dlhub._signatures.signature import Access, inputs_of
-from dlhub._transforms.composed_rule import ComposedRule, Cut, RefusingRule
+from dlhub._transforms.composed_rule import AcrossCuts, ComposedRule, Cut, RefusingRule
 from dlhub._transforms.derived import Relative, relative
 
 
@@ -61,19 +62,12 @@ def _composed(
     every_result = [each for own in results for each in own]
     every_argument = [each for own in arguments for each in own if not _is_constant(each)]
 
-    statements = outermost_of(function.body)[0]
-    numbers = [site and site.number for site in map(site_in, statements)]
-    before = statements[: numbers.index(sites[-1].number) + 1]
-    kept = [
-        s for s, n in zip(statements, numbers, strict=True) if n not in [c.number for c in sites]
-    ]
-    at_cuts = _kernel(core, function, callees, inputs, before, [*every_result, *every_argument])
-    rest = _kernel(
-        core, function, callees, [*inputs, *every_result], kept, outputs + every_argument
-    )
-
+    statements, cut = outermost_of(function.body)[0], {site.number for site in sites}
+    kept = [each for each in statements if not (site := site_in(each)) or site.number not in cut]
     values = [*inputs, *every_result, *outputs, *every_argument]
     first_output = count + len(every_result)
+    at_cuts = _kernel(core, function, callees, inputs, statements, values[count:])
+    rest = _kernel(core, function, callees, values[:first_output], kept, values[first_output:])
     result_places = iter(range(count, first_output))
     argument_places = iter(range(first_output + len(outputs), len(values)))
     wired = [
@@ -98,7 +92,8 @@ def _composed(
         cuts.append(
             Cut(callee.name, callee.signature, callee.rule, given, made, backward(made, place + 1))
         )
-    return ComposedRule(at_cuts, tuple(cuts), backward(range(count), 0))
+    across = at_cuts.defvjp(AcrossCuts(tuple(cuts), backward(range(count), 0)))
+    return ComposedRule(at_cuts, across.cuts, across.backward)
 
 
 def _results(callee: KernelCore, site: Site) -> list[Buffer]:

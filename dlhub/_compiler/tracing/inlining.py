@@ -11,14 +11,16 @@ outermost ones, where they are fused and differentiated as the caller's own are.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
 from dlhub._compiler.arithmetic.sealing import unsealed
+from dlhub._compiler.ir.stores import Resolver
 from dlhub._compiler.ops.loops import assign, for_each
 from dlhub._compiler.ops.shapes import Shape, Tensor, is_tensor
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
-from dlhub._compiler.tir.expressions import constant, simplified, substituted
-from dlhub._compiler.tir.nodes import dtype_of, extern_name, find, is_buffer
+from dlhub._compiler.tir.expressions import INDEX, constant, simplified, substituted, wide
+from dlhub._compiler.tir.nodes import dtype_of, extern_name, find, is_buffer, is_integer
 from dlhub._compiler.tir.rewrites import in_root_block, with_block_parts
 
 _MARKER = "dlhub.call"
@@ -54,7 +56,7 @@ def marked(name: str, number: int, values: Sequence[Tensor | Written | Expr]) ->
         each for each in (*values, *(each.start for each in written)) if is_tensor(each)
     ]
     inputs = {(x.op, x.value_index): x for x in read}
-    buffers = {key: _buffer(x.shape, str(x.dtype), name) for key, x in inputs.items()}
+    buffers = {key: _buffer(x.shape, str(x.dtype), x.op.name) for key, x in inputs.items()}
     outputs = [_buffer(each.shape, each.dtype, name) for each in written]
 
     def lowered(value: Tensor | Expr) -> Expr:
@@ -142,7 +144,68 @@ def in_one_block(statements: Sequence[Stmt], scratch: Sequence[Buffer]) -> Stmt:
 def _applied(body: Stmt, values: Mapping[Expr, Expr]) -> Stmt:
     """The buffers go first, since one is another variable once a size in its type has changed."""
     body = substituted(body, {old: new for old, new in values.items() if is_buffer(old)})
+    narrow = {
+        old: new for old, new in values.items() if dtype_of(old) == "int32" and not is_buffer(old)
+    }
+    # Each was cast from an int64 that is checked to fit. Vectors and views keep their own types.
+    if narrow and not find(body, tirx.Ramp, tirx.DeclBuffer, s_tir.MatchBufferRegion):
+        sizes = {
+            old: wide(new.value if isinstance(new, tirx.Cast) else new)
+            for old, new in narrow.items()
+        }
+        body = _with_wide_indices(body, Resolver(sizes))
     return substituted(body, {old: new for old, new in values.items() if not is_buffer(old)})
+
+
+def _with_wide_indices(body: Stmt, names: Resolver) -> Stmt:
+    """With its loops and indices in int64. No analysis sees that a size is itself after a cast."""
+    allocated = [x for block in find(body, s_tir.SBlock) for x in block.alloc_buffers]
+    allocated += [node.buffer for node in find(body, tirx.AllocBuffer)]
+    resized = {
+        x: tirx.decl_buffer(
+            [*map(names.index, x.ty.shape)], dtype_of(x), x.name, scope=x.ty.storage_scope
+        )
+        for x in allocated
+        if find(x.ty.shape, ir.Var) and not x.ty.strides
+    }
+
+    def renamed(variable: Expr) -> Expr:
+        return names.values.setdefault(variable, ir.Var(variable.name, INDEX))
+
+    def loop(node: Stmt, mutator: tvm_ffi.StructuralMutator) -> Stmt:
+        head = renamed(node.loop_var), names.index(node.min), names.index(node.extent), node.kind
+        step = None if node.step is None else names.index(node.step)
+        return tirx.For(*head, mutator.mutate(node.body), annotations=node.annotations, step=step)
+
+    def block(node: Stmt, mutator: tvm_ffi.StructuralMutator) -> Stmt:
+        axes = [
+            tirx.IterVar(
+                ir.Range.from_min_extent(names.index(x.dom.min), names.index(x.dom.extent)),
+                renamed(x.var),
+                x.iter_type,
+            )
+            for x in node.block.iter_vars
+        ]
+        inner = mutator.mutate(with_block_parts(node.block, iter_vars=[]))
+        values, predicate = [*map(names.index, node.iter_values)], names.resolved(node.predicate)
+        return s_tir.SBlockRealize(values, predicate, with_block_parts(inner, iter_vars=axes))
+
+    def store(node: Stmt, _: object) -> Stmt:
+        indices = [names.index(x) if is_integer(x) else names.resolved(x) for x in node.indices]
+        return assign(node.buffer, indices, names.resolved(node.value))
+
+    def value(node: Expr, mutator: tvm_ffi.StructuralMutator) -> Expr:
+        if is_buffer(node) or not ir.is_prim_expr(node):
+            return node if is_buffer(node) else mutator.default_mutate(node)
+        return names.resolved(node)
+
+    changes = [
+        (tirx.For, loop),
+        (s_tir.SBlockRealize, block),
+        (tirx.BufferStore, store),
+        (ir.Expr, value),
+    ]
+    return tvm_ffi.structural_mutate(substituted(body, resized), changes)
 
 
 def _without_idle_checks(statements: Sequence[Stmt]) -> Iterator[Stmt]:

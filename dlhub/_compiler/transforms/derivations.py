@@ -18,6 +18,7 @@ from dlhub._compiler.transforms.batching import batch, with_batch_axis
 from dlhub._compiler.transforms.gradients.dataflow import Dataflow, shape_of
 from dlhub._compiler.transforms.gradients.modes import forward, reverse
 from dlhub._compiler.transforms.gradients.outputs import final_steps, mentioned
+from dlhub._compiler.transforms.gradients.running_totals import with_plain_totals
 from dlhub._compiler.transforms.gradients.versions import read_dataflow
 from dlhub._compiler.transforms.splitting import for_pieces, splits_of
 from dlhub._compiler.transforms.spreading import with_spread_sums_factored
@@ -54,7 +55,7 @@ def derive(
         found = _derivative(name, flow, request, exact=False)
     except NotDerivableError as error:
         try:  # histories take memory, so they are kept only where an obstacle is in the way
-            flow = read_dataflow(source, outputs, histories=True)
+            flow = read_dataflow(with_plain_totals(source), outputs, histories=True)
             found = _derivative(name, flow, request, exact=False)
         except NotDerivableError:
             raise error from None
