@@ -22,6 +22,7 @@ from dlhub._compiler.cuda.rules import (
     scatter,
     sort,
     transpose,
+    window,
 )
 from dlhub._compiler.cuda.rules.launching import either
 from dlhub._compiler.ir.coalescing import coalesced, in_groups
@@ -108,7 +109,8 @@ def _launches(form: Form | Group, capability: int, is_packed: bool) -> Stmt:
         return transpose.schedule(stage) or points.schedule(stage)
     if stage.reduction.companions:
         return reduction.schedule(stage)
-    return contraction.schedule(stage, capability, is_packed=is_packed) or reduction.schedule(stage)
+    product = contraction.schedule(stage, capability, is_packed=is_packed)
+    return product or window.schedule(form) or reduction.schedule(stage)
 
 
 def _with_flat_arrays(body: Stmt) -> Stmt:

@@ -5,6 +5,7 @@ neighbouring threads touch neighbouring elements on both sides.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tvm import tirx
 
@@ -18,6 +19,7 @@ from dlhub._compiler.cuda.rules.launching import (
     rounded_up,
     shared_buffer,
     when,
+    with_names,
 )
 from dlhub._compiler.cuda.rules.runs import certain_loads, lie_side_by_side
 from dlhub._compiler.ir.stages import Axis, Stage, joint_extent
@@ -28,7 +30,7 @@ from dlhub._compiler.tir.nodes import dtype_of
 from dlhub._compiler.transforms.rows import is_scattered
 
 _SIDE = 32
-_MIN_SIDE = 8  # with a thinner side, a warp's own accesses use most of what they fetch
+_MIN_SIDE = 20  # a thinner one would leave too much of each tile empty
 _MAX_TILES = 4  # so that float64s fit in 48 KiB
 
 
@@ -44,8 +46,17 @@ def schedule(stage: Stage) -> Stmt | None:
     return either(
         tirx.min(read.extent, written.extent) >= _MIN_SIDE,
         lambda: _in_tiles(stage, read, written, by_axis[read]),
-        lambda: points.schedule(stage),
+        lambda: either(
+            read.extent < written.extent,
+            lambda: _along(stage, read),
+            lambda: _along(stage, written),
+        ),
     )
+
+
+def _along(stage: Stage, thin: Axis) -> Stmt:
+    """Threads take runs along a thin side. A warp then has neighbours along the other, too."""
+    return points.in_runs(replace(stage, axes=(*(a for a in stage.axes if a is not thin), thin)))
 
 
 def _in_tiles(stage: Stage, read: Axis, written: Axis, loads: Sequence[Expr]) -> Stmt:
@@ -67,14 +78,14 @@ def _in_tiles(stage: Stage, read: Axis, written: Axis, loads: Sequence[Expr]) ->
             line = sweep.var * (THREADS // _SIDE) + thread // _SIDE
             nest = substituted(when(is_inside, statement), positions)
             nest = substituted(nest, {offsets[near]: thread % _SIDE, offsets[far]: line})
-            nest = substituted(nest, coordinates(tasks, block))
             return when(block < joint_extent(tasks), looped([sweep], nest, tirx.ForKind.UNROLLED))
 
-        return tirx.stmt_seq(
+        turning = tirx.stmt_seq(
             *map(tirx.AllocBuffer, held),
             over_tile(reading, read, written),
             barrier(),
             over_tile(writing, written, read),
         )
+        return with_names(coordinates(tasks, block), turning)
 
     return launch(joint_extent(tasks), body)
