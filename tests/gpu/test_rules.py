@@ -3,8 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from gpu.test_kernels import for_cuda, on_gpu, whole_numbers
+from gpu.test_scans import assert_gradients_are_torchs
 from numpy.testing import assert_allclose, assert_array_equal
+from torch.nn import functional
 from tvm import te, tirx, topi
 
 import dlhub
@@ -146,7 +149,7 @@ def test_a_gather_of_rows_loads_only_those_that_exist():
 
 def test_a_transpose_goes_through_shared_memory():
     kernel = dlhub.jit(lambda x, y: x.swapaxes(0, 2) * 2 + y)
-    for shape in [(33, 2, 70), (3, 2, 40), (9, 0, 9)]:
+    for shape in [(33, 2, 70), (3, 2, 40), (40, 2, 3), (9, 0, 9)]:
         x, y = whole_numbers(np.int16, *shape), whole_numbers(np.int16, *shape[::-1])
         assert_array_equal(on_gpu(kernel, x, y), x.swapaxes(0, 2) * 2 + y)
     assert "shared" in for_cuda(kernel, x, y)
@@ -177,3 +180,26 @@ def test_a_softmax_runs_a_column_at_a_time():
     for shape in [(2, 3, 70), (1, 300, 5), (2, 0, 3)]:
         powers = np.exp(x := whole_numbers(np.float32, *shape))
         assert_allclose(on_gpu(kernel, x), powers / powers.sum(1, keepdims=True), rtol=1e-5)
+
+
+def test_a_thread_takes_several_windows_and_so_does_their_gradient():
+    def pooled(x):
+        return topi.nn.pool2d(x, (3, 3), (2, 2), (1, 1), (1, 1, 1, 1), "max")
+
+    kernel = dlhub.kernel(pooled, "x: T[n, c, h, w]")
+    for shape in [(2, 3, 19, 6), (1, 1, 1, 1), (1, 2, 4, 71)]:
+        x = np.random.default_rng(0).standard_normal(shape)
+        assert_array_equal(on_gpu(kernel, x), functional.max_pool2d(torch.tensor(x), 3, 2, 1))
+        assert_gradients_are_torchs(kernel, lambda x: functional.max_pool2d(x, 3, 2, 1), x)
+    assert "held" in for_cuda(kernel, x)
+
+
+def test_the_reductions_of_a_norms_gradient_share_their_passes():
+    def norm(x, w):
+        centred = x - x.mean(1, keepdims=True)
+        return centred * w / ((centred * centred).mean(1, keepdims=True) + 1) ** 0.5
+
+    kernel = dlhub.jit(norm)
+    for shape in [(70, 3), (3, 300), (2, 33000)]:
+        arrays = whole_numbers(np.float64, *shape), whole_numbers(np.float64, shape[1])
+        assert_gradients_are_torchs(kernel, norm, *arrays)

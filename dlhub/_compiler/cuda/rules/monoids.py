@@ -9,7 +9,7 @@ from tvm import ir, tirx
 from dlhub._compiler.ir.combiners import Combiner
 from dlhub._compiler.ir.writing import local_buffer
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
-from dlhub._compiler.tir.expressions import INDEX, index
+from dlhub._compiler.tir.expressions import INDEX, index, uses
 from dlhub._compiler.tir.nodes import dtype_of
 
 State: TypeAlias = Sequence[Expr]
@@ -53,7 +53,8 @@ class States:
 
     def set(self, state: State, *place: Expr) -> Stmt:
         """All its values are computed before any is stored."""
-        names = [ir.Var("next", value.ty) for value in state] if state[1:] else []
+        is_tangled = any(uses(list(state[i + 1 :]), each) for i, each in enumerate(self.buffers))
+        names = [ir.Var("next", value.ty) for value in state] if is_tangled else []
         pairs = zip(self.buffers, names or state, strict=True)
         stores = [tirx.BufferStore(buffer, x, list(place or [index(0)])) for buffer, x in pairs]
         return tirx.stmt_seq(*map(tirx.Bind, names, state), *stores)

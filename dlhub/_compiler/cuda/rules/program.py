@@ -99,7 +99,9 @@ def _launches(form: Form | Group, capability: int, is_packed: bool) -> Stmt:
         teams = replace(reduction.teams_for(seed), axes=form.seed.axes)
         return either(
             reduction.has_few_long_rows(seed),
-            lambda: tirx.stmt_seq(*(_launches(each, capability, is_packed) for each in form.whole)),
+            lambda: reduction.one_by_one(
+                teams, stages, lambda i: _launches(form.whole[i], capability, is_packed)
+            ),
             lambda: teams.launch(lambda team: reduction.in_turn(team, stages)),
         )
     if form.kind is StageKind.SCATTER:

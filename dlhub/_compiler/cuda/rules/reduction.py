@@ -17,13 +17,14 @@ from dlhub._compiler.cuda.rules.runs import Runs
 from dlhub._compiler.cuda.rules.teams import Team, Teams
 from dlhub._compiler.ir.stages import Axis, Stage, joint_extent, point_of
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.expressions import constant, index, loads_in, substituted
-from dlhub._compiler.tir.nodes import dtype_of
+from dlhub._compiler.tir.expressions import are_equal, constant, index, loads_in, substituted, uses
+from dlhub._compiler.tir.nodes import dtype_of, find
 from dlhub._compiler.transforms.rows import may_reorder, parts_of, row_of
 
 _FEW_TERMS = 32  # of a column or a window: one thread takes so many
 _SWEEPS_IN_ONE_LAUNCH = 8  # a member's waits for so many loads cost as much as a launch
 _SWEEPS_IN_A_PART = 2
+_MAX_TOTALS = 4  # in one pass
 
 
 def schedule(stage: Stage) -> Stmt:
@@ -31,13 +32,8 @@ def schedule(stage: Stage) -> Stmt:
     if not _takes_teams(stage):
         return points.schedule(stage)
     fold, teams = _Fold.of(stage), teams_for(stage)
-    sweeps = teams.sweeps(fold.runs.count)
-    parts = tirx.min(teams.room, sweeps // _SWEEPS_IN_A_PART)
-    return either(
-        tirx.all(sweeps >= _SWEEPS_IN_ONE_LAUNCH, parts > 1),
-        lambda: _in_parts(fold, teams, parts),
-        lambda: teams.launch(fold.run),
-    )
+    is_long = tirx.all(teams.sweeps(fold.runs.count) >= _SWEEPS_IN_ONE_LAUNCH, teams.room > 1)
+    return either(is_long, lambda: _in_parts(fold, teams), lambda: teams.launch(fold.run))
 
 
 def may_lead_group(stage: Stage) -> bool:
@@ -70,17 +66,46 @@ def has_few_long_rows(stage: Stage) -> Expr:
 
 def in_turn(team: Team, stages: Sequence[Stage]) -> Stmt:
     """A team runs each of some stages of its row, when all its members have done the last."""
-    steps = [_shared(team, stage) for stage in stages]
+    steps = [
+        each.run(team) if isinstance(each, _Fold) else _shared(team, stages[each])
+        for each in _passes(stages)
+    ]
     return tirx.stmt_seq(*[each for step in steps for each in (barrier(), step)][1:])
+
+
+def one_by_one(teams: Teams, stages: Sequence[Stage], other: Callable[[int], Stmt]) -> Stmt:
+    """The same for few long rows, with their reductions in parts.
+
+    `other` gives the launches for any other stage, by its number.
+    """
+    passes = _passes(stages)
+    return tirx.stmt_seq(
+        *(_in_parts(x, teams) if isinstance(x, _Fold) else other(x) for x in passes)
+    )
+
+
+def _passes(stages: Sequence[Stage]) -> list["_Fold | int"]:
+    """A fold for reductions that can share a pass over the row, and the other stages' numbers."""
+    passes: list[_Fold | int] = []
+    for number, stage in enumerate(stages):
+        if stage.axes or not _may_share(stage):
+            passes.append(number)
+        elif (
+            passes
+            and isinstance(last := passes[-1], _Fold)
+            and (both := last.beside(_Fold.of(stage)))
+        ):
+            passes[-1] = both
+        else:
+            passes.append(_Fold.of(stage))
+    return passes
 
 
 def _shared(team: Team, stage: Stage) -> Stmt:
     if not stage.reduction:
         runs = points.runs_of(stage)
         return team.sharing(runs.count, lambda number: points.at_run(stage, runs, number))
-    if stage.axes or not _may_share(stage):
-        return team.sharing(joint_extent(stage.axes), lambda point: points.at(stage, point))
-    return _Fold.of(stage).run(team)
+    return team.sharing(joint_extent(stage.axes), lambda point: points.at(stage, point))
 
 
 @dataclass(frozen=True)
@@ -110,6 +135,28 @@ class _Fold:
         axes = sorted(reduction.axes, key=lambda axis: axis is row)
         return _Fold(Runs.widest(axes, loads_in(term)), monoid, term, finish)
 
+    def beside(self, then: "_Fold") -> "_Fold | None":
+        """Both in one pass, if they run over the same points and neither's terms need a result."""
+        ours, theirs, count = self.runs.axes, then.runs.axes, len(self.term)
+        results = find([self.finish(self.term), then.finish(then.term)], tirx.BufferStore)
+        needed = [*self.term, *then.term, *self.monoid.identity, *then.monoid.identity]
+        if len(ours) != len(theirs) or uses(needed, *(store.buffer for store in results)):
+            return None
+        pairs = list(zip(ours, theirs, strict=True))
+        if count >= _MAX_TOTALS or not all(are_equal(a.extent, b.extent) for a, b in pairs):
+            return None
+
+        def combine(a: State, b: State) -> State:
+            first = self.monoid.combine(a[:count], b[:count])
+            return [*first, *then.monoid.combine(a[count:], b[count:])]
+
+        def finish(state: State) -> Stmt:
+            return tirx.stmt_seq(self.finish(state[:count]), then.finish(state[count:]))
+
+        term = [*self.term, *substituted(list(then.term), {b.var: a.var for a, b in pairs})]
+        monoid = Monoid([*self.monoid.identity, *then.monoid.identity], combine)
+        return _Fold(Runs.widest(ours, loads_in(term)), monoid, term, finish)
+
     def run(self, team: Team, first: Expr | int = 0, count: Expr | None = None) -> Stmt:
         """For all its runs, or for `count` from the `first`, which is a whole number of sweeps."""
         monoid, own = self.monoid, self.monoid.buffers()
@@ -133,8 +180,9 @@ class _Fold:
         )
 
 
-def _in_parts(fold: _Fold, teams: Teams, parts: Expr) -> Stmt:
+def _in_parts(fold: _Fold, teams: Teams) -> Stmt:
     sweeps = teams.sweeps(fold.runs.count)
+    parts = tirx.min(teams.room, sweeps // _SWEEPS_IN_A_PART)
     each = tirx.max(rounded_up(sweeps, tirx.max(parts, 1)), 1)
     part, length = Axis.new("part", rounded_up(sweeps, each)), each << teams.log
     totals, place = totals_of_parts(fold.monoid, teams, part, fold.runs)

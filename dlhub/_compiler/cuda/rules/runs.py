@@ -44,6 +44,7 @@ class Runs:
     """The points of some axes, as runs of `lanes` along the last."""
 
     def __init__(self, axes: Sequence[Axis], lanes: int) -> None:
+        self.axes = axes
         *outer, self._last = axes or [Axis.new("only", 1)]
         while lanes > 1 and self._last.is_under(lanes // 2 + 1):
             lanes //= 2

@@ -41,8 +41,7 @@ from dlhub._compiler.tir.nodes import (
 )
 
 _LINES = 4
-_MAX_TERMS = 100  # of all a thread's outputs, each of which is written out
-_MAX_NODES = 400  # of one term
+_MAX_TERMS, _MAX_NODES = 100, 40_000  # of all a thread's outputs, each of which is written out
 
 
 def schedule(stage: Stage) -> Stmt | None:
@@ -53,9 +52,10 @@ def schedule(stage: Stage) -> Stmt | None:
     indices = [position for load in stage.loads for position in load.indices]
     if not any(map(stage.is_window, stage.loads)) or loads_in(indices) or may_trap(indices):
         return None
-    if stage.buffer in stage.reads or len(find(stage.expressions, ir.Expr)) > _MAX_NODES:
+    most = min(_MAX_TERMS, _MAX_NODES // len(find(stage.expressions, ir.Expr))) // terms
+    if stage.buffer in stage.reads or not most:
         return None
-    return _Patch(stage, _sides(stage, _MAX_TERMS // terms)).launch()
+    return _Patch(stage, _sides(stage, most)).launch()
 
 
 def _sides(stage: Stage, most: int) -> dict[Axis, int]:
