@@ -11,6 +11,8 @@ SUITES = {
     "kernels": ("Kernels, against torch, Inductor and XLA", "kernels", "cases", 0.8),
     "first-calls": ("A kernel's first call, against jax.jit's", "kernels", "first_calls", None),
     "gradients": ("Forward and derived backward, against the same", "gradients", "training", 0.8),
+    "chains": ("Chains of reductions, against the fastest peer", "chains", "forward", None),
+    "chain-gradients": ("The same with derived backward", "chains", "training", None),
     "generic": ("Generic, mapped and tracked calls", "gradients", "calls", None),
     "jit-numpy": ("Functions under jit, against NumPy", "jit", "against_numpy", None),
     "jit-jax": ("Functions under jit, against jax.jit", "jit", "against_jax", None),

@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 from tvm.tirx.build import codegen_build
 
 from dlhub._base.aliases import RuntimeModule
-from dlhub._compiler.arithmetic import sums
+from dlhub._compiler.arithmetic import names, sums
 from dlhub._compiler.arithmetic.expansion import expanded
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
 from dlhub._compiler.cpu import constants, levels, masks, math, rolling, runtime, scratch, threads
@@ -89,6 +89,7 @@ def _lowered(
         "unroll": tirx.transform.UnrollLoop(),
         "simplify": on_each(_simplified),
         # Nothing is simplified from here on.
+        "release_names": on_each(names.released),
         "define_constants": on_each(constants.as_data),
         "chunk_loops": on_each(threads.with_chunked_loops),
         "roll_loops": on_each(rolling.with_rolled_loops),

@@ -2,15 +2,12 @@
 
 Before:  for sweep in range((max(m, 0) + 255) // 256): ...
 After:   count = (max(m, 0) + 255) // 256;  for sweep in range(count): ...
-
-TVM would write each name out again, and then take seconds to simplify the result. So while its
-passes run, each value is held in a call that it takes to have effects.
 """
 
 import tvm_ffi
 from tvm import ir, tirx
 
-from dlhub._compiler.arithmetic.sealing import opaque
+from dlhub._compiler.arithmetic.names import named
 from dlhub._compiler.tir.aliases import Expr, Stmt
 from dlhub._compiler.tir.expressions import DIVISIONS, INDEX, constant, may_trap
 from dlhub._compiler.tir.nodes import (
@@ -23,9 +20,6 @@ from dlhub._compiler.tir.nodes import (
 )
 
 _COSTLY = (tirx.Min, tirx.Max, tirx.FloorDiv, tirx.LShift, tirx.RShift, ir.Call)
-ir.register_op_attr(_NAME := "dlhub.count", "TCallEffectKind", tirx.CallEffectKind.Opaque.value)
-ir.register_op_attr(_NAME, "TScriptPrinterName", _NAME)
-_HELD = ir.Op.get(_NAME)
 
 
 def with_named_counts(body: Stmt, sizes: set[Expr]) -> Stmt:
@@ -58,15 +52,3 @@ def with_named_counts(body: Stmt, sizes: set[Expr]) -> Stmt:
     kept = ((ir.Var, tirx.AllocBuffer), lambda node, _: node)
     body = tvm_ffi.structural_mutate(body, [(_COSTLY, visit), kept])
     return tirx.stmt_seq(*names.values(), body)
-
-
-def named(name: str, value: Expr) -> tirx.Bind:
-    """A name for an index, which TVM neither writes out again nor reasons about."""
-    return tirx.Bind(ir.Var(name, INDEX), ir.Call(_HELD, [value], ret_ty=INDEX))
-
-
-def released(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """`function` with each count's value out of its call, and still hidden from TVM's analyzer."""
-    return tvm_ffi.structural_map(
-        function, (ir.Call, lambda x: opaque(x.args[0]) if x.op.same_as(_HELD) else x)
-    )

@@ -12,9 +12,9 @@ from tvm.tirx.build import split_host_device_mods
 
 from dlhub._compiler.arithmetic import sums
 from dlhub._compiler.arithmetic.expansion import expanded
+from dlhub._compiler.arithmetic.names import released
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
 from dlhub._compiler.cuda.accesses import IS_COMPACT
-from dlhub._compiler.cuda.counts import released
 from dlhub._compiler.cuda.instructions import CudaInstructions
 from dlhub._compiler.cuda.thread_locals import with_locals_in_launches
 from dlhub._compiler.tir.aliases import Expr, TvmTarget

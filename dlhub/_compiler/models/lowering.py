@@ -8,8 +8,11 @@ from tvm.relax import transform
 from tvm.relax.backend import cpu_generic, cuda
 
 from dlhub._compiler.arithmetic.building import as_written
+from dlhub._compiler.cpu.schedule import chains as cpu_chains
+from dlhub._compiler.cuda.rules import chains as gpu_chains
 from dlhub._compiler.jobs import Job
 from dlhub._compiler.models import fusing, legalizing
+from dlhub._compiler.models.chains import with_chains_joined
 from dlhub._compiler.tir.aliases import Expr
 from dlhub._compiler.tir.nodes import is_gpu_scheduled, operation
 from dlhub._compiler.transforms import checks
@@ -29,6 +32,8 @@ def fused(job: Job, module: tvm.IRModule) -> tvm.IRModule:
         module = fusing.with_views_in_products(fusing.fused(module))
     else:
         module = fusing.fused(_with_lookups_alone(job.name, module))
+    if job.options.schedule or job.on_gpu:
+        module = with_chains_joined(module, (gpu_chains if job.on_gpu else cpu_chains).cut)
     return _apply(module, transform.RewriteDataflowReshape(), transform.DeadCodeElimination())
 
 

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 from tvm import tirx
 
 import dlhub
@@ -106,3 +107,21 @@ def test_random_chains(seed, monkeypatch):
     kernel = dlhub.jit(chain.function, target=TARGETS[seed % len(TARGETS)])
     for _ in range(3):
         assert_like_torch(kernel, chain.function, chain.arguments(), gradients=seed % 2 == 1)
+
+
+class _Attention(torch.nn.Module):
+    def forward(self, q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def test_a_models_attention_is_one_masked_chain(monkeypatch):
+    def inputs(n):
+        return tuple(map(torch.tensor, random_arrays((2, 4, n, 8), (2, 2, n, 8), (2, 2, n, 8))))
+
+    masks = []
+    monkeypatch.setattr(chains, "mask_of", lambda x: masks.append(mask_of(x)) or masks[-1])
+    sizes = [{2: torch.export.Dim("n", min=2, max=9000)}] * 3
+    model = dlhub.model(torch.export.export(_Attention(), inputs(9), dynamic_shapes=sizes))
+    for n in (2, 230):
+        torch.testing.assert_close(model(*inputs(n)), _Attention()(*inputs(n)))
+    assert [mask is not None for mask in masks] == [True]

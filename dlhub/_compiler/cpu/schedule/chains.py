@@ -5,13 +5,12 @@ small enough for a core's cache, and a task takes some of those of one point. Ot
 large, and all threads work on one at a time.
 """
 
-import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tvm import ir, tirx
 
+from dlhub._compiler.arithmetic.names import named
 from dlhub._compiler.arithmetic.sealing import opaque
 from dlhub._compiler.cpu.schedule.processor import Processor
 from dlhub._compiler.cpu.schedule.rules.registers import MAX_ROWS, PANEL
@@ -19,7 +18,7 @@ from dlhub._compiler.ir.combiners import Combiner
 from dlhub._compiler.ir.stages import Axis, Reduction, Stage, buffer_over, joint_extent
 from dlhub._compiler.ir.writing import at_one_point, local_buffer, looped
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
-from dlhub._compiler.tir.expressions import INDEX, constant, index, loads_in, same, simplified, uses
+from dlhub._compiler.tir.expressions import INDEX, constant, index, loads_in, simplified, uses
 from dlhub._compiler.tir.nodes import dtype_of
 from dlhub._compiler.transforms.chains.finding import Chain
 from dlhub._compiler.transforms.chains.masks import Mask, mask_of
@@ -70,22 +69,22 @@ def _pitch(length: Expr) -> Expr:
 
 
 def schedule(step: Pass, cpu: Processor, rules: Schedule) -> Stmt:
+    """What follows the pass's `names` and the allocation of its `scratch`."""
     mask = mask_of(step.tiles.chain)
-    nest = _on_trial(step, mask, cpu, rules) if mask else _Loops(step, cpu, rules, None).nest()
-    return tirx.stmt_seq(*step.names, nest)
+    return _on_trial(step, mask, cpu, rules) if mask else _Loops(step, cpu, rules, None).nest()
 
 
 def _on_trial(step: Pass, mask: Mask, cpu: Processor, rules: Schedule) -> Stmt:
     """Leave out what `mask` hides, and run again with all columns unless its claims hold."""
     windows = _Windows(step.tiles, mask.hides)
     is_done, attempt = local_buffer("is_done", "bool", 1), windows.attempt
-    proof = tirx.BufferStore(is_done, functools.reduce(tirx.And, mask.claims), [index(0)])
+    proof = mask.proof.checking(is_done[index(0)])
     trial = tirx.stmt_seq(
         _Loops(step, cpu, rules, windows).nest(),
         *windows.setting(is_done, attempt.var > 0),
         tirx.IfThenElse(
             tirx.Not(is_done[index(0)]),
-            tirx.stmt_seq(*_measuring(mask, step.tiles.chain, cpu, rules), *mask.names, proof),
+            tirx.stmt_seq(*_measuring(mask, step.tiles.chain, cpu, rules), *proof),
             None,
         ),
     )
@@ -179,31 +178,22 @@ class _Loops:
     ) -> None:
         self._step, self._tiles, self._windows = step, step.tiles, windows
         self._cpu, self._rules = cpu, rules
-        across = filter(step.tiles.chain.accumulates, step.stages)
-        self._sums = {stage: Accumulation.of(stage, step.tiles.apart) for stage in across}
+        self._private = set() if step.tiles.chain.passes[1:] else set(step.tiles.buffers.values())
         self._inside = cpu
         if step.tiles.apart:
-            self._inside = replace(cpu.one_thread, expects_vectors=not self._sums)
+            self._inside = replace(cpu.one_thread, expects_vectors=not step.accumulations)
 
     def nest(self) -> Stmt:
-        if self._tiles.apart:
-            return self._in_tasks()
-        tile = Axis.new("tile", self._tiles.count)
-        ends = [each.finishing(each.totals) for each in self._sums.values()]
-        return tirx.stmt_seq(
-            *self._starting(),
-            looped([tile], self._tile(tile.var)),
-            *(self._alone(end) for end in ends if not same(end.value, end.element)),
-        )
+        return self._in_tasks() if self._tiles.apart else self._step.in_turn(self._run, self._tile)
 
     def _in_tasks(self) -> Stmt:
         """A task takes every so many tiles, so that a mask leaves each about the same work."""
-        tiles, sums = self._tiles, list(self._sums.values())
+        tiles, sums = self._tiles, list(self._step.accumulations.values())
         count = tiles.count
         if sums:
             points = tirx.max(joint_extent(tiles.apart), 1)
             count = simplified(tirx.max(tirx.min((points + (_MIN_TASKS - 1)) // points, count), 1))
-        names = [] if constant(count) is not None else [tirx.Bind(ir.Var("parts", INDEX), count)]
+        names = [] if constant(count) is not None else [named("parts", count)]
         part = Axis.new("part", names[0].var if names else count)
         turns = (tiles.count - part.var + part.extent - 1) // part.extent
         turn = Axis.new("turn", turns if sums else 1)
@@ -218,7 +208,8 @@ class _Loops:
             lambda: [self._alone(each.finishing(each.totals)) for each in sums],
         )
         joins = _either(is_split, lambda: [*map(self._joining, sums, parts)], list)
-        task = tirx.stmt_seq(*self._starting(), body, *ends)
+        allocations = map(tirx.AllocBuffer, dict.fromkeys(tiles.buffers.values()))
+        task = tirx.stmt_seq(*allocations, *self._step.starting(self._run), body, *ends)
         return tirx.stmt_seq(
             *names,
             *(tirx.AllocBuffer(each.buffer) for each in parts if joins),
@@ -236,31 +227,21 @@ class _Loops:
         nest = self._rules([without_axes(stage, shared)], set(), self._cpu.one_thread)
         return looped(shared, nest, self._cpu.outer_loop)
 
-    def _starting(self) -> list[Stmt]:
-        sums = self._sums.values()
-        allocations = [tirx.AllocBuffer(buffer) for each in sums for buffer in each.scratch]
-        return [*allocations, *(self._alone(each.starting()) for each in sums)]
+    def _run(self, stages: Sequence[Stage]) -> Stmt:
+        return self._rules(stages, self._private, self._inside)
 
     def _alone(self, stage: Stage) -> Stmt:
-        return self._rules([without_axes(stage, self._tiles.apart)], set(), self._inside)
+        return self._run([without_axes(stage, self._tiles.apart)])
 
     def _tile(self, number: Expr) -> Stmt:
         names, blocks = self._tiles.blocks(number)
         if self._windows is None:
-            return tirx.stmt_seq(*names, self._stages(blocks))
-        column = self._tiles.chain.column
-        nest = self._windows.around(number, lambda block: self._stages(blocks | {column: block}))
-        return tirx.stmt_seq(*names, nest)
+            return tirx.stmt_seq(*names, self._step.on_tile(blocks, self._run))
 
-    def _stages(self, blocks: dict[Axis, Block]) -> Stmt:
-        tiles, step, nests = self._tiles, self._step, []
-        private = set() if tiles.chain.passes[1:] else set(tiles.buffers.values())
-        for is_repeated, run in itertools.groupby(step.stages, step.repeated.__contains__):
-            stages = [self._sums[s].adding() if s in self._sums else s for s in run]
-            nest = self._rules([tiles.within(s, blocks) for s in stages], private, self._inside)
-            nests.append(tirx.IfThenElse(tiles.count > 1, nest, None) if is_repeated else nest)
-        allocations = [tirx.AllocBuffer(b) for b in tiles.buffers.values() if tiles.apart]
-        return tirx.stmt_seq(*allocations, *nests)
+        def within(window: Block) -> Stmt:
+            return self._step.on_tile(blocks | {self._tiles.chain.column: window}, self._run)
+
+        return tirx.stmt_seq(*names, self._windows.around(number, within))
 
 
 def _either(

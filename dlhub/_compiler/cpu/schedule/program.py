@@ -40,7 +40,7 @@ def _sequence(body: Stmt, cpu: Processor) -> Stmt:
     nests = []
     for run, private in runs(steps, temporaries, partial(chains.cut, threads=cpu.threads)):
         if isinstance(run, Pass):
-            nests.append(chains.schedule(run, cpu, _in_order))
+            nests += [*run.names, chains.schedule(run, cpu, _in_order)]
             temporaries = temporaries | run.scratch
         else:
             nests += _nests(strips.with_strips(run, private, cpu), private, cpu)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tvm import ir, tirx
 
-from dlhub._compiler.cuda.counts import named
+from dlhub._compiler.arithmetic.names import named
 from dlhub._compiler.ir.stages import Axis, joint_extent
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.expressions import INDEX, constant, index, substituted, wide

@@ -1,5 +1,6 @@
 """The default schedule for a GPU: read the loops as stages, fuse them, and give each its rule."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import tvm_ffi
@@ -14,6 +15,7 @@ from dlhub._compiler.cuda.forms.reading import Form, forms_of
 from dlhub._compiler.cuda.forms.scans import Scan
 from dlhub._compiler.cuda.forms.sorts import Sort
 from dlhub._compiler.cuda.rules import (
+    chains,
     contraction,
     fallback,
     points,
@@ -26,9 +28,8 @@ from dlhub._compiler.cuda.rules import (
 )
 from dlhub._compiler.cuda.rules.launching import either
 from dlhub._compiler.ir.coalescing import coalesced, in_groups
-from dlhub._compiler.ir.nests import Opaque
+from dlhub._compiler.ir.nests import Opaque, Step
 from dlhub._compiler.ir.stages import StageKind
-from dlhub._compiler.ir.writing import with_temporaries
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.blocks import as_plain_loops
 from dlhub._compiler.tir.expressions import (
@@ -61,13 +62,15 @@ def scheduled(function: tirx.PrimFunc, capability: int, *, is_packed: bool) -> t
     steps, temporaries = with_narrow_temporaries(*steps_of(plain.body, is_math_cheap=True))
     if not all(_stands_alone(step) for step in steps if isinstance(step, Opaque)):
         return None
-    forms: list[Form] = []
-    for step in steps:
-        forms += forms_of(step, temporaries, is_packed=is_packed)
-    groups = grouped(absorbed(forms, temporaries), reduction.may_lead_group)
-    launches = [_launches(each, capability, is_packed) for each in groups]
-    body = _with_flat_arrays(with_temporaries(launches, temporaries))
-    body = with_named_counts(body, variables_in(plain.params) - set(buffers_in(plain.params)))
+
+    def rules(run: Sequence[Step], private: set[Buffer]) -> list[Stmt]:
+        forms = [form for step in run for form in forms_of(step, private, is_packed=is_packed)]
+        groups = grouped(absorbed(forms, private), reduction.may_lead_group)
+        return [_launches(each, capability, is_packed) for each in groups]
+
+    sizes = variables_in(plain.params) - set(buffers_in(plain.params))
+    body = _with_flat_arrays(chains.launches(steps, temporaries, sizes, rules))
+    body = with_named_counts(body, sizes)
     function = plain.with_body(body).with_attr({"s_tir": True, IS_COMPACT: True})
     return through(function, [tirx.transform.ConvertSSA()])
 

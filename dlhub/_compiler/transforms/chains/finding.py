@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from dlhub._compiler.ir.contraction import Contraction
 from dlhub._compiler.ir.nests import Opaque
 from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.tir.aliases import Buffer, Expr
@@ -249,7 +250,7 @@ class _Search:
             if stage in results or (stage.buffer in self._wide and stage.buffer in read):
                 needed.append(stage)
                 read |= stage.reads
-        return needed[::-1]
+        return _by_kind(needed[::-1])
 
     def _on_shared_axes(self, stage: Stage) -> Stage:
         shared = {own: a for own, a in zip(self._loops[stage], self._axes, strict=True) if own}
@@ -264,6 +265,19 @@ def on_axes(stage: Stage, axes: dict[Axis, Axis]) -> Stage:
 
     reduction = stage.reduction and replace(stage.reduction, axes=changed(stage.reduced))
     return replace(stage, axes=changed(stage.axes), reduction=reduction)
+
+
+def _by_kind(stages: Sequence[Stage]) -> list[Stage]:
+    """Each product as early as it can be, so that the stages between products are neighbours.
+
+    Of those, the ones that only a product reads come last.
+    """
+    levels: dict[Stage, int] = {}
+    for stage in stages:
+        level = max((n for other, n in levels.items() if other.buffer in stage.reads), default=0)
+        levels[stage] = level + (level + (Contraction.of(stage) is None)) % 2
+    read = {(buffer, levels[stage]) for stage in stages for buffer in stage.reads}
+    return sorted(stages, key=lambda s: (levels[s], (s.buffer, levels[s]) not in read))
 
 
 def _accesses(stage: Stage, buffer: Buffer) -> Iterator[Expr]:

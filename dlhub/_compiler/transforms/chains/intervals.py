@@ -11,12 +11,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from tvm import ir, tirx
+from tvm import tirx
 
 from dlhub._compiler.arithmetic.sealing import unsealed
 from dlhub._compiler.arithmetic.terms import like
+from dlhub._compiler.ir.writing import local_buffer
 from dlhub._compiler.tir.aliases import Expr, Stmt
 from dlhub._compiler.tir.dtypes import limits
+from dlhub._compiler.tir.expressions import distinct, index
 from dlhub._compiler.tir.nodes import (
     children,
     dtype_of,
@@ -72,7 +74,7 @@ class Intervals:
 
     def __init__(self, known: Callable[[Expr], Interval | None]) -> None:
         self._known = known
-        self.names: list[Stmt] = []  # what has to run before an end or a claim is used
+        self._stored: dict[Expr, Expr] = {}  # elements, and their values
         self.claims: list[Expr] = []
         self._found: dict[object, Interval] = {}
 
@@ -90,6 +92,16 @@ class Intervals:
         self.claims.append(_is_finite(total))
         return total
 
+    def checking(self, flag: Expr) -> list[Stmt]:
+        """The statements that set the element `flag` to whether all claims hold."""
+        buffers = dict.fromkeys(element.source for element in self._stored)
+        stores = [*self._stored.items(), (flag, tirx.const(True, "bool"))]
+        stores += [(flag, tirx.And(flag, claim)) for claim in distinct(self.claims)]
+        return [
+            *map(tirx.AllocBuffer, buffers),
+            *(tirx.BufferStore(x.source, value, x.indices) for x, value in stores),
+        ]
+
     def would_hold(self, values: Mapping[Expr, float]) -> bool:
         """Whether the claims hold if some loads have these values, and all other unknowns are 1."""
         known: dict[Expr, Any] = dict(values)
@@ -105,15 +117,18 @@ class Intervals:
             return function(*map(value, children(node))) if function else kind(known.get(node, 1))
 
         with np.errstate(all="ignore"):
-            for name in self.names:
-                known[name.var] = value(name.value)
+            for element, stored in self._stored.items():
+                known[element] = value(stored)
             return all(map(value, self.claims))
 
     def _named(self, interval: Interval) -> Interval:
-        if all(isinstance(end, tirx.FloatImm) and not math.isnan(end.value) for end in interval):
+        """It as stored. TVM would write out a name's value at each use, which doubles each time."""
+        is_plain = all(isinstance(x, tirx.FloatImm) and not math.isnan(x.value) for x in interval)
+        if is_plain or interval.low in self._stored:
             return interval
-        low, high = (ir.Var(name, interval.low.ty) for name in Interval._fields)
-        self.names += map(tirx.Bind, (low, high), interval)
+        ends = local_buffer("ends", dtype_of(interval.low), 2)
+        low, high = ends[index(0)], ends[index(1)]
+        self._stored |= {low: interval.low, high: interval.high}
         self.claims.append(tirx.LE(low, high))  # which no NaN is
         return Interval(low, high)
 

@@ -17,7 +17,7 @@ from dlhub._compiler.arithmetic.terms import like
 from dlhub._compiler.ir.combiners import Combiner
 from dlhub._compiler.ir.stages import Axis, Reduction, Stage, joint_extent
 from dlhub._compiler.ir.writing import local_buffer
-from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
+from dlhub._compiler.tir.aliases import Buffer, Expr
 from dlhub._compiler.tir.dtypes import working_dtype
 from dlhub._compiler.tir.expressions import (
     cast,
@@ -39,29 +39,28 @@ from dlhub._compiler.transforms.chains.intervals import (
     exactly,
 )
 
-_HIDDEN = -1e4  # what is added to a score to mask it is at most this
+HIDDEN = -1e4
+"""What is added to a score to mask it is at most this."""
 
 
 @dataclass(frozen=True)
 class Mask:
-    """Leaving out the elements where `hides` holds has changed nothing if the `claims` all hold.
+    """Leaving out the elements where `hides` holds changed nothing if the `proof`'s claims hold.
 
-    They need the `ranges` to be measured after the chain has run, and then the `names`.
+    They need the `ranges` to be measured after the chain has run.
     """
 
     hides: Expr
     ranges: list[Stage]
-    names: list[Stmt]
-    claims: list[Expr]
+    proof: Intervals
 
 
 def mask_of(chain: Chain) -> Mask | None:
     """The first of its masks whose claims hold for ordinary data. A causal one is tried first."""
     if chain.passes[1:] or not all(_keeps_to_its_column(s, chain) for s in chain.stages):
         return None
-    axes = {axis.var for axis in (*chain.rows, chain.column)}
     written = [stage.buffer for stage in chain.stages]
-    own = [a.var for s in chain.stages for a in (*s.axes, *s.reduced) if a.var not in axes]
+    own = _varying(chain) - {axis.var for axis in (*chain.rows, chain.column)}
     found = distinct(x for stage in chain.stages for x in _candidates(stage.value, chain))
     found = [x for x in found if uses(x, chain.column.var) and not uses(x, *written, *own)]
     for hides in sorted(found, key=lambda x: not uses(x, chain.rows[-1].var)):
@@ -71,6 +70,12 @@ def mask_of(chain: Chain) -> Mask | None:
         except UnboundedError:
             continue
     return None
+
+
+def _varying(chain: Chain) -> set[Expr]:
+    """The variables of its loops, and its accumulators."""
+    loops = {axis.var for stage in chain.stages for axis in (*stage.axes, *stage.reduced)}
+    return loops | {stage.reduction.accumulator for stage in chain.stages if stage.reduction}
 
 
 def _keeps_to_its_column(stage: Stage, chain: Chain) -> bool:
@@ -93,7 +98,7 @@ def _candidates(node: Expr, chain: Chain) -> Iterator[Expr]:
     if isinstance(node, tirx.Add) and is_float(node):
         for term in children(node):
             if isinstance(term.value if isinstance(term, tirx.Cast) else term, ir.TensorLoad):
-                yield tirx.LE(term, like(term, _HIDDEN))
+                yield tirx.LE(term, like(term, HIDDEN))
     for part in children(node):
         yield from _candidates(part, chain)
 
@@ -105,7 +110,7 @@ class _Proof:
         self._chain, self._hides = chain, hides
         self._facts = conjuncts(unsealed(hides))
         self._writers = {stage.buffer: stage for stage in chain.stages}
-        self._loops = {a.var for s in chain.stages for a in (*s.axes, *s.reduced)}
+        self._varying = _varying(chain)
         self._intervals = Intervals(self._known)
         self._measured: dict[Buffer, Interval] = {}
         self._ranges: list[Stage] = []
@@ -119,7 +124,7 @@ class _Proof:
                 intervals.claims.append(claim)
         if not intervals.would_hold(self._ordinary):
             return None
-        return Mask(self._hides, self._ranges, intervals.names, intervals.claims)
+        return Mask(self._hides, self._ranges, intervals)
 
     def _changes_nothing(self, stage: Stage) -> Expr:
         """That the terms which are left out of a reduction don't change its result."""
@@ -141,7 +146,11 @@ class _Proof:
         if not is_float(node):
             raise UnboundedError
         for fact in self._facts:
-            if isinstance(fact, tirx.LE) and same(fact.a, node) and not uses(fact.b, *self._loops):
+            if (
+                isinstance(fact, tirx.LE)
+                and same(fact.a, node)
+                and not uses(fact.b, *self._varying)
+            ):
                 return Interval(like(node, -math.inf), fact.b)
         if isinstance(node, ir.TensorLoad):
             if node.source in self._chain.wide:
@@ -152,7 +161,7 @@ class _Proof:
         for stage in self._chain.stages:
             if stage.reduction and node.same_as(stage.reduction.accumulator):
                 return self._total(stage, stage.reduction)
-        is_fixed = not uses(node, *self._loops) and not loads_in(node)
+        is_fixed = not uses(node, *self._varying) and not loads_in(node)
         return exactly(node) if is_fixed else None
 
     def _total(self, stage: Stage, reduction: Reduction) -> Interval:
@@ -167,7 +176,7 @@ class _Proof:
         axes = [Axis.new("i", wide(size)) for size in buffer.ty.shape]
         element = cast(tirx.BufferLoad(buffer, [axis.var for axis in axes]), working_dtype(dtype))
         shared = {axis.var for axis in (*self._chain.rows, self._chain.column)}
-        if uses(load, *self._loops - shared):
+        if uses(load, *self._varying - shared):
             high = self._reduced(axes, Combiner.MAX, tirx.abs(element), 1.0)
             ends = tirx.Mul(high, like(high, -1)), high
         else:

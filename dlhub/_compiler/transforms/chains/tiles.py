@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, cast
 
-from tvm import ir, tirx
+from tvm import tirx
 
+from dlhub._compiler.arithmetic.names import named
 from dlhub._compiler.ir.contraction import Contraction
 from dlhub._compiler.ir.nests import Step
 from dlhub._compiler.ir.stages import Axis, Reduction, Stage, buffer_over, joint_extent
+from dlhub._compiler.ir.writing import looped
 from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
 from dlhub._compiler.tir.expressions import (
-    INDEX,
     constant,
     index,
     product,
@@ -30,6 +31,9 @@ from dlhub._compiler.transforms.rows import parts_of
 
 _FEW_TIMES = 4  # its operands' size, up to which an array isn't worth computing twice
 
+Rules = Callable[[Sequence[Stage]], Stmt]
+"""A device's schedule for some stages in order."""
+
 
 class Block(NamedTuple):
     """The part of an axis that a tile has: `inner` runs along it, from `start`."""
@@ -42,7 +46,8 @@ class Tiles:
     """A chain's rows in tiles of at most `room` rows, which are numbered up to `count`.
 
     The axes `apart` are left to the device: a tile has one point of each, and their variables stay
-    free. `pitch` is how far apart the device wants a tile's rows, given their length.
+    free. `pitch` is how far apart the device wants a tile's rows, given their length. Without
+    `has_names`, the tiles' lengths and counts are written out wherever they are used.
     """
 
     def __init__(
@@ -51,19 +56,22 @@ class Tiles:
         room: Expr,
         apart: Sequence[Axis] = (),
         pitch: Callable[[Expr], Expr] = lambda length: length,
+        *,
+        has_names: bool = True,
     ) -> None:
         self.chain, self.apart = chain, tuple(apart)
-        self._lengths: dict[Axis, Expr] = {}
+        self.lengths: dict[Axis, Expr] = {}
         self._counts: dict[Axis, Expr] = {}
-        self.names: list[Stmt] = []  # what has to run before anything but `buffers` is used
-        shape = {}
+        self.names: list[Stmt] = []  # what has to run before anything else here is used
+        names = self.names if has_names else None
         for axis in reversed([axis for axis in chain.rows if axis not in apart]):
-            shape[axis] = simplified(tirx.max(tirx.min(axis.extent, room), 1))
-            length = self._lengths[axis] = _named("length", shape[axis], self.names)
+            length = simplified(tirx.max(tirx.min(axis.extent, room), 1))
+            length = self.lengths[axis] = _named("length", length, names)
             count = simplified((tirx.max(axis.extent, 0) + length - 1) // length)
-            self._counts[axis], room = _named("tiles", count, self.names), room // shape[axis]
+            self._counts[axis], room = _named("tiles", count, names), room // length
         self.count = simplified(product(self._counts.values()))
-        self.buffers = {buffer: self._buffer(buffer, shape, pitch) for buffer in chain.wide}
+        self.buffers = {buffer: self._buffer(buffer, pitch) for buffer in chain.wide}
+        self.buffers |= {new: self.buffers[old] for new, old in _successors(chain).items()}
 
     def _kept(self, buffer: Buffer) -> list[tuple[int, Axis | None]]:
         """The dimensions that a tile of a wide buffer has, each with the chain's axis along it."""
@@ -72,11 +80,9 @@ class Tiles:
         found = [(d, axes.get(d)) for d in range(len(buffer.ty.shape))]
         return [(d, axis) for d, axis in found if axis not in self.apart]
 
-    def _buffer(
-        self, whole: Buffer, lengths: dict[Axis, Expr], pitch: Callable[[Expr], Expr]
-    ) -> Buffer:
+    def _buffer(self, whole: Buffer, pitch: Callable[[Expr], Expr]) -> Buffer:
         kept = self._kept(whole)
-        shape = [lengths[a] if a in lengths else whole.ty.shape[d] for d, a in kept]
+        shape = [self.lengths[a] if a in self.lengths else whole.ty.shape[d] for d, a in kept]
         if kept[-1][1] is self.chain.column:
             shape[-1] = simplified(pitch(wide(shape[-1])))
         return tirx.decl_buffer(list(map(wide, shape)), dtype_of(whole), whole.name)
@@ -85,7 +91,7 @@ class Tiles:
         """Where a tile lies along each axis, after the statements that name those places."""
         names, blocks = list[Stmt](), {}
         cut = [axis for axis, count in self._counts.items() if constant(count) != 1]
-        for axis, length in self._lengths.items():
+        for axis, length in self.lengths.items():
             start, extent, count = index(0), axis.extent, tirx.max(self._counts[axis], 1)
             if axis in cut:
                 start = _named(
@@ -141,6 +147,36 @@ class Pass:
     def scratch(self) -> set[Buffer]:
         """The tiles' buffers, where one of each serves the whole chain."""
         return set() if self.tiles.apart else set(self.tiles.buffers.values())
+
+    @cached_property
+    def accumulations(self) -> "dict[Stage, Accumulation]":
+        across = filter(self.tiles.chain.accumulates, self.stages)
+        return {stage: Accumulation.of(stage, self.tiles.apart) for stage in across}
+
+    def starting(self, rules: Rules) -> list[Stmt]:
+        """What comes before the first tile."""
+        sums, apart = self.accumulations.values(), self.tiles.apart
+        allocations = [tirx.AllocBuffer(buffer) for each in sums for buffer in each.scratch]
+        return [*allocations, *(rules([without_axes(each.starting(), apart)]) for each in sums)]
+
+    def on_tile(self, blocks: dict[Axis, Block], rules: Rules) -> Stmt:
+        sums, nests = self.accumulations, []
+        for is_repeated, run in itertools.groupby(self.stages, self.repeated.__contains__):
+            stages = [sums[stage].adding() if stage in sums else stage for stage in run]
+            times = tirx.min(self.tiles.count - 1, 1) if is_repeated else 1
+            nest = rules([self.tiles.within(stage, blocks) for stage in stages])
+            nests.append(looped([Axis.new("again", times)], nest))
+        return tirx.stmt_seq(*nests)
+
+    def in_turn(self, rules: Rules, tile: Callable[[Expr], Stmt]) -> Stmt:
+        """One `tile` after another, each by its number, between the totals' start and end."""
+        number = Axis.new("tile", self.tiles.count)
+        ends = [each.finishing(each.totals) for each in self.accumulations.values()]
+        return tirx.stmt_seq(
+            *self.starting(rules),
+            looped([number], tile(number.var)),
+            *(rules([end]) for end in ends if not same(end.value, end.element)),
+        )
 
 
 @dataclass(frozen=True)
@@ -220,14 +256,16 @@ def _in_tiles(
         items, earlier = [], set[Stage]()
         for others, stages in zip(found.others, found.chain.passes, strict=False):
             repeated, names = earlier.intersection(stages), [] if earlier else tiles.names
-            items += [*others, Pass(tiles, _by_kind(stages), repeated, names)]
+            items += [*others, Pass(tiles, stages, repeated, names)]
             earlier.update(stages)
         items += found.others[-1]
         left.intersection_update(items)
     return items
 
 
-def within_budget(chain: Chain, elements: int, rows: int) -> Tiles | None:
+def within_budget(
+    chain: Chain, elements: int, rows: int, *, has_names: bool = True
+) -> Tiles | None:
     """Tiles with about so many `elements` in all, or at least so many `rows`. None if one will do.
 
     A chain of several passes stays in one tile unless it is several times larger than that, and
@@ -240,7 +278,7 @@ def within_budget(chain: Chain, elements: int, rows: int) -> Tiles | None:
         sizes = [product(map(wide, b.ty.shape)) for b in operands if b not in chain.wide]
         limit = tirx.max(sum(sizes, index(0)), elements) * _FEW_TIMES
         room = tirx.Select(total <= limit // length, tirx.max(total, 1), room)
-    tiles = Tiles(chain, simplified(room))
+    tiles = Tiles(chain, simplified(room), has_names=has_names)
     return None if constant(tiles.count) in (0, 1) else tiles
 
 
@@ -258,18 +296,35 @@ def without_axes(stage: Stage, axes: Collection[Axis]) -> Stage:
     return replace(stage, axes=tuple(axis for axis in stage.axes if axis not in axes))
 
 
-def _named(name: str, value: Expr, names: list[Stmt]) -> Expr:
-    """A constant as it is, or else a variable, whose definition is added to `names`."""
-    if constant(value) is not None:
+def _named(name: str, value: Expr, names: list[Stmt] | None) -> Expr:
+    """What stands for `value`. If that is a variable, its definition is added to `names`."""
+    if constant(value) is not None or names is None:
         return value
-    names.append(tirx.Bind(variable := ir.Var(name, INDEX), value))
-    return variable
+    names.append(named(name, value))
+    return names[-1].var
 
 
-def _by_kind(stages: Sequence[Stage]) -> list[Stage]:
-    """Each product as early as it can be, so that the stages between products are neighbours."""
-    levels: dict[Stage, int] = {}
-    for stage in stages:
-        level = max((n for other, n in levels.items() if other.buffer in stage.reads), default=0)
-        levels[stage] = level + (level + (Contraction.of(stage) is None)) % 2
-    return sorted(stages, key=levels.__getitem__)
+def _successors(chain: Chain) -> dict[Buffer, Buffer]:
+    """Wide buffers that can take over the memory of one that is no longer needed, and whose.
+
+    Those that no product uses are left out, since a device may keep just one row of each.
+    """
+    if chain.passes[1:]:
+        return {}
+    stages, found = chain.passes[0], dict[Buffer, Buffer]()
+    used = {b for stage in stages if Contraction.of(stage) for b in stage.reads | stage.writes}
+    held: list[Buffer] = []
+    for at, stage in enumerate(stages):
+        if (new := stage.buffer) not in chain.wide or new not in used:
+            continue
+        is_in_place = not stage.reduction and all(
+            same(list(x.indices), list(stage.indices)) for x in stage.loads if x.source in held
+        )
+        needed = {buffer for later in stages[at + is_in_place :] for buffer in later.reads}
+        for old in (old for old in held if old not in needed and dtype_of(old) == dtype_of(new)):
+            if chain.wide[old] == chain.wide[new] and same(old.ty.shape, new.ty.shape):
+                found[new] = found.get(old, old)
+                held.remove(old)
+                break
+        held.append(new)
+    return found
