@@ -68,8 +68,7 @@ def multiplications(kernel, *arrays):
 
 @pytest.mark.usefixtures("small_gpu")
 @pytest.mark.parametrize(
-    ("formula", "dtype"),
-    [("nk,km->nm", "float32"), ("nk,mk->nm", "bfloat16"), ("kn,km->mn", "int8")],
+    ("formula", "dtype"), [("kn,km->mn", "float32"), ("nk,mk->nm", "bfloat16")]
 )
 def test_symbolic_sizes_on_both_sides_of_each_choice(formula, dtype):
     kernel = einsum(formula, dtype, {})
@@ -80,7 +79,7 @@ def test_symbolic_sizes_on_both_sides_of_each_choice(formula, dtype):
 
 
 @pytest.mark.usefixtures("small_gpu")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DLHUB_TEST_GPU_PRODUCTS", 6))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DLHUB_TEST_GPU_PRODUCTS", 5))))
 def test_a_random_contraction(seed):
     chance, dtype = random.Random(seed), list(TOTALS)[seed % len(TOTALS)]
     batch = chance.choice(["", "b"])

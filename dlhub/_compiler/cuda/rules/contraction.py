@@ -165,7 +165,7 @@ def _in_tiles(product: _Product) -> Stmt:
         return tiles
     update = product.combiner.combine(product.reduction.accumulator, parts.element)
     whole = replace(stage, reduction=replace(product.reduction, axes=(part,), update=update))
-    totalling = either(part.extent > 1, lambda: points.schedule(whole), lambda: tirx.Evaluate(0))
+    totalling = either(part.extent > 1, lambda: points.schedule(whole))
     return tirx.stmt_seq(tirx.AllocBuffer(parts.buffer), tiles, totalling)
 
 
