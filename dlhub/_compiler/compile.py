@@ -25,7 +25,7 @@ from dlhub._compiler.linking import Part
 from dlhub._compiler.machine_code import Code
 from dlhub._compiler.models import lowering as graphs
 from dlhub._compiler.models.bytecode import Bytecode
-from dlhub._compiler.models.caller import caller
+from dlhub._compiler.models.caller import caller, with_proved_calls
 from dlhub._compiler.models.folding import folded
 from dlhub._compiler.models.packing import laid_out, with_packed_weights
 from dlhub._compiler.models.progress import Progress
@@ -169,6 +169,8 @@ def lower(job: Job, report: Callable[[str], None] = lambda stage: None) -> Lower
     if job.kind is JobKind.VM_MODEL:
         bytecode = Bytecode(job, laid_out(module, packed))
         return Lowered(after("write_bytecode", bytecode.kernels), build, bytecode=bytecode)
+    if not job.on_gpu:
+        module = with_proved_calls(name, module, job.entry)
     main, tensors = caller(name, module, job.entry, job.symbol, job.bounds)
     weights = [packed.get(identity(tensor), ModelWeight(tensor)) for tensor in tensors]
     return Lowered(graphs.kernels_of(module), build, after("write_caller", main), weights)

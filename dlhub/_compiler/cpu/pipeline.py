@@ -95,6 +95,7 @@ def _lowered(
         "roll_loops": on_each(rolling.with_rolled_loops),
         "mark_entry": tirx.transform.AnnotateEntryFunc(),
         "pack_arguments": tirx.transform.MakePackedAPI(),
+        "trust_caller": on_each(callers.without_proved_checks),
         "add_caller": lambda module: callers.with_caller(module, caller, host),
         "expand": lambda module: expanded(module, instructions),
         "define_math": on_each(functions.called_by),

@@ -10,12 +10,13 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed
-from dlhub._compiler.tir.aliases import Expr, TvmTarget
+from dlhub._compiler.tir.aliases import Expr, Stmt, TvmTarget
 from dlhub._compiler.tir.expressions import index
 from dlhub._compiler.tir.nodes import operation
 from dlhub._compiler.tir.rewrites import through
 
 IS_CALLER = "dlhub.is_caller"  # an attribute
+FITS_CALLS = "dlhub.fits_calls"  # another: only the caller calls it, with what it declares
 NAME = "the model"  # in the module and in messages. No other function's name has a space
 
 
@@ -34,6 +35,23 @@ def with_caller(
         packed = through(sealed(caller, is_float_sum), passes)
         module[NAME] = packed.with_attr(IS_CALLER, True)
     return module
+
+
+def without_proved_checks(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Drops those of a packed interface, which are most of a small kernel's code, if they hold."""
+    if not function.attrs.get(FITS_CALLS):
+        return function
+
+    def outside_the_body(statement: tirx.AttrStmt, mutator: tvm_ffi.StructuralMutator) -> Stmt:
+        is_body = statement.attr_key == "compute_scope"
+        return statement if is_body else mutator.default_mutate(statement)
+
+    callbacks = [
+        (tirx.AttrStmt, outside_the_body),
+        (tirx.AssertStmt, lambda _check, _: tirx.Evaluate(0)),
+        (ir.Expr, lambda value, _: value),
+    ]
+    return function.with_body(tvm_ffi.structural_mutate(function.body, callbacks))
 
 
 def with_typed_arrays(module: tvm.IRModule) -> tvm.IRModule:

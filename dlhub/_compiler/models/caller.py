@@ -17,12 +17,12 @@ import tvm
 from tvm import ir, relax, tirx
 
 from dlhub._base.errors import Error
-from dlhub._compiler.host.callers import array
+from dlhub._compiler.host.callers import FITS_CALLS, array
 from dlhub._compiler.host.heap import ON_HEAP
 from dlhub._compiler.models.weights import HostTensor, identity
 from dlhub._compiler.tir.aliases import Buffer, Expr, IrNode, Stmt
-from dlhub._compiler.tir.expressions import index
-from dlhub._compiler.tir.nodes import find, operation
+from dlhub._compiler.tir.expressions import are_equal, constant, index, substituted
+from dlhub._compiler.tir.nodes import dtype_of, find, is_buffer, operation
 from dlhub._compiler.transforms.checks.refusals import escaped, formatted
 from dlhub._kernels.models.bounds import out_of_bounds
 from dlhub._libraries.manifest import Record
@@ -77,6 +77,48 @@ def caller(
     )
     function = tirx.PrimFunc([*inputs, *outputs, addresses], body)
     return function.with_attr("global_symbol", symbol), list(weights.values())
+
+
+def with_proved_calls(name: str, module: tvm.IRModule, entry: str) -> tvm.IRModule:
+    """Marks each kernel whose calls all pass what it declares, whatever the sizes are."""
+    fits: dict[ir.GlobalVar, bool] = {}
+    for kernel, arguments in _Graph(name, module[entry]).calls:
+        fits[kernel] = fits.get(kernel, True) and _fit(arguments, module[kernel].params)
+    kernels = [each for _, each in module.functions_items() if isinstance(each, tirx.PrimFunc)]
+    called_by_others = set(find(kernels, ir.GlobalVar))
+    for kernel in fits:
+        if fits[kernel] and kernel not in called_by_others:
+            module[kernel] = module[kernel].with_attr(FITS_CALLS, True)
+    return module
+
+
+def _fit(arguments: Sequence[_Array | Expr], parameters: Sequence[Expr]) -> bool:
+    if len(arguments) != len(parameters):
+        return False
+    sizes: list[tuple[Expr, Expr]] = []  # each as it is declared, and as it is passed
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        if not isinstance(argument, _Array):
+            if is_buffer(parameter) or not dtype_of(parameter) == dtype_of(argument) == "int64":
+                return False
+            sizes.append((parameter, argument))
+        elif _takes(parameter, argument.type):
+            sizes += zip(parameter.ty.shape, argument.type.shape.values, strict=True)
+        else:
+            return False
+    values = {declared: passed for declared, passed in sizes if isinstance(declared, ir.Var)}
+    return all(dtype_of(each) == "int64" for each in [*values, *values.values()]) and all(
+        are_equal(substituted(declared, values), passed) for declared, passed in sizes
+    )
+
+
+def _takes(parameter: Expr, array: relax.TensorType) -> bool:
+    """Whether it is a packed buffer of that dtype and rank."""
+    return (
+        is_buffer(parameter)
+        and (dtype_of(parameter), len(parameter.ty.shape)) == (str(array.dtype), array.ndim)
+        and not parameter.ty.strides
+        and constant(parameter.ty.elem_offset) == 0
+    )
 
 
 class _Graph:

@@ -29,7 +29,8 @@ class ImportShortcut:
     """
 
     def __init__(self, description: object, sources: Sequence[Callable[[], object]]) -> None:
-        self._sources, self._digests = sources, [weights.digest(each()) for each in sources]
+        self._sources = sources
+        self._digests = self._hashed()
         self._key = keys.step_key(None, "import", description, self._digests)
 
     def find(self) -> tvm.IRModule | None:
@@ -40,15 +41,18 @@ class ImportShortcut:
 
     def record(self, module: tvm.IRModule) -> tvm.IRModule:
         """Gives the module as `find` will, so that the next step's key is the same both times."""
-        if self._digests != [weights.digest(each()) for each in self._sources]:
-            return module  # another thread is training it, so the module may have other weights
         graph, tensors = weights.without_weights(module)
         known = {digest: position for position, digest in enumerate(self._digests)}
         positions = [known.get(weights.digest(tensor)) for tensor in tensors]
+        if None in positions and self._digests != self._hashed():
+            return module  # another thread is training it, so the module may have other weights
         if (stored := _stored(tensors, positions)) is not None:
             keep(self._key, (graph, stored))
         found = recall(self._key)
         return weights.with_weights(found[0], tensors) if found and found[1] == stored else module
+
+    def _hashed(self) -> list[bytes]:
+        return [weights.digest(each()) for each in self._sources]
 
     def _restored(self, stored: Stored) -> HostTensor:
         if isinstance(stored.content, bytes):
