@@ -49,6 +49,12 @@ def test_one_variant_serves_every_size():
         assert kernel.specialize(v) is kernel.specialize(np.ones(5, "float32"))
 
 
+def test_an_identity_matrix_has_any_size():
+    kernel = dlhub.jit(lambda v: np.eye(v.shape[0]))
+    for n in (3, 13):
+        assert_like_numpy(kernel(np.ones(n)), np.eye(n))
+
+
 def test_a_half_type_is_computed_in_float32_and_rounded_at_casts_and_outputs():
     x = np.array([1, 256], ml_dtypes.bfloat16)
     kept, cast = dlhub.jit(lambda x: (x + 1.0 - x, (x + 1).astype(x.dtype) - x))(x)

@@ -29,7 +29,9 @@ def with_scalar_addresses(store: Stmt) -> Stmt:
         tirx.BufferStore(store.buffer, tirx.Shuffle([vector], [lane]), [place])
         for lane, place in enumerate(places)
     )
-    return tirx.stmt_seq(tirx.Bind(vector, store.value), *each)
+    # TVM's analyzer fails on a name for a cast of a comparison, and doesn't look into a shuffle.
+    value = tirx.Shuffle([store.value], list(range(len(places))))
+    return tirx.stmt_seq(tirx.Bind(vector, value), *each)
 
 
 def _places(position: Expr) -> list[Expr]:

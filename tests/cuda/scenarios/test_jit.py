@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 from stand_in.frameworks import cupys
+from tvm import topi
 
 import dlhub
 from dlhub._kernels.kernel import core_of
@@ -50,6 +51,12 @@ def test_a_random_function_has_numpys_values_and_torchs_gradients(seed):
         np.testing.assert_allclose(
             wanted, np.broadcast_to(found.get(position, 0), wanted.shape), rtol=1e-9, atol=1e-9
         )
+
+
+def test_a_te_kernel_is_called():
+    totals = dlhub.kernel(lambda x: topi.cumsum(x * 2, 1))
+    found = dlhub.jit(lambda x: totals(x[1:]) + 1)(cupys.array(ARRAYS["x"]))
+    assert_like_numpy(found.get(), (ARRAYS["x"][1:] * 2).cumsum(1) + 1)
 
 
 def test_a_negative_power_is_reported_with_the_result():
