@@ -53,9 +53,9 @@ def _cross_entropy(xp: Any, x: Any, w: Any, labels: Any) -> Any:
 
 
 def _kernel_sums(xp: Any, a: Any, b: Any) -> Any:
-    """A Gaussian kernel's total over each row, and its largest in each column."""
+    """A Gaussian kernel's totals over each row and over each column."""
     near = xp.exp(-((a[:, None] - b) ** 2).sum(-1))
-    return near.sum(1) + xp.amax(near, 0).mean()
+    return near.sum(1) + xp.sqrt(near.sum(0) + 1).mean()
 
 
 def _workload(function: Function, in_torch: Function, inputs: str, **sizes: int) -> Traced:

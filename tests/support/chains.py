@@ -52,8 +52,9 @@ def squared_distances(a, b):
     return ((a[..., :, None, :] - b[..., None, :, :]) ** 2).sum(-1)
 
 
-def column_softmax(a, b):
-    return softmax(-squared_distances(a, b), 0) @ b
+def mutual_softmax(a, b):
+    scores = -squared_distances(a, b)
+    return softmax(scores, 0) * softmax(scores, 1) @ b
 
 
 class RandomChain:

@@ -19,9 +19,10 @@ from dlhub._compiler.tir.blocks import as_plain_loops
 from dlhub._compiler.tir.expressions import (
     constant,
     index,
+    loads_in,
+    replaced,
     simplified,
     substituted,
-    with_loads,
 )
 from dlhub._compiler.tir.nodes import dtype_of, find, is_gpu_scheduled, operation
 from dlhub._compiler.transforms.chains.finding import Chain
@@ -168,5 +169,6 @@ def _with_mask_values(kernel: tirx.PrimFunc, arguments: Sequence[Expr]) -> tirx.
             number = float(argument.value.numpy().item())
             if number <= HIDDEN:
                 value = tirx.const(number, dtype_of(buffer))
-                kernel = kernel.with_body(with_loads(kernel.body, buffer, lambda _, x=value: x))
+                changes = [(load, value) for load in loads_in(kernel.body, buffer)]
+                kernel = kernel.with_body(replaced(kernel.body, changes))
     return kernel

@@ -29,14 +29,14 @@ from dlhub._compiler.tir.nodes import dtype_of, find
 def without_counting(statements: Sequence[Stmt], scratch: Collection[Buffer]) -> list[Stmt]:
     """`statements`, in which an element of `arange(n)` is its own index."""
     done = list(statements)
-    for at, statement in enumerate(statements):
-        if (found := _counting(statement)) is None or found[0] not in scratch:
+    for at in range(len(done)):  # a copy of one becomes one in turn
+        if (found := _counting(done[at])) is None or found[0] not in scratch:
             continue
         buffer, dimension = found
         others = [*done[:at], *done[at + 1 :]]
         if not any(store.buffer.same_as(buffer) for store in find(others, tirx.BufferStore)):
             done[at + 1 :] = [_counted(later, buffer, dimension) for later in done[at + 1 :]]
-    return done
+    return [*map(_from_start, done)]
 
 
 def _counting(statement: Stmt) -> tuple[Buffer, int] | None:
@@ -50,18 +50,19 @@ def _counting(statement: Stmt) -> tuple[Buffer, int] | None:
 
 
 def _counted(statement: Stmt, buffer: Buffer, dimension: int) -> Stmt:
-    new = with_loads(statement, buffer, lambda load: load.indices[dimension].astype(INDEX))
-    if new.same_as(statement):
-        return statement
-    counts = {loop.loop_var for loop in find(new, tirx.For) if constant(loop.min) == 0}
+    return with_loads(statement, buffer, lambda load: load.indices[dimension].astype(INDEX))
 
-    def from_start(choice: Expr) -> Expr:
-        """An index counts from the end if it is negative, which a loop's never is."""
+
+def _from_start(statement: Stmt) -> Stmt:
+    """An index counts from the end if it is negative, which a loop's never is."""
+    counts = {loop.loop_var for loop in find(statement, tirx.For) if constant(loop.min) == 0}
+
+    def chosen(choice: Expr) -> Expr:
         test = choice.condition
         is_never = isinstance(test, tirx.LT) and test.a in counts and constant(test.b) == 0
         return choice.false_value if is_never else choice
 
-    return tvm_ffi.structural_map(new, (tirx.Select, from_start))
+    return tvm_ffi.structural_map(statement, (tirx.Select, chosen))
 
 
 def as_map(nest: Nest | Opaque, earlier: Sequence[Step]) -> tuple[Stage, Stage] | None:

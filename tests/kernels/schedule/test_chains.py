@@ -2,6 +2,9 @@
 
 import os
 import random
+import re
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,6 +30,20 @@ def causal():
 def test_causal_attention_and_its_gradients(causal, heads, rows, columns):
     arrays = random_arrays((heads, rows, 20), (heads, columns, 20), (heads, columns, 7))
     assert_like_torch(causal, attention(MASKS["causal"]), arrays)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
+def test_the_scores_are_never_whole(causal):
+    def peak():
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    dlhub.set_num_threads(2)
+    programs.with_gradients(causal, random_arrays((2, 30, 20), (2, 31, 20), (2, 31, 7)))
+    arrays = random_arrays((2, 5000, 20), (2, 4000, 20), (2, 4000, 7))
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    programs.with_gradients(causal, arrays)
+    assert peak() - before < 40 << 20  # one array of scores has 153 MiB
 
 
 def test_threads_change_no_bit(causal):
@@ -81,22 +98,32 @@ def test_nothing_beside_the_arrays_is_touched(causal):
         np.testing.assert_array_equal(found, expected)
 
 
-def test_linear_cross_entropy():
+@pytest.fixture
+def passes(monkeypatch):
+    """The passes of all the chains that are scheduled."""
+    found, schedule = [], chains.schedule
+    monkeypatch.setattr(chains, "schedule", lambda x, *rest: found.append(x) or schedule(x, *rest))
+    return found
+
+
+def test_linear_cross_entropy(passes):
     x, w = random_arrays((500, 6), (9000, 6))
     labels = np.random.default_rng(0).integers(-9000, 9000, 500)
     kernel = dlhub.jit(programs.linear_cross_entropy)
     assert_like_torch(kernel, programs.linear_cross_entropy, [x, w, labels])
+    assert len(passes) == 2  # forward and backward
     labels[-1] = 9000
     with pytest.raises(dlhub.ArgumentError, match="9000"):
         kernel(x, w, labels)
 
 
-def test_a_chain_of_several_passes(monkeypatch):
+def test_a_chain_of_several_passes(passes, monkeypatch):
     monkeypatch.setattr(chains, "SHARED_ELEMENTS", 1000)
-    kernel = dlhub.jit(programs.column_softmax)
+    kernel = dlhub.jit(programs.mutual_softmax)
     for rows, columns in [(5, 9), (500, 300)]:  # one tile, and three
         arrays = random_arrays((rows, 3), (columns, 3))
-        assert_like_torch(kernel, programs.column_softmax, arrays, gradients=False)
+        assert_like_torch(kernel, programs.mutual_softmax, arrays, gradients=False)
+    assert len(passes) == 3
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DLHUB_TEST_CHAINS", 1))))
