@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from tvm import ir, s_tir, tirx
 
+from dlhub._compiler.analysis.ranges import Ranges
 from dlhub._compiler.arithmetic.sealing import unsealed
 from dlhub._compiler.arithmetic.terms import like
 from dlhub._compiler.ir.combiners import Combiner
@@ -35,7 +36,8 @@ from dlhub._compiler.tir.expressions import (
     uses,
     wide,
 )
-from dlhub._compiler.tir.nodes import dtype_of, find, operation
+from dlhub._compiler.tir.nodes import dtype_of, find, operation, sizes_in
+from dlhub._compiler.tir.scopes import Guard, Scope
 from dlhub._compiler.transforms.fusion import with_starts_joined
 
 _MIN_TERMS = 4  # for each tap. Fewer don't repay storing their sum
@@ -87,18 +89,21 @@ def _factored(stage: Stage, maps: Mapping[Buffer, Stage]) -> list[Stage]:
         return []
     assert stage.reduction
     assert stage.reduction.combination
-    skipping, product = _unwrapped(stage.reduction.combination[1], {})
+    loops = (*stage.axes, *stage.reduced)
+    skipping, product = _unwrapped(stage.reduction.combination[1], {}, loops)
     if not isinstance(product, tirx.Mul):
         return []
     for spread, weight in ((product.a, product.b), (product.b, product.a)):
-        zeroing, value = _unwrapped(spread, maps)
+        zeroing, value = _unwrapped(spread, maps, loops)
         conditions = [*skipping, *zeroing]
         if not (skipping and zeroing) and _tests_a_grid(conditions) and len(loads_in(value)) == 1:
             return _stages(stage, conditions, value, weight, multiplies_zeros=bool(zeroing))
     return []
 
 
-def _unwrapped(value: Expr, maps: Mapping[Buffer, Stage]) -> tuple[list[Expr], Expr]:
+def _unwrapped(
+    value: Expr, maps: Mapping[Buffer, Stage], loops: tuple[Axis, ...]
+) -> tuple[list[Expr], Expr]:
     """The conditions without which `value` is 0, outermost first, and what it is with them."""
     conditions: list[Expr] = []
     while True:
@@ -110,9 +115,17 @@ def _unwrapped(value: Expr, maps: Mapping[Buffer, Stage]) -> tuple[list[Expr], E
             inner = substituted(source.value, {k: v for k, v in pairs if isinstance(k, ir.Var)})
             if operation(inner) != "if_then_else" or not is_constant(unsealed(inner.args[2]), 0):
                 return conditions, value
+            if not _is_inside(value, Scope((*loops, *map(Guard, conditions)))):
+                return conditions, value  # its index has yet to be checked
             value = inner
         else:
             return conditions, value
+
+
+def _is_inside(load: Expr, scope: Scope) -> bool:
+    ranges = Ranges(size for size in sizes_in(load) if isinstance(size, ir.Var))
+    pairs = zip(load.indices, map(wide, load.source.ty.shape), strict=True)
+    return all(ranges.proves(test, scope) for at, size in pairs for test in (at >= 0, at < size))
 
 
 def _stages(

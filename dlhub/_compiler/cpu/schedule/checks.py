@@ -84,7 +84,7 @@ def _whole_array(
 ) -> Stmt | None:
     """Rows of any length are slow to go through, but they all lie in one array."""
     fails, variables = frames[-1].condition, [loop.loop_var for loop in loops]
-    if not loads_in([loop.extent for loop in loops]) or may_trap(fails):
+    if not uses(loads_in([loop.extent for loop in loops]), *variables) or may_trap(fails):
         return None
     moving = [load for load in loads_in(fails) if uses(load, loops[-1].loop_var)]
     for load in moving[-1:]:

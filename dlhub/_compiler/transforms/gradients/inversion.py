@@ -277,7 +277,7 @@ def _pinned(term: Term) -> Term | None:
             loops = {
                 loop: extent for loop, extent in term.loops.items() if not loop.same_as(test.a)
             }
-            guards = (inside, *(each for each in term.guards if not each.condition.same_as(test)))
+            guards = tuple(inside if each.condition.same_as(test) else each for each in term.guards)
             return replace(term, guards=guards).substituted({test.a: test.b}, loops)
     return None
 
