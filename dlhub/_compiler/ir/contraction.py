@@ -35,11 +35,11 @@ class Contraction:
 
     def _fills_vectors(self, stage: Stage) -> bool:
         """Whether its columns are all there is to their side, or lie next to each other."""
-        if self.column is stage.axes[-1] and (constant(self.column.extent) or 0) >= _WIDE:
-            return True
         beside = [a for a in stage.axes if a not in self.rows and not uses(self.scalars, a.var)]
         steps = {step_of(load, self.column.var) for load in loads_in(self.vectors)}
-        return beside == [self.column] or steps <= {0, 1}
+        # So do enough channels that the output has last. A strided image's pixels are no channels.
+        is_last = self.column is stage.axes[-1] and (constant(self.column.extent) or 0) >= _WIDE
+        return beside == [self.column] or steps <= {0, 1} or (is_last and steps.isdisjoint({2, 3}))
 
 
 def _with_column(stage: Stage, column: Axis) -> Contraction | None:

@@ -218,3 +218,13 @@ def test_sampling_computes_its_places_outside_the_channels():
         assert_as_written(
             kernel, lambda x, p: x[:, np.clip(p // 1, 0, 10).astype(int)] * p, [image, places]
         )
+
+
+def test_a_transposed_convolution_that_reads_past_its_padding_is_refused():
+    x, w = te.placeholder((8, 5)), te.placeholder((8, 16, 3))
+    spread = topi.nn.dilate(x, [1, 2])
+    c, k = te.reduce_axis((0, 8)), te.reduce_axis((0, 3))
+    y = te.compute((16, 9), lambda o, i: te.sum(spread[c, i + k] * w[c, o, k], [c, k]))
+    kernel = dlhub.kernel(te.create_prim_func([x, w, y]))
+    with pytest.raises(dlhub.ArgumentError, match="below 9"):
+        kernel(np.ones((8, 5), np.float32), np.ones((8, 16, 3), np.float32))
