@@ -220,6 +220,26 @@ def test_sampling_computes_its_places_outside_the_channels():
         )
 
 
+def test_sampling_has_a_gradient():
+    def sampled(image, places):
+        def element(c, i):
+            low = te.floor(places[i])
+            first, part = low.astype("int64"), places[i] - low
+            return image[c, first] * (1.0 - part) + image[c, first + 1] * part
+
+        return te.compute((image.shape[0], places.shape[0]), element)
+
+    def oracle(image, places):
+        first, part = places.floor().long(), places - places.floor()
+        return image[:, first] * (1 - part) + image[:, first + 1] * part
+
+    kernel = dlhub.kernel(sampled, "image: T[c, w], places: T[n]")
+    places = torch.linspace(0.1, 9.7, 21, dtype=torch.float64).requires_grad_()
+    assert_same_with_gradients(kernel, oracle, random(19, 11), places)
+    with pytest.raises(dlhub.ArgumentError, match="got 10"):
+        kernel(random(19, 10), places)
+
+
 def test_a_transposed_convolution_that_reads_past_its_padding_is_refused():
     x, w = te.placeholder((8, 5)), te.placeholder((8, 16, 3))
     spread = topi.nn.dilate(x, [1, 2])

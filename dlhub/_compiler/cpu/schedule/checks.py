@@ -8,14 +8,17 @@ Before:  for i in range(n):             After:  for i in range(n):
 The first loop has no exit, so LLVM runs it in vectors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
+from dlhub._compiler.analysis.dependences import is_transparent
 from dlhub._compiler.analysis.linear import margin, slope
-from dlhub._compiler.ir.stages import Axis
+from dlhub._compiler.ir.nests import Opaque, Step
+from dlhub._compiler.ir.stages import Axis, Stage
 from dlhub._compiler.ir.writing import local_buffer, looped
-from dlhub._compiler.tir.aliases import Expr, Stmt
+from dlhub._compiler.tir.aliases import Buffer, Expr, Stmt
+from dlhub._compiler.tir.dtypes import INDEX_TYPES
 from dlhub._compiler.tir.expressions import (
     conjuncts,
     distinct,
@@ -27,21 +30,56 @@ from dlhub._compiler.tir.expressions import (
     uses,
     wide,
 )
-from dlhub._compiler.tir.nodes import operation
+from dlhub._compiler.tir.nodes import dtype_of, operation
 
 
-def screened(nest: Stmt) -> Stmt | None:
-    """None unless `nest` does nothing but refuse the call for some elements of arrays."""
+def with_checks_first(steps: Sequence[Step]) -> list[Step]:
+    """Checks and the maps that compute indices, as early as can be, so that they part nothing."""
+    checks = {step for step in steps if isinstance(step, Opaque) and _frames(step.statement)}
+    done, floor = list[Step](), 0  # nothing moves before `floor`
+    for step in steps:
+        at = len(done)
+        if step in checks or (checks and _computes_indices(step)):
+            written = set() if step in checks else step.writes
+            while at > floor and _may_follow(done[at - 1], step.reads, written):
+                at -= 1
+            floor = at + 1
+        done.insert(at, step)
+    return done
+
+
+def _computes_indices(step: Step) -> bool:
+    return isinstance(step, Stage) and not step.reduction and dtype_of(step.buffer) in INDEX_TYPES
+
+
+def _may_follow(step: Step, read: set[Buffer], written: set[Buffer]) -> bool:
+    """Whether `step` does the same after something that reads and writes these buffers."""
+    is_plain = isinstance(step, Stage) or (
+        isinstance(step.statement, tirx.For) and is_transparent(step.statement)
+    )
+    return is_plain and step.writes.isdisjoint(read | written) and step.reads.isdisjoint(written)
+
+
+def _frames(nest: Stmt) -> list[Stmt]:
+    """The loops and conditions of a nest that does nothing but refuse the call. Else nothing."""
     frames, node = list[Stmt](), nest
     while isinstance(node, tirx.For) or (isinstance(node, tirx.IfThenElse) and not node.else_case):
         frames.append(node)
         node = node.body if isinstance(node, tirx.For) else node.then_case
     last = tirx.stmt_list(node)[-1]
     raises = isinstance(last, tirx.Evaluate) and operation(last.value) == "tvm_throw_last_error"
-    if not raises or not isinstance(test := frames[-1], tirx.IfThenElse):
-        return None
+    return frames if raises and frames and isinstance(frames[-1], tirx.IfThenElse) else []
+
+
+def screened(nest: Stmt) -> Stmt | None:
+    """None unless `nest` is a check of some elements of arrays."""
+    frames = _frames(nest)
     loops = [frame for frame in frames if isinstance(frame, tirx.For)]
-    if not loops or not loads_in(test.condition) or any(loop.step is not None for loop in loops):
+    if (
+        not loops
+        or not loads_in(frames[-1].condition)
+        or any(loop.step is not None for loop in loops)
+    ):
         return None
     flag = local_buffer("is_wrong", "int32", 1)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tvm import tirx
 
 from dlhub._compiler.cpu.schedule import lanes, slices
+from dlhub._compiler.cpu.schedule.checks import with_checks_first
 from dlhub._compiler.cpu.schedule.inlining import with_operands_inlined
 from dlhub._compiler.cpu.schedule.processor import MIN_LANES, Processor
 from dlhub._compiler.cpu.schedule.searches import as_reductions
@@ -42,7 +43,8 @@ def with_strips(given: Sequence[Step], temporaries: set[Buffer], cpu: Processor)
     """The steps, with each such loop and the neighbours that can join it as one `Scheduled`."""
     if all(isinstance(step, Stage) for step in given):
         return list(given)
-    steps = with_operands_inlined([x for step in given for x in as_reductions(step)], temporaries)
+    steps = [part for step in with_checks_first(given) for part in as_reductions(step)]
+    steps = with_operands_inlined(steps, temporaries)
     at = 0
     while at < len(steps):
         best = None

@@ -38,12 +38,17 @@ class Dataflow:
     obstacles: dict[Step, tuple[str, Stmt]] = field(default_factory=dict)  # why, and where
     ahead: set[Buffer] = field(default_factory=set)  # histories that earlier steps may read
     constants: dict[Buffer, Expr] = field(default_factory=dict)  # buffers that hold one value
+    places: dict[object, Expr] = field(default_factory=dict)  # loads of stored indices, by form
     statement: Stmt = None  # the one that new stages come from
 
     def extended(self) -> "Dataflow":
         """A copy to add stages to."""
         return replace(
-            self, steps=list(self.steps), constants=dict(self.constants), ahead=set(self.ahead)
+            self,
+            places=dict(self.places),
+            steps=list(self.steps),
+            constants=dict(self.constants),
+            ahead=set(self.ahead),
         )
 
     def load(self, source: Expr, indices: Sequence[Expr]) -> Expr:

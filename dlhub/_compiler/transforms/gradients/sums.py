@@ -15,16 +15,25 @@ from dlhub._compiler.analysis.ranges import proves
 from dlhub._compiler.arithmetic.terms import like
 from dlhub._compiler.tir.aliases import Buffer, Expr
 from dlhub._compiler.tir.expressions import (
+    distinct,
     index,
     is_constant,
     loads_in,
     may_trap,
+    replaced,
     same,
     simplified,
     simplifier,
     uses,
 )
-from dlhub._compiler.tir.nodes import dtype_of, find, is_float, operation, scalars_in
+from dlhub._compiler.tir.nodes import (
+    dtype_of,
+    find,
+    is_float,
+    operation,
+    scalars_in,
+    structural_key,
+)
 from dlhub._compiler.tir.scopes import Guard
 from dlhub._compiler.transforms.gradients.dataflow import Dataflow
 from dlhub._compiler.transforms.gradients.inversion import gathered
@@ -43,6 +52,7 @@ def summed(flow: Dataflow, name: str, axes: Loops, term: Term) -> Expr:
     term = term.without_unit_loops()
     if term.ragged:  # no array can hold a value for each of its iterations
         return _gathered_or_scattered(flow, name, axes, _ragged_first(term))
+    term = _with_places_stored(flow, term)
     indexed = scalars_in(term.indices)
     over = {loop: extent for loop, extent in term.loops.items() if loop not in indexed}
     kept = _in_storage_order(term)
@@ -56,6 +66,22 @@ def summed(flow: Dataflow, name: str, axes: Loops, term: Term) -> Expr:
     elif not over and not term.guards and (found := _as_convolution(flow, name, axes, term)):
         return found[0]
     return _gathered_or_scattered(flow, name, axes, term)
+
+
+def _with_places_stored(flow: Dataflow, term: Term) -> Term:
+    """An index that is computed from floats, as in sampling, is computed once for all the terms."""
+    changes = []
+    positions = [*term.indices, *(i for load in loads_in(term.value) for i in load.indices)]
+    for position in distinct(positions) if loads_in(positions) else ():
+        loads, used = loads_in(position), scalars_in(position)
+        axes = {loop: extent for loop, extent in term.loops.items() if loop in used}
+        if not any(map(is_float, loads)) or len(axes) == len(term.loops) or may_trap(position):
+            continue
+        if not flow.ahead and all(_is_inside(load, axes) for load in loads):
+            if (key := structural_key([position, *axes.values()])) not in flow.places:
+                flow.places[key] = flow.load(flow.define("places", axes, position), list(axes))
+            changes.append((position, flow.places[key]))
+    return term.mapped(lambda each: replaced(each, changes)) if changes else term
 
 
 def _ragged_first(term: Term) -> Term:

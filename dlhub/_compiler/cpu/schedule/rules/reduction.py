@@ -12,7 +12,7 @@ from dlhub._compiler.ir.combiners import Combiner
 from dlhub._compiler.ir.stages import Axis, Reduction, Stage, joint_extent
 from dlhub._compiler.ir.writing import local_buffer, looped
 from dlhub._compiler.tir.aliases import Expr, Stmt
-from dlhub._compiler.tir.expressions import constant, index, simplified, substituted
+from dlhub._compiler.tir.expressions import constant, index, loads_in, simplified, substituted, uses
 from dlhub._compiler.tir.nodes import dtype_of
 from dlhub._compiler.transforms.rows import may_reorder, parts_of, row_of
 
@@ -26,11 +26,17 @@ def schedule(stage: Stage, cpu: Processor) -> Stmt:
     if not may_reorder(stage):
         return window.schedule(stage, cpu)
     row = row_of(stage)
-    lacks_tasks = not stage.axes or (row is None and window.streams(stage))
+    lacks_tasks = not stage.axes or (row is None and window.streams(stage) and not _samples(stage))
     if cpu.threads and lacks_tasks and not stage.reduced[0].is_under(_shortest_part(stage) + 1):
         return _in_parts(stage, cpu)
     lanes = cpu.lanes_along(stage, row) if row else 1
     return _along_row(stage, row, lanes, cpu) if row and lanes > 1 else window.schedule(stage, cpu)
+
+
+def _samples(stage: Stage) -> bool:
+    """Whether it gathers rows of outputs at places that are data. Those rows are tasks enough."""
+    places = loads_in([load.indices for load in loads_in(stage.expressions)])
+    return len(stage.axes) > 1 and uses(places, stage.axes[-1].var)
 
 
 def _part(stage: Stage, cpu: Processor) -> Stmt:
