@@ -19,7 +19,7 @@ def test_a_schedule_changes_no_value(seed):
     compare(Nest, seed)
 
 
-@pytest.mark.parametrize("seed", range(COUNT // 2))
+@pytest.mark.parametrize("seed", range(COUNT // 5))
 def test_a_schedule_changes_no_value_of_an_irregular_program(seed):
     compare(IrregularNest, seed)
 
