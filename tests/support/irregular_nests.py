@@ -37,8 +37,8 @@ class IrregularNest(Nest):
 
     def scatter(self, x):
         axis, (ids, count) = self._axis(x), (self._numbers([13]), self.chance.choice([1, 5, 70]))
-        exact = [tirx.Add] * ("16" not in self.dtype)
-        combine = self.chance.choice([*exact, tirx.Max, lambda old, new: new, tirx.Sub])
+        exact = [tirx.Add, tirx.Sub] * ("16" not in self.dtype)
+        combine = self.chance.choice([*exact, tirx.Max, lambda old, new: new])
         by = self.chance.choice([[axis], [axis], range(len(x.shape))])
         shape = _with(tuple(x.shape), axis, tirx.const(count))
 
