@@ -109,7 +109,7 @@ def _reshaped(view: _View, shape: Sequence[Expr]) -> _View | None:
     """Each axis takes its runs from the end. None if one would end partway through a run."""
     left, axes = _joined(view), list[list[_Run]]()
     for length in map(polynomial, reversed(shape)):
-        axes.insert(0, runs := [])
+        axes.insert(0, runs := list[_Run]())
         while length != 1:
             if not left:
                 return None
@@ -142,7 +142,7 @@ def _through(view: _View, kernel: tirx.PrimFunc, arguments: Sequence[Expr]) -> _
     pairs = list(zip(load.indices, load.source.ty.shape, strict=True))
     if loads_in(load.indices) or not all(proves(tirx.all(i >= 0, i < n), loops) for i, n in pairs):
         return None
-    sizes = {}
+    sizes: dict[Expr, Expr] = {}
     for parameter, argument in zip(kernel.params, arguments, strict=True):
         if is_buffer(parameter):
             sizes |= dict(zip(parameter.ty.shape, _shape(argument) or (), strict=False))

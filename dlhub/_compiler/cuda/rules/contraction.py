@@ -218,7 +218,7 @@ def _launch(product: _Product, shape: _Shape, part: Axis, length: Expr, parts: S
             *tile.setup,
             *(statement for each in tile.copies for statement in each.setup),
             looped([step], one_slice),
-            _results(tile, *spans, places, stored),
+            _results(tile, spans[0], spans[1], places, stored),
         )
         holding, task = list[Stmt](), coordinates(tasks, block)
         if constant(joint_extent(tasks)) is None:
