@@ -1,4 +1,4 @@
-"""Random programs and their gradients on a GPU. `make test-schedules` tries many more."""
+"""Random programs and their gradients on a GPU. DLHUB_TEST_GPU_PROGRAMS says how many."""
 
 import os
 import random

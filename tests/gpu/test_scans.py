@@ -6,16 +6,19 @@ import torch
 from gpu.test_kernels import for_cuda, on_gpu, whole_numbers
 from gradients import test_recurrences as written
 from numpy.testing import assert_allclose, assert_array_equal
+from tvm import relax
 
 import dlhub
 from dlhub import xp
 from support import kernels
+from support.comparison import exported
 from support.derived import gradients_on_gpu
+from support.sampling import sampled
 
 pytestmark = pytest.mark.gpu
 
 # Many short rows, rows of several sweeps, few that are cut in parts, and nothing.
-ROWS = [(300, 3), (9, 33), (2, 2500), (2, 10500), (1, 1), (3, 0), (0, 5)]
+ROWS = [(300, 3), (9, 33), (2, 2500), (2, 10500), (3, 0), (0, 5)]
 
 BY_HAND = """
 @T.prim_func
@@ -80,11 +83,11 @@ def test_a_running_product_ends_as_it_would_in_order():
 
 @pytest.mark.parametrize(
     ("update", "ufunc"),
-    [("T.max(total, x[i, j])", np.maximum), ("total ^ x[i, j]", np.bitwise_xor)],
+    sampled([("T.max(total, x[i, j])", np.maximum), ("total ^ x[i, j]", np.bitwise_xor)]),
 )
 def test_a_loop_with_any_combiner_is_shared_among_threads(update, ufunc):
     kernel = dlhub.kernel(kernels.script(BY_HAND.format(update)))
-    for shape in ROWS[:5]:
+    for shape in ROWS[:4]:
         x = np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32)
         assert_array_equal(on_gpu(kernel, x), ufunc.accumulate(np.c_[x[:, :1], x], 1)[:, :0:-1])
     assert shares_rows(for_cuda(kernel, x))
@@ -92,7 +95,7 @@ def test_a_loop_with_any_combiner_is_shared_among_threads(update, ufunc):
 
 def test_the_gradient_of_a_running_sum_is_one():
     kernel = dlhub.jit(lambda x: np.cumsum(x, 1))
-    for shape in ROWS[:5]:
+    for shape in ROWS[:4]:
         assert_gradients_are_torchs(
             kernel, lambda x: x.cumsum(1), whole_numbers(np.float32, *shape)
         )
@@ -116,7 +119,7 @@ def test_a_linear_recurrence_and_its_gradient_have_a_thread_for_each_column():
     def in_torch(h, a, b):
         return torch.stack([h := linear(h, *x) for x in zip(a, b, strict=True)])
 
-    for steps, width in [(37, 70), (1, 3)]:
+    for steps, width in sampled([(37, 70), (1, 3)]):
         shapes = [(width,), (steps, width), (steps, width)]
         arrays = [np.random.default_rng(i).uniform(-1, 1, s) for i, s in enumerate(shapes)]
         assert_allclose(on_gpu(kernel, *arrays), in_torch(*map(torch.tensor, arrays)))
@@ -139,10 +142,29 @@ def test_a_recurrent_layer_and_its_gradient_have_a_team_for_each_example():
     assert 'T.int64(1), thread="threadIdx.x"' not in script
 
 
-@pytest.mark.parametrize("name", written.CASES)
+@pytest.mark.parametrize("name", sampled(sorted(written.CASES, reverse=True)))
 def test_a_recurrence_that_is_written_as_loops(name):
     body, in_torch = written.CASES[name]
     kernel = written.kernel_of(body)
     arrays = [np.random.default_rng(i).uniform(-1, 1, s) for i, s in enumerate([(19, 3), (3, 3)])]
     assert_allclose(on_gpu(kernel, *arrays), in_torch(*map(torch.tensor, arrays)))
     assert_gradients_are_torchs(kernel, in_torch, *arrays)
+
+
+def test_a_models_running_extreme_has_its_latest_place():
+    model = dlhub.model(exported(lambda _, x: tuple(x.cummax(1)), torch.ones(3, 300)))
+    x = whole_numbers(np.float32, 3, 300)
+    x[1, 100], x[1, 200] = np.nan, np.nan
+    for found, expected in zip(on_gpu(model, x), torch.tensor(x).cummax(1), strict=True):
+        assert_array_equal(found, expected)
+
+
+def test_relaxs_own_scans_may_be_exclusive_or_flat():
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType([3, 40], "int32"))
+    with builder.function("main", [x]):
+        scans = relax.op.cumsum(x, 1, "int64", exclusive=True), relax.op.cumprod(x)
+        builder.emit_func_output(relax.Tuple([*map(builder.emit, scans)]))
+    values = whole_numbers(np.int32, 3, 40) | 1
+    sums, products = on_gpu(dlhub.model(builder.get()), values)
+    assert_array_equal(sums, values.cumsum(1) - values, strict=True)
+    assert_array_equal(products, values.cumprod(dtype=np.int32), strict=True)

@@ -1,6 +1,7 @@
 """Scatters against NumPy, with atomics and in the deterministic order."""
 
 import contextlib
+import pickle
 
 import numpy as np
 import pytest
@@ -84,13 +85,19 @@ def segment_sum():
     return dlhub.jit(lambda x, ids: xp.segment_sum(x, ids, 5))
 
 
-def test_a_sum_is_taken_in_order_while_torch_is_deterministic(segment_sum):
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_sum_is_taken_in_order_while_torch_is_deterministic(segment_sum, is_saved):
     x, ids = np.random.default_rng(0).standard_normal((2000, 2), np.float32), places(2000, 5)
     np.add.at(expected := np.zeros((5, 2), np.float32), ids, x)
+    if is_saved:
+        segment_sum = segment_sum.specialize(*dlhub.convert([x, ids], "tvm", device="cuda"))
+        on_gpu(segment_sum, x, ids)
+        segment_sum = pickle.loads(pickle.dumps(segment_sum))
     with deterministic():
         assert_array_equal(on_gpu(segment_sum, x, ids), expected)
     found = on_gpu(segment_sum, x, ids)
     np.testing.assert_allclose(found, expected, atol=1e-3)
+    assert (found != expected).any()  # the blocks' own totals were added up
 
 
 @pytest.mark.parametrize("count", [10, 2000])

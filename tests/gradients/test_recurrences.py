@@ -192,3 +192,8 @@ def test_topis_running_totals_have_both_modes_in_a_primfunc():
     )
     inputs = (random(4, 3).requires_grad_(),)
     assert_same_derivatives(kernel, lambda x: (x.cumsum(1) - x + 1).cumprod(0), inputs)
+
+
+def test_a_scan_of_one_step_has_a_gradient():
+    x = random(3, 1).requires_grad_()
+    assert_same_derivatives(dlhub.jit(lambda x: x.cumprod(1)), lambda x: x.cumprod(1), (x,))

@@ -37,6 +37,7 @@ def schedule(stage: Stage) -> Stmt:
 
 
 def may_lead_group(stage: Stage) -> bool:
+    """Whether its teams may run its neighbours too. Overlapping windows are no rows."""
     return _may_share(stage) and not any(map(stage.is_window, stage.loads))
 
 
@@ -53,6 +54,7 @@ def _takes_teams(stage: Stage) -> bool:
 
 
 def teams_for(stage: Stage) -> Teams:
+    """A team for each of its results."""
     are_interleaved = bool(stage.axes) and row_of(stage) is None
     return Teams.sharing(stage.axes, _Fold.of(stage).runs.count, are_interleaved=are_interleaved)
 
@@ -88,16 +90,12 @@ def _passes(stages: Sequence[Stage]) -> list["_Fold | int"]:
     """A fold for reductions that can share a pass over the row, and the other stages' numbers."""
     passes: list[_Fold | int] = []
     for number, stage in enumerate(stages):
-        if stage.axes or not _may_share(stage):
-            passes.append(number)
-        elif (
-            passes
-            and isinstance(last := passes[-1], _Fold)
-            and (both := last.beside(_Fold.of(stage)))
-        ):
+        fold = _Fold.of(stage) if not stage.axes and _may_share(stage) else None
+        last = passes[-1] if passes else None
+        if fold and isinstance(last, _Fold) and (both := last.beside(fold)):
             passes[-1] = both
         else:
-            passes.append(_Fold.of(stage))
+            passes.append(fold or number)
     return passes
 
 
