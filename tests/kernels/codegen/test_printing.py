@@ -14,7 +14,7 @@ from support import kernels
 from support.comparison import exported
 
 X = np.float32([1, 2, 3])
-ON_THE_CPU = ["check", "start_reductions", "refuse_empty"]
+ON_THE_CPU = ["factor_spreads", "check", "start_reductions", "refuse_empty"]
 
 
 @pytest.fixture
@@ -36,12 +36,12 @@ def add():
 
 def test_all_of_a_kernels_passes_are_printed_in_order(printed):
     names, programs = printed("all", add)
-    assert names[:6] == ["read", *ON_THE_CPU, "declare", "cpu.schedule"]
+    assert names[:7] == ["read", *ON_THE_CPU, "declare", "cpu.schedule"]
     assert names[-1] == "cpu.dispatch"
     assert len(set(names)) == len(names)
     assert all("@T.prim_func" in program for program in programs)
-    assert "T.vectorized" not in programs[4]
-    assert "T.vectorized" in programs[5]
+    assert "T.vectorized" not in programs[5]
+    assert "T.vectorized" in programs[6]
 
 
 @pytest.mark.parametrize(
@@ -66,10 +66,17 @@ def test_the_passes_for_cuda_are_printed_once(printed):
     program = core_of(dlhub.kernel(kernels.matmul())).program
     job = program.job(CompileTarget("cuda").for_gpu("sm_90"), "matmul")
     names, programs = printed("all", lambda: compiled(job))
-    assert names[:5] == ["read", "check", "cuda.schedule", "refuse_empty", "declare"]
+    assert names[:6] == [
+        "read",
+        "factor_spreads",
+        "check",
+        "cuda.schedule",
+        "refuse_empty",
+        "declare",
+    ]
     assert names[-1] == "cuda.lower_host"
     assert len(set(names)) == len(names)
-    assert "threadIdx.x" in programs[2]
+    assert "threadIdx.x" in programs[3]
 
 
 @pytest.mark.parametrize(
@@ -82,5 +89,5 @@ def test_a_models_kernels_take_the_same_passes(forward, last, printed):
     names, programs = printed("all", lambda: model(X))
     names = list(dict.fromkeys(names[names.index("fold_constants") :]))
     graph = ["fold_constants", "fuse", "copy_results"]
-    assert names[:10] == [*graph, *ON_THE_CPU, "pack_weights", "allocate", last, "cpu.schedule"]
+    assert names[:11] == [*graph, *ON_THE_CPU, "pack_weights", "allocate", last, "cpu.schedule"]
     assert "@R.function" in programs[0]
