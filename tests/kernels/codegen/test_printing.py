@@ -36,12 +36,12 @@ def add():
 
 def test_all_of_a_kernels_passes_are_printed_in_order(printed):
     names, programs = printed("all", add)
-    assert names[:7] == ["read", *ON_THE_CPU, "declare", "cpu.schedule"]
+    assert names[:8] == ["read", *ON_THE_CPU, "declare", "cpu.load_constants", "cpu.schedule"]
     assert names[-1] == "cpu.dispatch"
     assert len(set(names)) == len(names)
     assert all("@T.prim_func" in program for program in programs)
-    assert "T.vectorized" not in programs[5]
-    assert "T.vectorized" in programs[6]
+    assert "T.vectorized" not in programs[6]
+    assert "T.vectorized" in programs[7]
 
 
 @pytest.mark.parametrize(
@@ -89,5 +89,12 @@ def test_a_models_kernels_take_the_same_passes(forward, last, printed):
     names, programs = printed("all", lambda: model(X))
     names = list(dict.fromkeys(names[names.index("fold_constants") :]))
     graph = ["fold_constants", "fuse", "copy_results"]
-    assert names[:11] == [*graph, *ON_THE_CPU, "pack_weights", "allocate", last, "cpu.schedule"]
+    assert names[:11] == [
+        *graph,
+        *ON_THE_CPU,
+        "pack_weights",
+        "allocate",
+        last,
+        "cpu.load_constants",
+    ]
     assert "@R.function" in programs[0]
