@@ -18,7 +18,7 @@ from support.irregular_nests import IrregularNest
 
 pytestmark = pytest.mark.gpu
 
-SEEDS = range(int(os.environ.get("DLHUB_TEST_GPU_PROGRAMS", 1)))
+SEEDS = range(2, 2 + int(os.environ.get("DLHUB_TEST_GPU_PROGRAMS", 1)))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

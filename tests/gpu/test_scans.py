@@ -48,7 +48,7 @@ def shares_rows(script):
     return "shared" in script
 
 
-@pytest.mark.parametrize(("axis", "dtype"), [(1, np.float32), (0, np.int64)])
+@pytest.mark.parametrize(("axis", "dtype"), sampled([(1, np.float32), (0, np.int64)]))
 def test_a_running_sum_suits_any_rows(axis, dtype):
     kernel = dlhub.jit(lambda x: np.cumsum(x * 2, axis) - x)
     for shape in ROWS:

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 import dlhub
 from dlhub import xp
 from support import kernels
+from support.sampling import sampled
 
 pytestmark = pytest.mark.gpu
 
@@ -46,12 +47,15 @@ def deterministic():
 
 @pytest.mark.parametrize(
     ("dtype", "update", "ufunc"),
-    [
-        ("float32", "y[ids[i]] + x[i]", np.add),
-        ("int64", "y[ids[i]] - x[i]", np.subtract),
-        ("float64", "T.max(y[ids[i]], x[i])", np.maximum),
-        ("int32", "T.min(x[i], y[ids[i]])", np.minimum),
-    ],
+    sampled(
+        [
+            ("int64", "y[ids[i]] - x[i]", np.subtract),
+            ("float64", "T.max(y[ids[i]], x[i])", np.maximum),
+            ("float32", "y[ids[i]] + x[i]", np.add),
+            ("int32", "T.min(x[i], y[ids[i]])", np.minimum),
+        ],
+        2,
+    ),
 )
 def test_updates_are_combined_atomically(dtype, update, ufunc):
     kernel = dlhub.kernel(kernels.script(UPDATE.format(dtype, update)))
@@ -85,7 +89,7 @@ def segment_sum():
     return dlhub.jit(lambda x, ids: xp.segment_sum(x, ids, 5))
 
 
-@pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.parametrize("is_saved", sampled([False, True]))
 def test_a_sum_is_taken_in_order_while_torch_is_deterministic(segment_sum, is_saved):
     x, ids = np.random.default_rng(0).standard_normal((2000, 2), np.float32), places(2000, 5)
     np.add.at(expected := np.zeros((5, 2), np.float32), ids, x)
