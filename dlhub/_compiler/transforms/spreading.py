@@ -123,7 +123,7 @@ def _unwrapped(
 
 
 def _is_inside(load: Expr, scope: Scope) -> bool:
-    ranges = Ranges(size for size in sizes_in(load) if isinstance(size, ir.Var))
+    ranges = Ranges([size for size in sizes_in(load) if isinstance(size, ir.Var)])
     pairs = zip(load.indices, map(wide, load.source.ty.shape), strict=True)
     return all(ranges.proves(test, scope) for at, size in pairs for test in (at >= 0, at < size))
 
