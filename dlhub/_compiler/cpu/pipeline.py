@@ -12,6 +12,7 @@ from dlhub._compiler.arithmetic import names, sums
 from dlhub._compiler.arithmetic.expansion import expanded
 from dlhub._compiler.arithmetic.sealing import is_float_sum, sealed, with_hidden_divisors
 from dlhub._compiler.cpu import constants, levels, masks, math, rolling, runtime, scratch, threads
+from dlhub._compiler.cpu.long_names import with_long_names_in_memory
 from dlhub._compiler.cpu.math.instructions import CpuInstructions
 from dlhub._compiler.cpu.schedule import program as cpu
 from dlhub._compiler.host import callers
@@ -100,6 +101,7 @@ def _lowered(
         "expand": lambda module: expanded(module, instructions),
         "define_math": on_each(functions.called_by),
         "type_arrays": callers.with_typed_arrays,
+        "bound_names": on_each(with_long_names_in_memory),
         "place_memory": scratch.with_memory_placed,
         "lower_builtins": tirx.transform.LowerTVMBuiltin(),
         "lower_intrinsics": tirx.transform.LowerIntrin(),

@@ -152,3 +152,14 @@ def test_a_models_attention_is_one_masked_chain(monkeypatch):
     for n in (2, 230):
         torch.testing.assert_close(model(*inputs(n)), _Attention()(*inputs(n)))
     assert [mask is not None for mask in masks] == [True]
+
+
+def test_a_gradient_whose_tiles_have_long_formulas_for_their_sizes():
+    def squares(x, y):
+        return ((x[1:] @ x.T * y[0, 0]) ** 2).sum(1)
+
+    inputs = [torch.linspace(-1, 2, 4 * n).reshape(n, 4).requires_grad_() for n in (3, 5)]
+    found, expected = (
+        torch.autograd.grad(f(*inputs).sum(), inputs) for f in (dlhub.jit(squares), squares)
+    )
+    torch.testing.assert_close(found, expected)
