@@ -1,4 +1,4 @@
-"""`make` installs dlhub with `--no-deps`, so each environment has to name what dlhub needs."""
+"""What an environment installs. `make` uses `--no-deps`, so each has to name what dlhub needs."""
 
 import tomllib
 from pathlib import Path
@@ -30,3 +30,10 @@ def listed(file):
 def test_an_environment_lists_every_dependency(environment):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert names(project["dependencies"]) - listed(f"{environment}.txt") == set()
+
+
+def test_the_wheel_has_every_package():
+    tool = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]
+    own = {path.parent.relative_to(ROOT).parts for path in ROOT.glob("dlhub/**/__init__.py")}
+    own |= {("dlhub", *p.parent.relative_to(ROOT).parts) for p in ROOT.glob("adapters/**/*.py")}
+    assert set(map(".".join, own)) == set(tool["setuptools"]["packages"])
