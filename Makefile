@@ -11,6 +11,7 @@ soak check-install: export DLHUB_CACHE_DIR =
 
 .PHONY: demo test test-quick test-values test-schedules test-gradients test-math test-operators test-libraries
 .PHONY: test-shards lint api bench sanitize soak notebook test-gpu test-cuda-frameworks gpu-bundle clean
+.PHONY: test-cuda-schedules test-cuda-models gpu-model
 .SECONDARY:
 
 demo: build/venv-demo/ready
@@ -34,6 +35,7 @@ test-quick: build/venv-test/ready
 test-values: build/venv-test/ready
 	DLHUB_TEST_KERNELS=800 DLHUB_TEST_PROGRAMS=1000 DLHUB_TEST_FUNCTIONS=500 \
 		$(TEST)/pytest -q --numprocesses logical tests/oracle
+	DLHUB_TEST_FUNCTIONS=all $(TEST)/pytest -q --numprocesses logical tests/jit
 	DLHUB_TEST_FUNCTIONS=all $(TEST)/pytest -q tests/cuda/test_stand_in.py -k test_jit
 
 test-shards: build/venv-test/ready
@@ -41,7 +43,8 @@ test-shards: build/venv-test/ready
 	JAX_USE_SHARDY_PARTITIONER=0 $(TEST)/pytest -q tests/mixing/test_jax_shards.py -k auto
 
 test-schedules: build/venv-test/ready
-	DLHUB_TEST_NESTS=2000 $(TEST)/pytest -q --numprocesses logical tests/kernels/schedule
+	DLHUB_TEST_NESTS=2000 DLHUB_TEST_CHAINS=40 \
+		$(TEST)/pytest -q --numprocesses logical tests/kernels/schedule
 
 test-gradients: build/venv-test/ready
 	DLHUB_RANDOM_KERNELS=400 $(TEST)/pytest -q --numprocesses logical tests/gradients -k random_kernels
@@ -80,9 +83,22 @@ notebook: build/venv-notebook/ready
 test-gpu: build/venv-test/ready
 	$(TEST)/pytest -m gpu tests --ignore tests/cuda
 	$(TEST)/python -m benchmarks gpu
+	$(TEST)/python -m benchmarks.gpu_torch
+
+gpu-model: build/venv-test/ready
+	$(TEST)/python -m benchmarks.gpu_model
+
+ON_STAND_IN := tests/cuda/stand_in/build.py -m pytest -q
+test-cuda-schedules: build/venv-test/ready
+	DLHUB_TEST_GPU_PROGRAMS=100 DLHUB_TEST_GPU_PRODUCTS=200 \
+		$(TEST)/python $(ON_STAND_IN) tests/cuda/scenarios/test_kernels.py
+
+test-cuda-models: build/venv-test/ready
+	PYTHONPATH=. $(TEST)/python tests/cuda/compile_models.py
+	DLHUB_TEST_GPU_MODELS=1 $(TEST)/python $(ON_STAND_IN) tests/cuda/scenarios/test_models.py
+	cd tests && ../$(TEST)/python cuda/stand_in/build.py -m operators.sweep --cuda $(OPERATORS)
 
 # The frameworks' CUDA builds on the stand-in driver. They take about 7 GB, so CI leaves this out.
-ON_STAND_IN := tests/cuda/stand_in/build.py -m pytest -q
 test-cuda-frameworks: build/venv-cuda13/ready build/venv-cuda12/ready
 	build/venv-cuda12/bin/python $(ON_STAND_IN) tests/cuda/cuda12/test_cuda12.py
 	build/venv-cuda13/bin/python $(ON_STAND_IN) -p stand_in.real_frameworks \
