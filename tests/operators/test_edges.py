@@ -90,6 +90,8 @@ KINDS = {
                               (x % 4 - 1) ** x), INTEGERS),
     },
     "NaN and infinity": {
+        "softmax's gradient": (lambda g, y: torch._softmax_backward_data(g, y, 0, torch.float32),
+                               tensor([INF, 1.0, 2.0]), tensor([0.25, 0.5, 0.25])),
         "activations": (lambda x: (x.relu(), F.relu6(x), F.leaky_relu(x), F.elu(x), x.tanh(),
                                    x.sigmoid(), F.hardsigmoid(x), F.softplus(x)), ODD),
         "comparisons": (lambda x: (x != x, x == x, ~(x < 0), x >= x, x.bool()), ODD),

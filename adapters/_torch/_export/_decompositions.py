@@ -153,6 +153,13 @@ def _dropout(x: Any, p: float, train: bool) -> Any:
     return aten.dropout.default(x, p, train) if train and p else x
 
 
+def _softmax_gradient(grad: Any, output: Any, dim: int, dtype: Any) -> Any:
+    """In the operator's order. torch's decomposition multiplies out, and gives NaN for infinity."""
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    grad, output = grad.to(wide), output.to(wide)
+    return (output * (grad - (grad * output).sum(dim, keepdim=True))).to(dtype)
+
+
 def _lstm(x: Any, states: Any, *options: Any) -> Any:
     """torch 2.11's decomposition gives the last states an axis too many."""
     output, hidden, cell = aten.lstm.input(x, states, *options)
@@ -188,4 +195,5 @@ _OWN = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.addbmm.default: _addbmm,
     aten._cdist_forward.default: _distances,
+    aten._softmax_backward_data.default: _softmax_gradient,
 }
