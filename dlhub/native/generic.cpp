@@ -8,7 +8,7 @@ namespace dlhub {
 namespace {
 
 // The fields of Route in _kernels/generic/routes.py.
-enum Field { kVariant, kKeywords, kGuards, kPicks, kOptions, kIsInferred };
+enum Field { kVariant, kKeywords, kGuards, kPicks, kOptions, kIsInferred, kNesting };
 // Those of Capture in _kernels/generic/captures.py.
 enum CaptureField { kHolder, kKey, kIsItem, kValue };
 
@@ -47,6 +47,30 @@ bool are_current(PyObject* captures) {
   return true;
 }
 
+// A copy of `nesting`, with the result of that number in place of each int.
+PyObject* nested(PyObject* nesting, PyObject* results) {
+  if (PyLong_CheckExact(nesting)) {
+    if (!PyTuple_CheckExact(results)) return Py_NewRef(results);
+    return Py_XNewRef(PyTuple_GetItem(results, PyLong_AsSsize_t(nesting)));
+  }
+  if (PyDict_CheckExact(nesting)) {
+    Ref copy(PyDict_New());
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; copy && PyDict_Next(nesting, &at, &key, &value);) {
+      const Ref item(nested(value, results));
+      if (!item || PyDict_SetItem(copy.get(), key, item.get()) < 0) return nullptr;
+    }
+    return copy.release();
+  }
+  if (!PyList_CheckExact(nesting) && !PyTuple_CheckExact(nesting)) return Py_NewRef(nesting);
+  Ref copy(PyList_New(0));
+  for (Py_ssize_t i = 0; copy && i < Py_SIZE(nesting); ++i) {
+    const Ref item(nested(PySequence_Fast_GET_ITEM(nesting, i), results));
+    if (!item || PyList_Append(copy.get(), item.get()) < 0) return nullptr;
+  }
+  return copy && PyTuple_CheckExact(nesting) ? PyList_AsTuple(copy.get()) : copy.release();
+}
+
 PyObject* try_route(PyObject* route, PyObject* const* args, size_t count, PyObject* keywords) {
   const auto field = [route](Field index) { return PyTuple_GET_ITEM(route, index); };
   PyObject *guards = field(kGuards), *picks = field(kPicks), *options = field(kOptions);
@@ -61,9 +85,11 @@ PyObject* try_route(PyObject* route, PyObject* const* args, size_t count, PyObje
     PyObject* pick = PyTuple_GET_ITEM(picks, i);
     picked[i] = PyLong_CheckExact(pick) ? args[PyLong_AsSsize_t(pick)] : PyTuple_GET_ITEM(pick, 0);
   }
-  return try_launchers(reinterpret_cast<Kernel*>(field(kVariant)), picked,
-                       Py_SIZE(picks) - Py_SIZE(options), Py_SIZE(options) ? options : nullptr,
-                       field(kIsInferred) == Py_True);
+  Ref results(try_launchers(reinterpret_cast<Kernel*>(field(kVariant)), picked,
+                            Py_SIZE(picks) - Py_SIZE(options), Py_SIZE(options) ? options : nullptr,
+                            field(kIsInferred) == Py_True));
+  if (!results || field(kNesting) == Py_None) return results.release();
+  return nested(field(kNesting), results.get());
 }
 
 }  // namespace

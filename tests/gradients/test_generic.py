@@ -142,6 +142,16 @@ def test_a_warm_call_runs_no_python():
     assert_close(given, x / 1.5**0.5)
 
 
+def test_a_warm_call_nests_its_results_with_no_python():
+    def parts(x):
+        return {"low": x - 1, 2: [(x + 1,), None, "text"]}
+
+    kernel, alone, x = dlhub.jit(parts), dlhub.jit(lambda x: [x + 1]), np.float32(3)[None]
+    assert not runs_python(lambda: (kernel(x), alone(x)))
+    kernel(x)[2].clear()
+    assert (kernel(x), alone(x)) == (parts(x), [x + 1])
+
+
 def test_one_gather_serves_the_indices_of_both_frameworks():
     gather, table = dlhub.kernel(catalogue.gather, "table: T[v, d], ids: I[*s]"), random(5, 2)
     ids = torch.tensor([4, 0, 4])

@@ -263,5 +263,6 @@ def _plain(subject: str, value: Argument) -> Argument:
         return operator.index(value)
     raise ArgumentError(
         f"{subject} must be an array, a float, or a static int, bool, str, None or tuple of "
-        f"those, got {type_name(value)}. Make a list a tuple, and pass each array by itself"
+        f"those, got {type_name(value)}. Pass each array as an argument of its own, outside any "
+        "container, and make a list of static values a tuple"
     )

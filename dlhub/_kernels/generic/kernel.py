@@ -129,7 +129,7 @@ class GenericKernel(Kernel):
         takes_form = [p.kind for p in form.inputs] == [p.kind for p in inputs_of(variant.signature)]
         if (
             takes_form
-            and not (form.narrows or core_of(variant).restructure)
+            and not form.narrows
             and is_native(route)
             and not any(is_same(route, each) for each in self._routes)
         ):

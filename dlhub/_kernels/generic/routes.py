@@ -11,8 +11,8 @@ import numpy as np
 
 from dlhub._base.aliases import Argument, Result
 from dlhub._kernels.generic.forms import Form
-from dlhub._kernels.kernel import Kernel
-from dlhub._signatures.signature import Kind
+from dlhub._kernels.kernel import Kernel, core_of
+from dlhub._signatures.signature import Kind, outputs_of
 
 OPTIONS = ("out", "to", "copy", "stream")
 _PLAIN = frozenset({bool, int, str, type(None)})
@@ -31,6 +31,7 @@ class Route(NamedTuple):
     picks: tuple[int | tuple[Argument], ...]  # the variant's arguments: an index, or a default
     options: tuple[str, ...]  # the names of the last of those
     is_inferred: bool  # then no size may be 1, or equal to one of another name
+    nesting: Result = None  # the function's result, with each array's number; None if it is flat
 
     def call(self, method: Callable[..., Result], values: tuple[Argument, ...]) -> Result:
         """Call the variant, or a method of it."""
@@ -71,7 +72,11 @@ def route_to(
             if is_inferred and item.kind is Kind.SCALAR:  # an int would be static
                 guards[source.place] = type(values[source.place])
     picks += options.values()
-    return Route(variant, keywords, tuple(guards), tuple(picks), tuple(options), is_inferred)
+    route = Route(variant, keywords, tuple(guards), tuple(picks), tuple(options), is_inferred)
+    if restructure := core_of(variant).restructure:
+        assert variant.signature is not None
+        return route._replace(nesting=restructure(tuple(range(len(outputs_of(variant.signature))))))
+    return route
 
 
 def is_native(route: Route) -> bool:
@@ -82,7 +87,12 @@ def is_native(route: Route) -> bool:
             return all(map(is_plain, guard))
         return guard is ... or guard is float or type(guard) in {float, *_PLAIN}
 
-    return is_plain(route.guards)
+    def can_be_built(part: Result) -> bool:
+        if type(part) in (tuple, list, dict):
+            return all(map(can_be_built, part.values() if type(part) is dict else part))
+        return type(part) in _PLAIN
+
+    return is_plain(route.guards) and can_be_built(route.nesting)
 
 
 def has_static_float(route: Route) -> bool:
