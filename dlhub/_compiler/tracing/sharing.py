@@ -12,6 +12,7 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, te, tirx
 from tvm.te import _ffi_api as te_api
 
@@ -46,7 +47,8 @@ def _compute(
     if isinstance(first := body[0], te.Reduce):
         where = () if is_constant(first.condition, 1) else (first.condition,)
         terms = _Splitter(first.source, [*axes, *first.axis]).split(where)
-        parts = first.combiner, terms, first.axis, first.condition
+        # The values of one reduction must share the very same array of terms.
+        parts = first.combiner, tvm_ffi.Array(terms), first.axis, first.condition
         body = [te.Reduce(*parts, each.value_index, first.init) for each in body]
     else:
         body = _Splitter(body, axes).split(())
