@@ -10,6 +10,7 @@ import pytest
 os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["DLHUB_CACHE_DIR"] = ""  # but see `cache_folder`
+os.environ["OMP_WAIT_POLICY"] = "passive"  # spinning threads would starve the other workers
 sys.path.append(str(Path(__file__).parents[1]))  # for `benchmarks`, after any installed dlhub
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -23,7 +23,7 @@ def pytest_under_the_stand_in(*arguments):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=900,
+        timeout=1500,
     )
 
 

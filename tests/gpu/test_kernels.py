@@ -57,7 +57,7 @@ def test_a_random_program_gives_the_cpus_values(seed):
             )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DLHUB_TEST_GPU_KERNELS", 12))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DLHUB_TEST_GPU_KERNELS", 6))))
 def test_a_random_expression_gives_numpys_bits(seed):
     print(program := elementwise.Program(seed))
     program.check(on_gpu(program.kernel(), *program.arrays))

@@ -14,7 +14,7 @@ from tvm import te, tirx, topi
 import dlhub
 from support.kernels import script
 
-SEEDS = int(os.environ.get("DLHUB_RANDOM_KERNELS", "8"))  # `make test-gradients` tries more
+SEEDS = int(os.environ.get("DLHUB_RANDOM_KERNELS", "4"))  # `make test-gradients` tries more
 
 
 def gradient(function, *values, dtype=torch.float64):

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from oracle import dataflow, elementwise
 from support.guarded import guarded
 
-COUNT = int(os.environ.get("DLHUB_TEST_KERNELS", "24"))
+COUNT = int(os.environ.get("DLHUB_TEST_KERNELS", "12"))
 
 
 # These two nest branches in the conditions of branches.

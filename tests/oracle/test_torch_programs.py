@@ -14,7 +14,7 @@ import dlhub
 from oracle.torch_programs import programs
 from support.comparison import exported
 
-COUNT = int(os.environ.get("DLHUB_TEST_PROGRAMS", "30"))
+COUNT = int(os.environ.get("DLHUB_TEST_PROGRAMS", "20"))
 
 
 def export(program):

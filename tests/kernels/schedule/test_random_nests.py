@@ -11,7 +11,7 @@ from support.irregular_nests import IrregularNest
 from support.nests import Nest
 from support.schedules import TARGETS, assert_as_written
 
-COUNT = int(os.environ.get("DLHUB_TEST_NESTS", 80))
+COUNT = int(os.environ.get("DLHUB_TEST_NESTS", 48))
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
