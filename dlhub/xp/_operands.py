@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from dlhub._compiler.arithmetic.sealing import functions_in
 from dlhub._compiler.ops import creation, elementwise, joins, scalars, views
 from dlhub._compiler.ops.shapes import Tensor
 from dlhub._compiler.tracing.authors import Unsupported
@@ -99,7 +100,10 @@ def lowered(operand: Any, dtype: DType) -> Any:
             context().require(expression(operand <= limits.max, "bool"), message)
     elif isinstance(operand, int) and _dtypes.is_float(dtype):
         operand = float(operand)
-    return scalars.cast(operand.value if isinstance(operand, Number) else operand, held(dtype))
+    value = scalars.cast(operand.value if isinstance(operand, Number) else operand, held(dtype))
+    if isinstance(operand, Number) and functions_in([value]):  # as in `d ** -0.5`: call it once
+        return creation.full(context(), [], value, dtype=held(dtype))
+    return value
 
 
 def tensor_in(x: Array, dtype: DType) -> Tensor:

@@ -57,7 +57,10 @@ def sum_(
     """The sum over some axes."""
     x = as_array(a)
     x = _terms(x, dtype := _total_dtype(x, dtype), where, 0)
-    total = Array(reductions.plain_sum(context(), x.tensor, axes_of(x, axis), keepdims), dtype)
+    ctx, terms, axes = context(), x.tensor, axes_of(x, axis)
+    if (key := (terms.op, terms.value_index, tuple(axes), keepdims)) not in ctx.sums:
+        ctx.sums[key] = reductions.plain_sum(ctx, terms, axes, keepdims)
+    total = Array(ctx.sums[key], dtype)
     return total if initial is None else total + as_array(initial, dtype)
 
 

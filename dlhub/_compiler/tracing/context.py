@@ -1,6 +1,6 @@
 """The program that `jit` builds from operators: its symbols, its checks and its PrimFunc."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
@@ -66,6 +66,7 @@ class KernelContext(CheckingContext):
         self.inputs = [self._symbols.of(parameter) for parameter in parameters]
         super().__init__(kernel, self._symbols.sizes)
         self.arguments: dict[int, int] = {}  # the position of each traced argument, by its id
+        self.sums: dict[Hashable, Tensor] = {}  # so that `x.mean()` and `x.var()` share theirs
         self.late_reads: set[tuple[int, int]] = set()  # see `KernelCore`
         self._written: set[int] = set()
         self.needed: set[str] = set()  # kept too, as C code may swallow the exception
