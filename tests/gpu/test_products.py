@@ -149,6 +149,21 @@ def test_a_convolution_and_its_gradients(dtype, stride):
     assert multiplications(gradient, *arrays) == (2 if dtype == "float16" else 0)
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 9, 7), (5, 2, 48, 45)], ids=["one launch", "in parts"])
+def test_a_depthwise_filters_gradient(shape):
+    x, w = numbers("float32", *shape), numbers("float32", shape[1], 1, 3, 3)
+    inputs = [te.placeholder(each.shape) for each in (x, w)]
+    y = topi.nn.depthwise_conv2d_nchw(*inputs, 1, 1, 1)
+    kernel = dlhub.kernel(te.create_prim_func([*inputs, y]))
+    gradient, wiring = relative(core_of(kernel), Request(Mode.REVERSE, (1,), (2,)))
+    arrays = [x, w, seed := numbers("float32", *shape)[::-1].copy()]
+    found = on_gpu(gradient, *(arrays[source.position] for source in wiring.sources))
+    expected = torch.nn.grad.conv2d_weight(
+        torch.tensor(x), w.shape, torch.tensor(seed), padding=1, groups=shape[1]
+    )
+    assert_array_equal(found, expected)
+
+
 def test_only_a_sum_of_products_is_padded_with_zeros():
     def energy(a, b):
         k = te.reduce_axis((0, 7))

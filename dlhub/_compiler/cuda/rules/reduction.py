@@ -4,6 +4,7 @@ Each member totals every so-manyth run of terms, and the team then totals its me
 would leave most of the GPU idle, one launch totals parts of the rows, and another those totals.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -25,15 +26,37 @@ _FEW_TERMS = 32  # of a column or a window: one thread takes so many
 _SWEEPS_IN_ONE_LAUNCH = 8  # a member's waits for so many loads cost as much as a launch
 _SWEEPS_IN_A_PART = 2
 _MAX_TOTALS = 4  # in one pass
+_MAX_TAPS = 9
 
 
 def schedule(stage: Stage) -> Stmt:
     """Any stage with a reduction."""
     if not _takes_teams(stage):
         return points.schedule(stage)
-    fold, teams = _Fold.of(stage), teams_for(stage)
+    fold, teams = _with_all_taps(stage) or (_Fold.of(stage), teams_for(stage))
     is_long = tirx.all(teams.sweeps(fold.runs.count) >= _SWEEPS_IN_ONE_LAUNCH, teams.room > 1)
     return either(is_long, lambda: _in_parts(fold, teams), lambda: teams.launch(fold.run))
+
+
+def _with_all_taps(stage: Stage) -> "tuple[_Fold, Teams] | None":
+    """One team for all the taps of a small filter's gradient, which read the same elements."""
+    terms = [axis.var for axis in stage.reduced]
+    sliding = [i for load in stage.loads for i in load.indices if uses(i, *terms)]
+    taps = [a for a in stage.axes if a.is_under(_MAX_TAPS + 1) and uses(sliding, a.var)]
+    places = list(itertools.product(*(range(int(axis.extent)) for axis in taps)))
+    if not 1 < len(places) <= _MAX_TAPS or not may_reorder(stage):
+        return None
+    rest = replace(stage, axes=tuple(axis for axis in stage.axes if axis not in taps))
+    fold, *others = (
+        _Fold.of(rest.substituted({a.var: index(n) for a, n in zip(taps, place, strict=True)}))
+        for place in places
+    )
+    for other in others:
+        if (both := fold.beside(other, _MAX_TAPS)) is None:
+            return None
+        fold = both
+    are_interleaved = bool(rest.axes) and row_of(rest) is None
+    return fold, Teams.sharing(rest.axes, fold.runs.count, are_interleaved=are_interleaved)
 
 
 def may_lead_group(stage: Stage) -> bool:
@@ -133,7 +156,7 @@ class _Fold:
         axes = sorted(reduction.axes, key=lambda axis: axis is row)
         return _Fold(Runs.widest(axes, loads_in(term)), monoid, term, finish)
 
-    def beside(self, then: "_Fold") -> "_Fold | None":
+    def beside(self, then: "_Fold", most: int = _MAX_TOTALS) -> "_Fold | None":
         """Both in one pass, if they run over the same points and neither's terms need a result."""
         ours, theirs, count = self.runs.axes, then.runs.axes, len(self.term)
         results = find([self.finish(self.term), then.finish(then.term)], tirx.BufferStore)
@@ -141,7 +164,7 @@ class _Fold:
         if len(ours) != len(theirs) or uses(needed, *(store.buffer for store in results)):
             return None
         pairs = list(zip(ours, theirs, strict=True))
-        if count >= _MAX_TOTALS or not all(are_equal(a.extent, b.extent) for a, b in pairs):
+        if count >= most or not all(are_equal(a.extent, b.extent) for a, b in pairs):
             return None
 
         def combine(a: State, b: State) -> State:
