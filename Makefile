@@ -110,6 +110,9 @@ gpu-bundle: build/venv-test/ready
 # CPython and the frameworks never free some memory, so leaks are left to `make soak`.
 # A forked worker can hang on a lock of ASan's own allocator, so it is left to `make test`.
 SANITIZERS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
+SANITIZED ?= tests/native tests/adapters tests/test_convert*.py tests/test_dtypes.py \
+    tests/test_view.py tests/test_callbacks.py tests/kernels/test_calls.py \
+    tests/kernels/test_staging.py
 sanitize: build/venv-test/ready
 	mkdir -p build/sanitize
 	$(CXX) -std=c++17 -pthread $(SANITIZERS) -I dlhub/native tests/native/repack_check.cpp \
@@ -121,9 +124,7 @@ sanitize: build/venv-test/ready
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:allocator_may_return_null=1 \
 	    PYTHONMALLOC=malloc PYTHONPATH=build/sanitize/lib PYTHONSAFEPATH=1 \
-	    $(TEST)/pytest --capture=sys -k "not memory_than and not loaders_worker" tests/native \
-	    tests/adapters tests/test_convert*.py tests/test_dtypes.py tests/test_view.py \
-	    tests/test_callbacks.py tests/kernels/test_calls.py tests/kernels/test_staging.py
+	    $(TEST)/pytest --capture=sys -k "not memory_than and not loaders_worker" $(SANITIZED)
 
 include scripts/installing.mk
 
