@@ -9,6 +9,7 @@ is a stage of the kind `REDUCTION`. Its one axis is `i`. Its reduction runs over
 """
 
 import enum
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -216,6 +217,12 @@ class Stage:
 
 def extents_of(axes: Iterable[Axis]) -> dict[Expr, Expr]:
     return {axis.var: axis.extent for axis in axes}
+
+
+def every_point(extents: Mapping[Axis, int]) -> list[dict[Axis, int]]:
+    """Each combination of positions along some axes whose lengths are known, in row-major order."""
+    points = itertools.product(*map(range, extents.values()))
+    return [dict(zip(extents, point, strict=True)) for point in points]
 
 
 def joint_extent(axes: Iterable[Axis]) -> Expr:

@@ -4,7 +4,6 @@ Each member totals every so-manyth run of terms, and the team then totals its me
 would leave most of the GPU idle, one launch totals parts of the rows, and another those totals.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,7 +15,7 @@ from dlhub._compiler.cuda.rules.launching import ALL_THREADS, barrier, either, r
 from dlhub._compiler.cuda.rules.monoids import Monoid, State, States
 from dlhub._compiler.cuda.rules.runs import Runs
 from dlhub._compiler.cuda.rules.teams import Team, Teams
-from dlhub._compiler.ir.stages import Axis, Stage, joint_extent, point_of
+from dlhub._compiler.ir.stages import Axis, Stage, every_point, joint_extent, point_of
 from dlhub._compiler.tir.aliases import Expr, Stmt
 from dlhub._compiler.tir.expressions import are_equal, constant, index, loads_in, substituted, uses
 from dlhub._compiler.tir.nodes import dtype_of, find
@@ -33,30 +32,32 @@ def schedule(stage: Stage) -> Stmt:
     """Any stage with a reduction."""
     if not _takes_teams(stage):
         return points.schedule(stage)
-    fold, teams = _with_all_taps(stage) or (_Fold.of(stage), teams_for(stage))
+    stage, fold = _with_all_taps(stage) or (stage, _Fold.of(stage))
+    teams = _teams(stage, fold)
     is_long = tirx.all(teams.sweeps(fold.runs.count) >= _SWEEPS_IN_ONE_LAUNCH, teams.room > 1)
     return either(is_long, lambda: _in_parts(fold, teams), lambda: teams.launch(fold.run))
 
 
-def _with_all_taps(stage: Stage) -> "tuple[_Fold, Teams] | None":
-    """One team for all the taps of a small filter's gradient, which read the same elements."""
+def _with_all_taps(stage: Stage) -> "tuple[Stage, _Fold] | None":
+    """A small filter's gradient without the axes of its taps, and one fold that totals them all.
+
+    The taps read the same elements, so one team is quicker than a team for each.
+    """
     terms = [axis.var for axis in stage.reduced]
     sliding = [i for load in stage.loads for i in load.indices if uses(i, *terms)]
     taps = [a for a in stage.axes if a.is_under(_MAX_TAPS + 1) and uses(sliding, a.var)]
-    places = list(itertools.product(*(range(int(axis.extent)) for axis in taps)))
+    places = every_point({axis: int(axis.extent) for axis in taps})
     if not 1 < len(places) <= _MAX_TAPS or not may_reorder(stage):
         return None
     rest = replace(stage, axes=tuple(axis for axis in stage.axes if axis not in taps))
     fold, *others = (
-        _Fold.of(rest.substituted({a.var: index(n) for a, n in zip(taps, place, strict=True)}))
-        for place in places
+        _Fold.of(rest.substituted({a.var: index(n) for a, n in place.items()})) for place in places
     )
     for other in others:
         if (both := fold.beside(other, _MAX_TAPS)) is None:
             return None
         fold = both
-    are_interleaved = bool(rest.axes) and row_of(rest) is None
-    return fold, Teams.sharing(rest.axes, fold.runs.count, are_interleaved=are_interleaved)
+    return rest, fold
 
 
 def may_lead_group(stage: Stage) -> bool:
@@ -78,8 +79,12 @@ def _takes_teams(stage: Stage) -> bool:
 
 def teams_for(stage: Stage) -> Teams:
     """A team for each of its results."""
+    return _teams(stage, _Fold.of(stage))
+
+
+def _teams(stage: Stage, fold: "_Fold") -> Teams:
     are_interleaved = bool(stage.axes) and row_of(stage) is None
-    return Teams.sharing(stage.axes, _Fold.of(stage).runs.count, are_interleaved=are_interleaved)
+    return Teams.sharing(stage.axes, fold.runs.count, are_interleaved=are_interleaved)
 
 
 def has_few_long_rows(stage: Stage) -> Expr:

@@ -7,16 +7,14 @@ After:   held[d] = x[4 * t + d - 1] if that exists, for d in range(6)
          y[4 * t + j] = max(held[j + k] if 0 <= 4 * t + j + k - 1 < n else -inf for k in range(3))
 """
 
-import itertools
 import math
-from collections.abc import Iterator
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from dlhub._compiler.analysis.ranges import proves
 from dlhub._compiler.cuda.rules.launching import for_each_point, rounded_up, when
-from dlhub._compiler.ir.stages import Axis, Stage, extents_of
+from dlhub._compiler.ir.stages import Axis, Stage, every_point, extents_of
 from dlhub._compiler.ir.writing import local_buffer
 from dlhub._compiler.tir.aliases import Expr, Stmt
 from dlhub._compiler.tir.dtypes import INDEX_TYPES
@@ -80,7 +78,7 @@ class _Patch:
         self._held: dict[tvm_ffi.StructuralKey, Stmt] = {}
 
     def launch(self) -> Stmt:
-        outputs = [self._output(places) for places in _points(self._sides)]
+        outputs = [self._output(places) for places in every_point(self._sides)]
         return for_each_point(self._axes, tirx.stmt_seq(*self._held.values(), *outputs))
 
     def _output(self, offsets: dict[Axis, int]) -> Stmt:
@@ -90,7 +88,7 @@ class _Patch:
         total = local_buffer("total", dtype_of(reduction.accumulator), 1)
         values = places | {reduction.accumulator: total[index(0)]}
         updates = [self._at(reduction.initial, values)]
-        for term in _points({axis: int(axis.extent) for axis in reduction.axes}):
+        for term in every_point({axis: int(axis.extent) for axis in reduction.axes}):
             taps = {axis.var: index(n) for axis, n in term.items()}
             updates.append(self._at(reduction.update, values | taps))
         place = substituted(list(stage.indices), places)
@@ -117,11 +115,6 @@ class _Patch:
                 load = tirx.if_then_else(tirx.all(*checks), load, tirx.const(0, dtype_of(load)))
             self._held[key] = tirx.Bind(ir.Var("held", load.ty), load)
         return self._held[key].var
-
-
-def _points(extents: dict[Axis, int]) -> Iterator[dict[Axis, int]]:
-    for point in itertools.product(*map(range, extents.values())):
-        yield dict(zip(extents, point, strict=True))
 
 
 def _decided(node: Expr) -> Expr:
